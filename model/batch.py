@@ -1,0 +1,70 @@
+"""What a journal holds: batches of events, and the few changes that are not events."""
+
+from msgspec import Struct
+
+from .ranges import Inventory, Span
+
+PLAIN = 0
+"""The codec of a payload that is not compressed."""
+
+
+class Batch(Struct, array_like=True, omit_defaults=True, gc=False):
+    """The events of one publish. It is the same, byte for byte, on every node that holds it."""
+
+    channel: str
+    origin: int
+    origin_name: str
+    first: int
+    """The first event's number. Numbers count from 1 for each channel and origin."""
+    count: int
+    payload: bytes
+    codec: int = PLAIN
+    extras: dict[str, bytes] = {}
+    """Optional fields of later releases, such as a signature. They are relayed untouched."""
+
+    @property
+    def span(self) -> Span:
+        return self.channel, self.origin, self.first, self.first + self.count
+
+
+class Entry(Struct, tag=1, array_like=True, omit_defaults=True, gc=False):
+    """A batch in one node's journal, with what is local to that node."""
+
+    seq: int
+    epoch: int
+    arrival_ms: int
+    batch: Batch
+    id_marks: bytes = b""
+    """What deduplication remembers of each id that a caller gave."""
+    hidden: tuple[int, ...] = ()
+    """Offsets of events that another origin delivered first. They are kept only for relay."""
+    left_out: dict[int, int] = {}
+    """For each duplicate that the publish had, its offset there and the original's `seq`."""
+
+    @property
+    def last(self) -> int:
+        return self.seq + self.batch.count - 1
+
+
+class Control(Struct, tag=2, array_like=True, gc=False):
+    """Sets or removes one key of local state. It takes no cursor, and is not replicated."""
+
+    table: str
+    key: str
+    value: bytes | None
+
+
+class Holes(Struct, tag=3, array_like=True):
+    """Events that are known to exist, and that this node lacks."""
+
+    missing: Inventory
+
+
+class Gap(Struct, tag=4, array_like=True, frozen=True, gc=False):
+    """Sequence numbers whose records were damaged, and set aside by a repair."""
+
+    first: int
+    last: int
+
+
+Change = Entry | Control | Holes | Gap

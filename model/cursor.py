@@ -1,0 +1,43 @@
+"""A place in one node's journal.
+
+The text form is a version digit, the sequence number in 15 digits, and the epoch that wrote that
+event. The fixed width makes one journal's cursors sort as text. The epoch tells this history from
+another node's, and from one that a restore erased.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Self
+
+from msgspec import Struct
+
+from .errors import InvalidCursorError
+
+OLDEST = "0"
+
+_VERSION_1 = 10**15
+_TEXT = re.compile(r"1([0-9]{15})-([0-9a-f]{16})")
+
+
+class Cursor(Struct, frozen=True, array_like=True, gc=False):
+    seq: int
+    epoch: int
+
+    def __str__(self) -> str:
+        return f"{_VERSION_1 + self.seq}-{self.epoch:016x}"
+
+    @classmethod
+    def parse(cls, text: object) -> Self:
+        match = _TEXT.fullmatch(text) if isinstance(text, str) else None
+        if match is None:
+            raise InvalidCursorError(
+                f"{text!r:.80} is not a cursor. "
+                f'Use one from an event or a receipt, or "{OLDEST}" for the oldest event kept.'
+            )
+        return cls(int(match[1]), int(match[2], 16))
+
+
+def format_cursors(epoch: int, seq: int, offsets: Iterable[int]) -> list[str]:
+    """The cursors of the events at `offsets` from `seq`, without a `Cursor` for each."""
+    base, suffix = _VERSION_1 + seq, f"-{epoch:016x}"
+    return [f"{base + offset}{suffix}" for offset in offsets]

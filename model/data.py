@@ -1,0 +1,68 @@
+"""Event data as JSON text. Text that arrives as `Raw` is kept as it was written."""
+
+import json
+import math
+from decimal import Decimal
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from .errors import InvalidEventError
+from .limits import MAX_JSON_DEPTH
+
+BINARY = (bytes, bytearray, memoryview)
+
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+_decode = msgspec.json.Decoder().decode
+split_array = msgspec.json.Decoder(list[Raw]).decode
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+TOO_DEEP = f"data is nested more than {MAX_JSON_DEPTH} levels deep. Flatten it, or send bytes."
+
+
+def encode_data(value: object) -> bytes:
+    try:
+        text = _encode(value)
+    except RecursionError:
+        raise InvalidEventError(TOO_DEEP) from None
+    except (TypeError, ValueError, msgspec.EncodeError) as error:
+        raise InvalidEventError(f"data must be a JSON value or bytes: {error}.") from None
+    # The encoder writes NaN and infinity as null, which would lose them silently.
+    if b"null" in text:
+        _refuse_non_finite(value)
+    return text
+
+
+def _refuse_non_finite(value: object) -> None:
+    pending = [value]
+    for item in pending:
+        if isinstance(item, dict):
+            pending += item.values()
+        elif isinstance(item, list | tuple | set | frozenset):
+            pending += item
+        elif isinstance(item, float):
+            if not math.isfinite(item):
+                raise InvalidEventError(f"JSON has no {item}. Use None or a string.")
+        elif not (item is None or isinstance(item, str | int | Raw | Decimal)):
+            pending.append(msgspec.to_builtins(item, builtin_types=(Decimal,)))
+
+
+def decode_data(text: bytes | Raw) -> Any:
+    try:
+        return _decode(text)
+    except msgspec.DecodeError:
+        # Valid JSON that the fast decoder refuses, such as 1e999, must not block a reader.
+        return json.loads(bytes(text), parse_int=lambda digits: int(Decimal(digits)))
+
+
+def check_depth(text: bytes) -> None:
+    """Refuses JSON that a reader could not parse without running out of stack."""
+    if text.count(b"[") + text.count(b"{") <= MAX_JSON_DEPTH:
+        return
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    brackets = b"".join(marks.split(b'"')[::2])
+    if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > MAX_JSON_DEPTH:
+        raise InvalidEventError(TOO_DEEP)

@@ -1,0 +1,76 @@
+"""Names, patterns, and the one filter that live delivery and replay share."""
+
+import re
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from .errors import InvalidEventError
+from .limits import MAX_ATTRIBUTE_LENGTH, MAX_NAME_LENGTH, MAX_PATTERNS
+
+_NAME = re.compile(rf"[A-Za-z0-9.-][A-Za-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}")
+NAME_RULE = f"up to {MAX_NAME_LENGTH} letters, digits, '.', '-' and '_', not starting with '_'"
+
+
+def is_name(text: object) -> bool:
+    """Whether `text` can name a channel, a peer, a client or a consumer."""
+    return isinstance(text, str) and _NAME.fullmatch(text) is not None
+
+
+def is_channel_pattern(text: object) -> bool:
+    return isinstance(text, str) and is_name(text.replace("*", "x"))
+
+
+def check_channel(channel: str) -> None:
+    if not is_name(channel):
+        raise InvalidEventError(f"{channel!r:.220} is not a channel name. Use {NAME_RULE}.")
+
+
+def matches(pattern: str, text: str) -> bool:
+    """`*` matches any run of characters. Takes linear time, whatever the pattern."""
+    if "*" not in pattern:
+        return pattern == text
+    prefix, *middle, suffix = pattern.split("*")
+    start, end = len(prefix), len(text) - len(suffix)
+    if start > end or not text.startswith(prefix) or not text.endswith(suffix):
+        return False
+    for part in middle:
+        start = text.find(part, start, end)
+        if start < 0:
+            return False
+        start += len(part)
+    return True
+
+
+def matches_any(patterns: Iterable[str], text: str) -> bool:
+    return any(matches(pattern, text) for pattern in patterns)
+
+
+class Filter(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """Selects events. No `types` means any type, and no `subject` any subject."""
+
+    channel: str
+    types: tuple[str, ...] = ()
+    subject: str | None = None
+    within: tuple[str, ...] | None = None
+    """For a remote client, the channel patterns that it was granted."""
+
+    def check(self) -> None:
+        if not is_channel_pattern(self.channel):
+            raise InvalidEventError(
+                f"{self.channel!r:.220} is not a channel name or pattern. "
+                f"Use {NAME_RULE}, and '*' for any run of characters."
+            )
+        if len(self.types) > MAX_PATTERNS:
+            raise InvalidEventError(f"a filter takes at most {MAX_PATTERNS} types. Use '*'.")
+        for text in self.types if self.subject is None else (*self.types, self.subject):
+            if not isinstance(text, str) or not 0 < len(text) <= MAX_ATTRIBUTE_LENGTH:
+                raise InvalidEventError(
+                    f"cannot filter by {text!r:.80}: "
+                    f"a type or subject is text of 1 to {MAX_ATTRIBUTE_LENGTH} characters."
+                )
+
+    def covers(self, channel: str) -> bool:
+        return matches(self.channel, channel) and (
+            self.within is None or matches_any(self.within, channel)
+        )

@@ -1,0 +1,66 @@
+"""Who may connect to a node, and what each of them may do."""
+
+from msgspec import Struct, structs
+
+from .errors import ForbiddenError
+from .filter import Filter, matches, matches_any
+from .payload import Payload
+
+
+class Peer(Struct, frozen=True):
+    name: str
+    key: str
+    address: str | None = None
+    send: tuple[str, ...] = ()
+    receive: tuple[str, ...] = ()
+
+
+class RemoteClient(Struct, frozen=True):
+    name: str
+    key: str
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    subject: str | None = None
+
+    def narrow(self, filter: Filter) -> Filter:
+        """`filter`, cut down to what this client may read."""
+        if not any(_may_overlap(filter.channel, granted) for granted in self.read):
+            raise self._forbidden(f"read {filter.channel}", "--read")
+        if self.subject is not None and filter.subject not in (None, self.subject):
+            raise self._forbidden(f"read subject {filter.subject!r}", "--subject")
+        return structs.replace(filter, subject=self.subject or filter.subject, within=self.read)
+
+    def check_write(self, channel: str, payload: Payload) -> None:
+        if not matches_any(self.write, channel):
+            raise self._forbidden(f"write to {channel}", "--write")
+        if self.subject is not None and set(payload.subject) != {self.subject}:
+            raise self._forbidden(f"write with any subject but {self.subject!r}", "--subject")
+
+    def _forbidden(self, action: str, flag: str) -> ForbiddenError:
+        return ForbiddenError(
+            f"client {self.name} may not {action}. "
+            f"The node's owner can change that with `tidelog client add {flag}`."
+        )
+
+
+def _may_overlap(one: str, other: str) -> bool:
+    """Whether some channel matches both patterns."""
+    if "*" not in one or "*" not in other:
+        return matches(one, other) or matches(other, one)
+    ours, theirs = one.split("*"), other.split("*")
+    return (ours[0].startswith(theirs[0]) or theirs[0].startswith(ours[0])) and (
+        ours[-1].endswith(theirs[-1]) or theirs[-1].endswith(ours[-1])
+    )
+
+
+class Roster(Struct, frozen=True):
+    """Every listed key."""
+
+    peers: tuple[Peer, ...] = ()
+    clients: tuple[RemoteClient, ...] = ()
+
+    def peer(self, key: str) -> Peer | None:
+        return next((peer for peer in self.peers if peer.key == key), None)
+
+    def client(self, key: str) -> RemoteClient | None:
+        return next((client for client in self.clients if client.key == key), None)

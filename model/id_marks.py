@@ -1,0 +1,47 @@
+"""What deduplication remembers of an event whose id the caller gave.
+
+A mark is 32 bytes: a digest of the channel, source and id; a digest of the type, subject and data;
+and the event's sequence number. Entries carry their marks, so a restart need not hash again.
+"""
+
+from bisect import bisect_right
+from hashlib import blake2b
+from itertools import cycle
+
+from .data import split_array
+from .payload import ABSENT, Payload
+
+KEY_BYTES = 16
+PRINT_BYTES = 24
+MARK_BYTES = 32
+
+
+def fingerprints(channel: str, origin_name: str, payload: Payload) -> list[tuple[int, bytes]]:
+    """For each event with a given id: its offset, and its mark less the sequence number."""
+    if payload.id == ABSENT:
+        return []
+    columns = payload.id, payload.source, payload.type, payload.subject, payload.binary
+    prints = []
+    for offset, (data, id, source, type, subject, binary) in enumerate(
+        zip(split_array(payload.data), *map(cycle, columns))
+    ):
+        if id is not None:
+            key = f"{channel} {len(id)} {id}{source or origin_name}".encode()
+            content = blake2b(f"{len(type)} {type}{subject or ''}\0".encode(), digest_size=8)
+            content.update(data if binary is None else b"\0" + binary)
+            prints.append((offset, blake2b(key, digest_size=KEY_BYTES).digest() + content.digest()))
+    return prints
+
+
+def make_mark(fingerprint: bytes, seq: int) -> bytes:
+    return fingerprint + seq.to_bytes(MARK_BYTES - PRINT_BYTES)
+
+
+def seq_at(marks: bytes | bytearray, at: int) -> int:
+    """The sequence number in the mark that starts `at` bytes into `marks`."""
+    return int.from_bytes(marks[at + PRINT_BYTES : at + MARK_BYTES])
+
+
+def marks_until(marks: bytes, until: int) -> bytes:
+    starts = range(0, len(marks), MARK_BYTES)
+    return marks[: MARK_BYTES * bisect_right(starts, until, key=lambda at: seq_at(marks, at))]

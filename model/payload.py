@@ -1,0 +1,155 @@
+"""The events of one batch, encoded once by the client that publishes them.
+
+A payload holds a column per attribute. A column has either one value for each event, or a single
+value that all of them share, so `cycle` reads both kinds. All data is one JSON array, which lets a
+whole batch be encoded, checked or parsed in a single call.
+"""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from itertools import cycle, islice
+from typing import Annotated, Any, Self, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from .data import BINARY, encode_data, split_array
+from .errors import InvalidEventError
+from .event import PLACEMENT, Event, Extensions
+from .filter import Filter, matches_any
+from .limits import MAX_ATTRIBUTE_LENGTH
+
+T = TypeVar("T")
+Text = Annotated[str, Meta(min_length=1, max_length=MAX_ATTRIBUTE_LENGTH)]
+
+ABSENT = (None,)
+
+
+class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
+    token: Text
+    """Unique to one publish. It recognises a retry, and is the stem of generated ids."""
+    data: bytes
+    type: tuple[Text, ...]
+    time: tuple[Text, ...]
+    subject: tuple[Text | None, ...] = ABSENT
+    id: tuple[Text | None, ...] = ABSENT
+    source: tuple[Text | None, ...] = ABSENT
+    datacontenttype: tuple[Text | None, ...] = ABSENT
+    extensions: tuple[Extensions | None, ...] = ABSENT
+    binary: tuple[bytes | None, ...] = ABSENT
+    """The data of events that carry bytes. Their place in `data` holds null."""
+    position: tuple[int | None, ...] = ABSENT
+    """In a selection, where each event stood in the publish. Generated ids end in it."""
+
+    @classmethod
+    def of(cls, events: Sequence[Event], token: str, now: str) -> Self:
+        if len(events) == 1:
+            return cls._of_one(events[0], token, now)
+        values = [event.data for event in events]
+        binary: tuple[bytes | None, ...] = ABSENT
+        if any(issubclass(kind, BINARY) for kind in set(map(type, values))):
+            binary = tuple(bytes(v) if isinstance(v, BINARY) else None for v in values)
+            values = [None if isinstance(v, BINARY) else v for v in values]
+        extensions = [event.extensions for event in events]
+        return cls(
+            token,
+            encode_data(values),
+            _column([event.type for event in events]),
+            tuple([_time(time, now) for time in _column([event.time for event in events])]),
+            _column([event.subject for event in events]),
+            _column([event.id for event in events]),
+            _column([event.source for event in events]),
+            _column([event.datacontenttype for event in events]),
+            tuple(map(_own_extensions, extensions)) if any(extensions) else ABSENT,
+            binary,
+        )
+
+    @classmethod
+    def _of_one(cls, event: Event, token: str, now: str) -> Self:
+        is_binary = isinstance(event.data, BINARY)
+        return cls(
+            token,
+            b"[null]" if is_binary else encode_data([event.data]),
+            (event.type,),
+            (_time(event.time, now),),
+            ABSENT if event.subject is None else (event.subject,),
+            ABSENT if event.id is None else (event.id,),
+            ABSENT if event.source is None else (event.source,),
+            ABSENT if event.datacontenttype is None else (event.datacontenttype,),
+            (_own_extensions(event.extensions),) if event.extensions else ABSENT,
+            (bytes(event.data),) if is_binary else ABSENT,
+        )
+
+    def encode(self) -> bytes:
+        try:
+            return _encode(self)
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise InvalidEventError(f"an attribute or extension cannot be sent: {error}.") from None
+
+    def columns(self) -> tuple[tuple[Any, ...], ...]:
+        return msgspec.structs.astuple(self)[2:]
+
+    def ids(self, count: int) -> list[str]:
+        """Every event's id, given or generated."""
+        stem = self.token + "-"
+        positions = range(count) if self.position == ABSENT else each(self.position, count)
+        if self.id == ABSENT:
+            return [f"{stem}{position}" for position in positions]
+        return [id or f"{stem}{position}" for id, position in zip(cycle(self.id), positions)]
+
+    def matching(self, filter: Filter, offsets: Sequence[int]) -> Sequence[int]:
+        """Those of `offsets` whose events have the filter's subject and one of its types."""
+        if filter.subject is not None:
+            offsets = _having(self.subject, {filter.subject}, offsets)
+        if filter.types and offsets:
+            types = {type for type in set(self.type) if matches_any(filter.types, type)}
+            offsets = _having(self.type, types, offsets)
+        return offsets
+
+    def select(self, offsets: Sequence[int]) -> "Payload":
+        """A payload of only the events at `offsets`, with the ids that they have here."""
+        data = split_array(self.data)
+        columns: list[Any] = [
+            column if len(column) == 1 else tuple([column[offset] for offset in offsets])
+            for column in self.columns()
+        ]
+        selection = Payload(self.token, _encode_json([data[i] for i in offsets]), *columns)
+        if self.position == ABSENT:
+            selection.position = tuple(offsets)
+        return selection
+
+
+def each(column: tuple[T, ...], count: int) -> Iterator[T]:
+    """The column's value for each of `count` events."""
+    return islice(cycle(column), count)
+
+
+def _column(values: list[T]) -> tuple[T, ...]:
+    first = values[0]
+    shared = first == values[-1] and values.count(first) == len(values)
+    return (first,) if shared else tuple(values)
+
+
+def _having(column: tuple[Any, ...], wanted: set[str], offsets: Sequence[int]) -> Sequence[int]:
+    if wanted.isdisjoint(column):
+        return ()
+    return offsets if len(column) == 1 else [i for i in offsets if column[i] in wanted]
+
+
+def _time(time: str | datetime | None, now: str) -> str:
+    if time is None:
+        return now
+    return time.isoformat() if isinstance(time, datetime) else time
+
+
+def _own_extensions(extensions: Extensions | None) -> Extensions | None:
+    if extensions is None:
+        return None
+    if not isinstance(extensions, dict):
+        raise InvalidEventError("extensions must be a dict of names and values.")
+    return {name: value for name, value in extensions.items() if name not in PLACEMENT} or None
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_encode_json = msgspec.json.Encoder().encode
+decode_payload = msgspec.msgpack.Decoder(Payload).decode

@@ -1,0 +1,117 @@
+"""Which events a node has, as ranges of each origin's numbers."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+from msgspec import Struct
+
+
+class RangeSet(Struct, array_like=True, gc=False):
+    """A set of integers, kept as the rising bounds of half-open ranges."""
+
+    bounds: list[int] = []
+
+    def __post_init__(self) -> None:
+        if len(self.bounds) % 2 or any(low >= high for low, high in pairwise(self.bounds)):
+            raise ValueError("range bounds must come in rising pairs")
+
+    def add(self, start: int, stop: int) -> None:
+        bounds = self.bounds
+        if bounds and bounds[-1] == start:
+            bounds[-1] = stop
+        else:
+            self._splice(start, stop, parity=0)
+
+    def discard(self, start: int, stop: int) -> None:
+        self._splice(start, stop, parity=1)
+
+    def _splice(self, start: int, stop: int, parity: int) -> None:
+        # A number is in the set when an odd count of bounds lies at or below it.
+        left, right = bisect_left(self.bounds, start), bisect_right(self.bounds, stop)
+        self.bounds[left:right] = [start] * (left % 2 == parity) + [stop] * (right % 2 == parity)
+
+    def overlaps(self, start: int, stop: int) -> bool:
+        left = bisect_right(self.bounds, start)
+        return left % 2 == 1 or left < bisect_left(self.bounds, stop)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return zip(self.bounds[::2], self.bounds[1::2], strict=True)
+
+
+Span = tuple[str, int, int, int]
+"""A channel, an origin, and a half-open range of that origin's numbers on the channel."""
+
+
+class Inventory(Struct, array_like=True):
+    """A set of events, by channel and origin. It never holds an empty entry."""
+
+    channels: dict[str, dict[int, RangeSet]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.channels)
+
+    def __iter__(self) -> Iterator[Span]:
+        for channel, origins in self.channels.items():
+            for origin, ranges in origins.items():
+                for start, stop in ranges:
+                    yield channel, origin, start, stop
+
+    def ranges(self, channel: str, origin: int) -> RangeSet | None:
+        origins = self.channels.get(channel)
+        return origins.get(origin) if origins else None
+
+    def add(self, channel: str, origin: int, start: int, stop: int) -> None:
+        ranges = self.ranges(channel, origin)
+        if ranges is None:
+            ranges = self.channels.setdefault(channel, {})[origin] = RangeSet()
+        ranges.add(start, stop)
+
+    def discard(self, channel: str, origin: int, start: int, stop: int) -> None:
+        ranges = self.ranges(channel, origin)
+        if ranges is None:
+            return
+        ranges.discard(start, stop)
+        if not ranges.bounds:
+            del self.channels[channel][origin]
+            if not self.channels[channel]:
+                del self.channels[channel]
+
+    def has_any(self, channel: str, origin: int, start: int, stop: int) -> bool:
+        ranges = self.ranges(channel, origin)
+        return ranges is not None and ranges.overlaps(start, stop)
+
+    def overlaps(self, other: "Inventory") -> bool:
+        return any(other.has_any(*span) for span in self)
+
+    def update(self, other: "Inventory") -> None:
+        for span in other:
+            self.add(*span)
+
+    def subtract(self, other: "Inventory") -> None:
+        """Takes time in proportion to `other`, where `minus` takes it in proportion to `self`."""
+        if self.channels:
+            for span in other:
+                self.discard(*span)
+
+    def minus(self, other: "Inventory") -> "Inventory":
+        rest = self.copy()
+        for channel, origins in self.channels.items():
+            for origin in origins:
+                for start, stop in other.ranges(channel, origin) or ():
+                    rest.discard(channel, origin, start, stop)
+        return rest
+
+    def copy(self) -> "Inventory":
+        copy = Inventory()
+        copy.update(self)
+        return copy
+
+    def on(self, wanted: Callable[[str], bool]) -> "Inventory":
+        """A copy that has only the `wanted` channels."""
+        return Inventory(
+            {name: held for name, held in self.channels.items() if wanted(name)}
+        ).copy()
+
+    def count(self) -> int:
+        return sum(stop - start for _, _, start, stop in self)

@@ -1,0 +1,79 @@
+"""What `status` reports. Each actor fills in the part that it owns."""
+
+from msgspec import Struct
+
+
+class ActorStatus(Struct):
+    pid: int | None
+    restarts: int
+    rss_bytes: int = 0
+    state: str = "running"
+    """`starting`, `running`, `stalled` (waiting for the disk), `unresponsive` or `down`."""
+
+
+class ChannelStatus(Struct):
+    name: str
+    events: int
+
+
+class Hole(Struct):
+    """Events that exist somewhere, and that this node lacks."""
+
+    channel: str
+    origin: str
+    first: int
+    last: int
+    events: int
+
+
+class PeerStatus(Struct):
+    name: str
+    connected: bool = False
+    last_seen: str | None = None
+    behind: int | None = None
+    unsent: int | None = None
+    backfill_requests: int = 0
+    backfill_answers: int = 0
+    events_received: int = 0
+    key_in_use_twice: bool = False
+    problem: str | None = None
+
+
+class Counters(Struct):
+    """Totals since the broker started."""
+
+    published: int = 0
+    backfilled: int = 0
+    duplicates: int = 0
+    groups: int = 0
+    sync_seconds: float = 0.0
+    write_timeouts: int = 0
+    write_failures: int = 0
+    queue_full: int = 0
+
+
+class NodeStatus(Struct):
+    name: str = ""
+    version: str = ""
+    pid: int | None = None
+    healthy: bool = True
+    problems: list[str] = []
+    head: str | None = None
+    address: str | None = None
+    disk_free_bytes: int | None = None
+    journal_bytes: int | None = None
+    queue_bytes: int | None = None
+    audit_dropped: int | None = None
+    channels: list[ChannelStatus] = []
+    holes: list[Hole] = []
+    actors: dict[str, ActorStatus] = {}
+    peers: list[PeerStatus] = []
+    counters: Counters | None = None
+
+    def merge(self, part: "NodeStatus") -> None:
+        problems = self.problems + part.problems
+        for field in self.__struct_fields__:
+            if (value := getattr(part, field)) not in (None, "", [], {}):
+                setattr(self, field, value)
+        self.problems = list(dict.fromkeys(problems))
+        self.healthy = not problems

@@ -1,0 +1,60 @@
+"""Durations, sizes and times as people write them. Bad text is a `ValueError`."""
+
+import math
+import re
+from datetime import UTC, datetime
+
+_QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE)
+_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from a number or from text such as `500ms`."""
+    return _quantity(value, _SECONDS, "a duration such as 500ms, 10m or 7d")
+
+
+def parse_size(value: object) -> int:
+    """Bytes, from a number or from text such as `64MiB`."""
+    return int(_quantity(value, _BYTES, "a size such as 64MiB or 1GB"))
+
+
+def _quantity(value: object, units: dict[str, float] | dict[str, int], expected: str) -> float:
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
+        return value
+    match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
+    if match and match[2].lower() in units:
+        return float(match[1]) * units[match[2].lower()]
+    raise ValueError(f"{value!r} is not {expected}")
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
+
+
+def format_time(timestamp: float) -> str:
+    """RFC 3339 in UTC, to the microsecond."""
+    return datetime.fromtimestamp(timestamp, UTC).isoformat("T", "microseconds")[:-6] + "Z"
+
+
+def parse_moment(value: object, now: float) -> float:
+    """A timestamp, from an age such as `1h`, a date, or RFC 3339. No offset means local time."""
+    if isinstance(value, datetime):
+        return value.timestamp()
+    try:
+        if isinstance(value, str) and "-" in value:
+            return datetime.fromisoformat(value.upper()).timestamp()
+        # Digits alone could be seconds, a year, a date or an epoch time.
+        if not (isinstance(value, str) and value.isdigit()):
+            return now - parse_duration(value)
+    except ValueError:
+        pass
+    raise ValueError(f"{value!r} is not a time such as 1h, 2026-03-01 or 2026-03-01T12:00:00Z")
