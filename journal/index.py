@@ -1,0 +1,135 @@
+"""What the reader knows about one segment, so that it reads only the blocks that matter.
+
+A block is a run of records of about 32 KiB, or one larger record. The hashes of each block's
+channels, types and subjects stand end to end in one byte string, which `find` searches faster than
+any Python structure could be loaded. An index is derived: a bad one is simply built again.
+"""
+
+from bisect import bisect_right
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from zlib import crc32
+
+import msgspec
+from msgspec import Struct
+
+from ..model.batch import Entry
+from ..model.limits import KIB
+from ..model.payload import decode_payload
+from ..model.ranges import Inventory
+from .disk import Disk, read_whole
+from .record import BadRecordError, find_header, read_records
+from .segment import Segment
+
+FOLDER = "index"
+
+_BLOCK_BYTES = 32 * KIB
+_HASH_BYTES = 4
+
+
+def _hash(key: str) -> bytes:
+    return crc32(key.encode()).to_bytes(_HASH_BYTES)
+
+
+class SegmentIndex(Struct, array_like=True):
+    stamp: tuple[int, ...]
+    """Ties a stored index to the segment that it was built from."""
+    offsets: list[int]
+    """Where each block starts, and then where the last one ends. The next two run alongside."""
+    heads: list[int]
+    """The last sequence number before each block."""
+    key_offsets: list[int]
+    arrivals_ms: list[int] = []
+    """The latest arrival in each block."""
+    keys: bytearray = msgspec.field(default_factory=bytearray)
+    id_marks: bytearray = msgspec.field(default_factory=bytearray)
+    held: Inventory = msgspec.field(default_factory=Inventory)
+    damaged: list[int] = []
+    """Blocks that could hold anything. Every search visits them, and so reports them."""
+
+    def extend(self, segment: Segment, end: int) -> Iterator[None]:
+        """Indexes the segment up to `end`, and pauses after each block."""
+        while self.offsets[-1] < end:
+            self._add_block(segment, end)
+            yield
+
+    def _add_block(self, segment: Segment, end: int) -> None:
+        start = offset = self.offsets[-1]
+        head, arrival_ms = self.heads[-1], 0
+        keys: set[str | None] = set()
+        entries = []
+        try:
+            for record in read_records(segment.file, segment.salt, start, end, _BLOCK_BYTES):
+                offset = record.end
+                if isinstance(record.body, Entry):
+                    entries.append(record.body)
+                if offset - start >= _BLOCK_BYTES:
+                    break
+        except BadRecordError:
+            if offset == start:
+                offset = find_header(segment.file, segment.salt, start + 1, end) or end
+                self.damaged.append(len(self.arrivals_ms))
+        for entry in entries:
+            payload = decode_payload(entry.batch.payload)
+            keys.update((entry.batch.channel,), payload.type, payload.subject)
+            self.id_marks += entry.id_marks
+            self.held.add(*entry.batch.span)
+            head, arrival_ms = entry.last, max(arrival_ms, entry.arrival_ms)
+        if entries and self.damaged:
+            self.heads[-1] = entries[0].seq - 1  # So a cursor past the damage can read on.
+        self.keys += b"".join([_hash(key) for key in keys if key is not None])
+        self.offsets.append(offset)
+        self.heads.append(head)
+        self.key_offsets.append(len(self.keys))
+        self.arrivals_ms.append(arrival_ms)
+
+    def blocks(self, after: int, needs: Collection[Collection[str]]) -> list[int]:
+        """The blocks that may hold an event after `after` with one key of each of `needs`."""
+        count = len(self.arrivals_ms)
+        first = max(0, bisect_right(self.heads, after, hi=count) - 1)
+        while first and self.key_offsets[first] == self.key_offsets[first + 1]:
+            first -= 1  # A block without events cannot say where damage before it ends.
+        found = set(range(first, count))
+        for alternatives in needs:
+            found &= {block for key in alternatives for block in self._having(key, first)}
+        return sorted(found.union(block for block in self.damaged if block >= first))
+
+    def _having(self, key: str, block: int) -> Iterator[int]:
+        wanted = _hash(key)
+        at = self.keys.find(wanted, self.key_offsets[block])
+        while at >= 0:
+            if at % _HASH_BYTES == 0:
+                yield bisect_right(self.key_offsets, at) - 1
+            at = self.keys.find(wanted, at + 1)
+
+
+def _index_name(number: int) -> str:
+    return f"{FOLDER}/{number:012d}.idx"
+
+
+def load_index(disk: Disk, number: int, stamp: tuple[int, ...]) -> SegmentIndex | None:
+    with suppress(OSError, msgspec.DecodeError):
+        data = memoryview(read_whole(disk, _index_name(number)) or b"")
+        if crc32(data[4:]).to_bytes(4) == data[:4]:
+            index = msgspec.msgpack.decode(data[4:], type=SegmentIndex)
+            if index.stamp == stamp:
+                return index
+    return None
+
+
+def save_index(disk: Disk, number: int, index: SegmentIndex) -> None:
+    """Needs no sync and may fail, because a bad index is noticed and built again."""
+    data = msgspec.msgpack.encode(index)
+    with suppress(OSError):
+        file = disk.open(_index_name(number), "create")
+        try:
+            file.write(0, crc32(data).to_bytes(4) + data)
+        finally:
+            file.close()
+
+
+def remove_indexes(disk: Disk, keep: Collection[int] = ()) -> None:
+    kept = set(map(_index_name, keep))
+    for name in disk.list(FOLDER):
+        if f"{FOLDER}/{name}" not in kept:
+            disk.remove(f"{FOLDER}/{name}")

@@ -1,0 +1,154 @@
+"""The journal, as the reader sees it: committed entries only, found through the indexes.
+
+Every walk is a generator that also yields None now and then, so that its caller can turn to other
+readers. Nothing here writes to a segment.
+"""
+
+from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ..model.batch import Entry
+from ..model.errors import JournalCorruptError
+from ..model.state import End
+from .disk import Disk
+from .index import SegmentIndex, load_index, remove_indexes, save_index
+from .notes import read_mark
+from .segment import HEADER_BYTES, Header, Segment, list_segments
+
+_CACHED_INDEXES = 3
+
+
+class FloorMovedError(Exception):
+    """Retention removed what a walk was about to read."""
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """Rules out stretches of the journal. What remains must still be filtered."""
+
+    needs: Collection[Collection[str]] = ()
+    """A block must have one channel, type or subject from each of these."""
+    worthwhile: Callable[[SegmentIndex], bool] = lambda index: True
+    since_ms: int | None = None
+
+
+class Replay:
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self._headers: dict[int, Header] = {}
+        self._indexes: dict[int, SegmentIndex] = {}
+        self._building: dict[int, SegmentIndex] = {}
+        self._floor = 0
+        self._end = End(0, 0)
+
+    def advance(self, floor: int, end: End) -> None:
+        """Learns the oldest segment kept, and the commit mark."""
+        self._end = max(self._end, end)
+        if floor > self._floor:
+            self._floor = floor
+            for cache in (self._headers, self._indexes, self._building):
+                for number in [number for number in cache if number < floor]:
+                    del cache[number]
+            with suppress(OSError):
+                remove_indexes(self._disk, keep=list_segments(self._disk))
+
+    def floor_head(self) -> int:
+        """The last sequence number that retention has removed."""
+        return self._header(self._floor).head
+
+    def forward(self, after: int, search: Search) -> Iterator[Entry | None]:
+        """The entries that end after sequence number `after`, oldest first."""
+        numbers = self._numbers()
+        if after < self.floor_head():
+            raise FloorMovedError
+        first = next(n for n in reversed(numbers) if self._header(n).head <= after)
+        for number in range(first, numbers.stop):
+            yield from self._walk(number, after, search, backward=False)
+
+    def backward(self, search: Search) -> Iterator[Entry | None]:
+        for number in reversed(self._numbers()):
+            yield from self._walk(number, 0, search, backward=True)
+
+    def indexes(self) -> Iterator[SegmentIndex | None]:
+        """Each segment's index, newest first."""
+        for number in reversed(self._numbers()):
+            with self._open(number) as segment:
+                index = yield from self._index(segment)
+            yield index
+
+    def index_recent(self) -> Iterator[None]:
+        """Indexes what was written lately, so that no search has to wait for it."""
+        numbers = self._numbers()
+        for number in numbers[max(0, min(self._building, default=numbers[-1]) - numbers[0]) :]:
+            with self._open(number) as segment:
+                yield from self._index(segment)
+
+    def _numbers(self) -> range:
+        return range(self._floor, max(self._floor, self._end.segment) + 1)
+
+    def _walk(
+        self, number: int, after: int, search: Search, backward: bool
+    ) -> Iterator[Entry | None]:
+        with self._open(number) as segment:
+            index = yield from self._index(segment)
+            if not (index.damaged or search.worthwhile(index)):
+                yield None
+                return
+            blocks = index.blocks(after, search.needs)
+            if search.since_ms is not None:
+                blocks = [
+                    block
+                    for block in blocks
+                    if index.arrivals_ms[block] >= search.since_ms or block in index.damaged
+                ]
+            for block in reversed(blocks) if backward else blocks:
+                records = segment.records(index.offsets[block], index.offsets[block + 1])
+                for record in reversed(list(records)) if backward else records:
+                    if isinstance(record.body, Entry) and record.body.last > after:
+                        yield record.body
+                yield None
+
+    def _index(self, segment: Segment) -> Generator[None, None, SegmentIndex]:
+        number = segment.number
+        if number >= self._end.segment:
+            # Retention can leave only a segment that nothing was committed to yet.
+            end = self._end.offset if number == self._end.segment else HEADER_BYTES
+            index = self._unfinished(segment)
+            yield from index.extend(segment, end)
+            return index
+        following = self._header(number + 1)
+        stamp = segment.salt, following.salt
+        sealed = self._indexes.pop(number, None) or load_index(self._disk, number, stamp)
+        if sealed is None:
+            sealed = self._unfinished(segment)
+            yield from sealed.extend(segment, following.previous_size)
+            sealed.stamp = stamp
+            if not sealed.damaged:
+                save_index(self._disk, number, sealed)
+        self._building.pop(number, None)
+        self._indexes[number] = sealed
+        if len(self._indexes) > _CACHED_INDEXES:
+            del self._indexes[next(iter(self._indexes))]
+        return sealed
+
+    def _unfinished(self, segment: Segment) -> SegmentIndex:
+        if segment.number not in self._building:
+            head = segment.header.head
+            self._building[segment.number] = SegmentIndex((), [HEADER_BYTES], [head], [0])
+        return self._building[segment.number]
+
+    def _header(self, number: int) -> Header:
+        if number not in self._headers:
+            with self._open(number) as segment:
+                self._headers[number] = segment.header
+        return self._headers[number]
+
+    def _open(self, number: int) -> Segment:
+        try:
+            return Segment(self._disk, number)
+        except JournalCorruptError:
+            mark = read_mark(self._disk)
+            if mark and number < mark.floor:
+                raise FloorMovedError from None
+            raise
