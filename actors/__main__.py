@@ -1,0 +1,92 @@
+"""A node's first process. `tidelog run`, `tidelog start` and `start_node` all come here."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import resource_tracker
+
+import msgspec
+
+from ..model.errors import InvalidConfigError, TidelogError
+from ..transport.config import load_settings, remember_name
+from ..transport.directory import NodeDirectory
+from ..transport.keys import ensure_keys
+from ..transport.launch import EXIT_FATAL, Orders, Report
+from ..transport.messages import Failure
+from .audit_log import AuditLog
+from .supervisor import Supervisor
+
+
+def main() -> int:
+    directory = NodeDirectory(sys.argv[1])
+    orders = msgspec.json.decode(sys.argv[2], type=Orders)
+
+    def report(outcome: Report) -> bool:
+        fd, orders.report_fd = orders.report_fd, None
+        if fd is not None:
+            with suppress(OSError), open(fd, "wb") as pipe:
+                pipe.write(msgspec.json.encode(outcome) + b"\n")
+        return fd is not None
+
+    try:
+        _run(directory, orders, lambda address: report(Report(address)))
+    except TidelogError as error:
+        if not report(Report(failure=Failure.of(error))):
+            print(f"error: {error.code}: {error}", file=sys.stderr)
+        return EXIT_FATAL
+    return 0
+
+
+def _run(
+    directory: NodeDirectory, orders: Orders, on_ready: Callable[[str | None], object]
+) -> None:
+    settings = load_settings(directory, orders.settings)
+    directory.create()
+    os.umask(0o077)
+    if directory.lock() is None:
+        pid = directory.recorded_pid()
+        holder = f"a node is already running there (pid {pid})" if pid else "it is in use"
+        raise InvalidConfigError(
+            f"dir: cannot use {directory.path}: {holder}. "
+            "Stop it with `tidelog stop`, or choose another directory with --dir."
+        )
+    _lead_process_group()
+    _record_pid(directory, os.getpid())
+    log = AuditLog(directory.audit_file, None if orders.report_fd is None else directory.log_file)
+    try:
+        ensure_keys(directory)
+        remember_name(directory, settings.name)
+        os.chdir("/")
+        Supervisor(directory, settings, log).run(on_ready, orders.parent_pid)
+    finally:
+        log.close()
+        _record_pid(directory, 0)
+        for name in ("broker", "supervisor"):
+            directory.socket_file(name).unlink(missing_ok=True)
+        _stop_resource_tracker()
+
+
+def _lead_process_group() -> None:
+    """Unless that would take the node out of the reach of its terminal's Ctrl-C."""
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        if os.tcgetpgrp(terminal.fileno()) == os.getpgrp():
+            return
+    with suppress(OSError):
+        os.setpgid(0, 0)
+
+
+def _record_pid(directory: NodeDirectory, pid: int) -> None:
+    # In place and at a fixed width, which needs no free space after the first time.
+    with suppress(OSError), open(os.open(directory.pid_file, os.O_RDWR | os.O_CREAT), "wb") as file:
+        file.write(b"%10d\n" % pid)
+
+
+def _stop_resource_tracker() -> None:
+    """`spawn` starts a helper process, which would otherwise outlive the node for a moment."""
+    with suppress(Exception):
+        resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

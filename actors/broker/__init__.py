@@ -1,0 +1,1 @@
+"""The broker: it decides what is committed, and answers every client."""

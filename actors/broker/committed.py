@@ -1,0 +1,67 @@
+"""What the broker knows to be committed. It changes only when the commit mark moves."""
+
+from collections.abc import Callable
+
+from ...model.batch import Change, Entry
+from ...model.cursor import Cursor
+from ...model.errors import JournalCorruptError
+from ...model.settings import Settings
+from ...model.state import End, JournalState
+from ...transport.envelope import Body
+from ...transport.internal import Floor, IdMarks, LoadIds, Query, Read
+from ...transport.messages import Failure
+from .dedup import IdWindow, RecentPublishes
+from .outbox import Outbox
+from .window import Window
+
+
+class Committed:
+    def __init__(
+        self, state: JournalState, end: End, floor: Floor, settings: Settings, outbox: Outbox
+    ) -> None:
+        self.state = state
+        self.end = end
+        self.floor = floor
+        self.window = Window(state.head, settings.cache_size, settings.cache_age)
+        self.recent = RecentPublishes(state.head)
+        self.ids = IdWindow(settings.dedup_ids)
+        self.has_ids = not settings.dedup_ids or state.head == floor.state.head
+        """Whether `ids` has been loaded. Until then, no event with a given id can be judged."""
+        self.damage: str | None = None
+        self._load_ids = LoadIds(settings.dedup_ids, state.head)
+        self._outbox = outbox
+
+    def head(self) -> Cursor:
+        return self.state.cursor(self.state.head)
+
+    def apply(self, changes: list[Change], end: End, now: float) -> None:
+        self.end = end
+        for change in changes:
+            self.state.apply(change)
+            if isinstance(change, Entry):
+                self.window.add(change, now)
+                if change.id_marks:
+                    self.ids.add(change.id_marks)
+
+    def read(self, query: Query, then: Callable[[Body], None]) -> None:
+        """Asks the reader, which reads no further than what is committed now."""
+
+        def answered(reply: Body) -> None:
+            if isinstance(reply, Failure) and reply.code == JournalCorruptError.code:
+                if reply.message != self.damage:
+                    self._outbox.audit(reply.code, reply.message)
+                self.damage = reply.message
+            then(reply)
+
+        self._outbox.ask("reader", Read(self.floor.segment, self.end, query), answered)
+
+    def load_ids(self, then: Callable[[], None]) -> None:
+        """Calls `then` when the reader has answered. Check `has_ids` for whether it could."""
+
+        def loaded(reply: Body) -> None:
+            if isinstance(reply, IdMarks):
+                self.ids.add(reply.marks)
+                self.has_ids = True
+            then()
+
+        self.read(self._load_ids, loaded)

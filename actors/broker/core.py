@@ -1,0 +1,267 @@
+"""The broker's state machine: it hands each message to the part that owns it."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...model.batch import Change
+from ...model.errors import NodeUnavailableError, TidelogError, WriterQueueFullError
+from ...model.settings import Settings
+from ...model.version import VERSION
+from ...transport.envelope import Body, Envelope, refuse
+from ...transport.internal import (
+    Appended,
+    Backfill,
+    EventsRead,
+    Fenced,
+    Floor,
+    FloorMoved,
+    Follow,
+    Found,
+    IdMarks,
+    IndexRecent,
+    Join,
+    TermOpened,
+    WriteFailed,
+)
+from ...transport.messages import (
+    Done,
+    Failure,
+    GetPeers,
+    GetStatus,
+    Hello,
+    Locate,
+    Poll,
+    Publish,
+    Status,
+    Sync,
+    Synced,
+    Trim,
+    Welcome,
+)
+from ...transport.peering import Ask, Batches
+from .committed import Committed
+from .delivery import Delivery
+from .outbox import Caller, Outbox
+from .publishing import Publishing
+from .replication import Replication
+from .report import report
+from .write_path import Clocks, WritePath
+
+BUSY_TICK_S = 0.01
+IDLE_TICK_S = 0.25
+
+_HOUSEKEEPING_S = 1.0
+_MAX_EARLY_REQUESTS = 4096
+_REPLIES = (Done, Failure, EventsRead, Batches, Found, IdMarks, FloorMoved, Status, Synced)
+
+
+@dataclass(frozen=True, slots=True)
+class _Services:
+    """The parts that can exist only once the writer has reported what is committed."""
+
+    committed: Committed
+    publishing: Publishing
+    delivery: Delivery
+    replication: Replication
+
+
+class Broker:
+    def __init__(
+        self,
+        settings: Settings,
+        epoch: int,
+        send: Callable[[bytes, int, Body], object],
+        clocks: Clocks,
+    ) -> None:
+        self._settings, self._clock = settings, clocks.monotonic
+        self._outbox = Outbox(send, clocks.monotonic)
+        self._path = WritePath(settings, epoch, self._outbox, clocks, self._on_commit)
+        self._services: _Services | None = None
+        self._early: deque[tuple[Caller, Envelope, float]] = deque()
+        """Requests that came before the writer's first report."""
+        self._housekeeping_at = 0.0
+        self._indexed_head = -1
+        self._is_reading = False
+        self._draining = False
+
+    @property
+    def is_ready(self) -> bool:
+        return self._services is not None
+
+    def drain(self) -> bool:
+        """Takes no more writes. Returns whether all that it took have been answered."""
+        self._draining = True
+        return self._path.is_idle
+
+    def tick_s(self, now: float) -> float:
+        """How long the shell may wait for a message before it calls `tick`."""
+        services = self._services
+        if not services or self._path.wants_ticks:
+            return BUSY_TICK_S
+        return BUSY_TICK_S if services.delivery.next_deadline < now + IDLE_TICK_S else IDLE_TICK_S
+
+    def handle(self, address: bytes, envelope: Envelope) -> None:
+        body = envelope.body
+        if isinstance(body, Appended):
+            self._path.on_appended(body)
+            if self._services:
+                self._services.replication.wake()
+        elif isinstance(body, Publish) or not self._handle_actor(address, envelope):
+            self._handle_request(Caller(address, envelope.id), envelope, self._clock())
+        self._path.advance()
+
+    def _handle_actor(self, address: bytes, envelope: Envelope) -> bool:
+        """Returns False if the message is a request instead."""
+        match body := envelope.body:
+            case Join(role):
+                self._outbox.joined(role, address)
+                if role == "writer":
+                    self._path.open_term()
+                elif role == "peer-link" and self._services:
+                    self._services.replication.link_joined()
+            case TermOpened():
+                if self._path.on_term_opened(body):
+                    self._on_report(body.floor)
+            case WriteFailed():
+                self._path.on_write_failed(body)
+            case Fenced():
+                self._path.on_fenced(body)
+            case Floor():
+                self._on_floor(body)
+            case _ if isinstance(body, _REPLIES):
+                self._outbox.answered(address, envelope.id, body)
+            case _:
+                return False
+        return True
+
+    def _handle_request(self, caller: Caller, envelope: Envelope, arrived_at: float) -> None:
+        body, services = envelope.body, self._services
+        try:
+            if isinstance(body, Hello):
+                head = services.committed.head() if services else None
+                self._outbox.reply(caller, Welcome(VERSION, head))
+            elif isinstance(body, GetStatus):
+                status = report(self._settings.name, self._path, envelope.client)
+                self._outbox.reply(caller, Status(status))
+            elif self._draining:
+                raise NodeUnavailableError("the node is stopping.")
+            elif services:
+                self._serve(services, caller, envelope, arrived_at)
+            else:
+                self._hold(caller, envelope, arrived_at)
+        except TidelogError as error:
+            self._outbox.fail(caller, error)
+
+    def _serve(self, services: _Services, caller: Caller, envelope: Envelope, now: float) -> None:
+        body, client = envelope.body, envelope.client
+        if isinstance(body, Publish):
+            services.publishing.publish(caller, body, client, now)
+            return
+        if client and isinstance(body, Poll | Locate):
+            body.filter = client.narrow(body.filter)
+        match body:
+            case Poll():
+                services.delivery.poll(caller, body)
+            case Locate():
+                services.delivery.locate(caller, body)
+            case Follow() if self._outbox.is_from("peer-link", caller.address):
+                services.replication.follow(caller, body)
+            case Backfill() if self._outbox.is_from("peer-link", caller.address):
+                services.replication.backfill(caller, body, now)
+            case Ask():
+                services.replication.serve(caller, body)
+            case GetPeers() | Sync() | Trim():
+                self._pass_on(caller, body)
+            case _:
+                self._outbox.reply(caller, refuse(body))
+
+    def _pass_on(self, caller: Caller, body: GetPeers | Sync | Trim) -> None:
+        self._outbox.ask(
+            "writer" if isinstance(body, Trim) else "peer-link",
+            body,
+            lambda reply: self._outbox.reply(caller, reply),
+            body.timeout_s if isinstance(body, Sync) else 0.0,
+        )
+
+    # Before the first report
+
+    def _hold(self, caller: Caller, envelope: Envelope, now: float) -> None:
+        if isinstance(envelope.body, Publish):
+            held = sum(
+                len(e.body.payload) for _, e, _ in self._early if isinstance(e.body, Publish)
+            )
+            if held and held + len(envelope.body.payload) > self._settings.queue_size:
+                raise WriterQueueFullError(
+                    "the node is starting, and its queue is full. Try again."
+                )
+        if len(self._early) >= _MAX_EARLY_REQUESTS:
+            raise NodeUnavailableError("the node is still starting.")
+        self._early.append((caller, envelope, now))
+
+    def _expire_early(self, now: float) -> None:
+        while self._early and now - self._early[0][2] > self._settings.write_timeout:
+            caller, envelope, _ = self._early.popleft()
+            if isinstance(envelope.body, Publish):
+                self._outbox.fail(caller, self._path.timeout_error(1))
+            else:
+                self._outbox.fail(caller, NodeUnavailableError("the node is still starting."))
+
+    def _on_report(self, floor: Floor) -> None:
+        committed, path, outbox = self._path.committed, self._path, self._outbox
+        assert committed
+        if self._services:
+            self._on_floor(floor)
+            return
+        self._services = _Services(
+            committed,
+            Publishing(self._settings, committed, path, outbox),
+            Delivery(committed, outbox, self._clock),
+            Replication(self._settings, committed, path, outbox),
+        )
+        self._prepare_reads(committed)
+        while self._early:
+            self._handle_request(*self._early.popleft())
+
+    # What follows from commits, retention and time
+
+    def _on_commit(self, changes: list[Change]) -> None:
+        assert self._services
+        self._services.delivery.on_commit(changes)
+        self._services.replication.on_commit(changes)
+
+    def _on_floor(self, floor: Floor) -> None:
+        if self._services and floor.segment > self._services.committed.floor.segment:
+            committed = self._services.committed
+            committed.floor = floor
+            committed.window.expire(self._clock(), floor.state.head)
+            self._services.replication.on_floor()
+
+    def tick(self, now: float) -> None:
+        self._path.tick(now)
+        self._path.advance()
+        if not self._services:
+            self._expire_early(now)
+            return
+        self._services.delivery.tick(now)
+        if now >= self._housekeeping_at:
+            self._housekeeping_at = now + _HOUSEKEEPING_S
+            committed = self._services.committed
+            committed.window.expire(now, committed.floor.state.head)
+            self._outbox.tick(now)
+            self._prepare_reads(committed)
+
+    def _prepare_reads(self, committed: Committed) -> None:
+        """Has the reader do, one thing at a time, what requests would otherwise wait for."""
+
+        def done(_: object = None) -> None:
+            self._is_reading = False
+
+        if self._is_reading:
+            return
+        if not committed.has_ids:
+            self._is_reading = True
+            committed.load_ids(done)
+        elif self._indexed_head != committed.state.head:
+            self._is_reading, self._indexed_head = True, committed.state.head
+            committed.read(IndexRecent(), done)

@@ -1,0 +1,65 @@
+"""What the broker remembers so that it stores nothing twice."""
+
+from array import array
+from collections import deque
+
+from ...model.batch import Entry
+from ...model.id_marks import MARK_BYTES, seq_at
+
+_MARKS_PER_BUCKET = 64
+_RECENT_PUBLISHES = 20_000
+
+
+class IdWindow:
+    """The marks of the last `capacity` events whose ids a caller gave.
+
+    A dict of a million ids takes over 100 MiB. Here the marks lie end to end in short byte strings,
+    oldest first, and a lookup is one `find`.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._mask = min(1 << (capacity // _MARKS_PER_BUCKET).bit_length(), 1 << 16) - 1
+        self._buckets = [bytearray() for _ in range(self._mask + 1)]
+        self._order = array("H")
+        """A ring of the bucket that each mark went to, which tells whose turn it is to go."""
+        self._oldest = 0
+
+    def find(self, prefix: bytes) -> int | None:
+        """The sequence number of the oldest mark that starts with `prefix`."""
+        bucket = self._buckets[(prefix[0] | prefix[1] << 8) & self._mask]
+        at = bucket.find(prefix)
+        return None if at < 0 else seq_at(bucket, at)
+
+    def add(self, marks: bytes) -> None:
+        buckets, order, mask = self._buckets, self._order, self._mask
+        for at in range(0, len(marks) if self._capacity else 0, MARK_BYTES):
+            number = (marks[at] | marks[at + 1] << 8) & mask
+            buckets[number] += marks[at : at + MARK_BYTES]
+            if len(order) < self._capacity:
+                order.append(number)
+            else:
+                del buckets[order[self._oldest]][:MARK_BYTES]
+                order[self._oldest] = number
+                self._oldest = (self._oldest + 1) % self._capacity
+
+
+class RecentPublishes:
+    """Every local publish that was stored after `floor`, by its token."""
+
+    def __init__(self, floor: int, capacity: int = _RECENT_PUBLISHES) -> None:
+        self.floor = floor
+        self._capacity = capacity
+        self._stored: dict[str, tuple[int, dict[int, int] | None]] = {}
+        self._order: deque[tuple[str, int]] = deque()
+
+    def find(self, token: str) -> tuple[int, dict[int, int] | None] | None:
+        """The entry's `seq` and `left_out`."""
+        return self._stored.get(token)
+
+    def add(self, token: str, entry: Entry) -> None:
+        self._stored[token] = entry.seq, entry.left_out or None
+        self._order.append((token, entry.seq + entry.batch.count - 1))
+        if len(self._order) > self._capacity:
+            token, self.floor = self._order.popleft()
+            self._stored.pop(token, None)

@@ -1,0 +1,57 @@
+"""The broker's process. Clients and actors share one socket, so its loop is one blocking read."""
+
+import secrets
+import time
+
+from ...journal.disk import LocalDisk
+from ...model.audit import AuditRecord
+from ...transport import sockets
+from ...transport.envelope import Body, UnreadableError, decode, encode
+from ...transport.internal import Fence
+from ...transport.messages import Failure
+from ..process import Launch
+from ..pulse import Pulse
+from . import fence
+from .core import BUSY_TICK_S, Broker
+from .outbox import FENCE, SUPERVISOR
+from .write_path import Clocks
+
+_FAREWELL_S = 0.05
+"""A client discards what it has not read when its connection ends, so the last replies get time."""
+
+
+def run(launch: Launch, pulse: Pulse) -> None:
+    socket = sockets.serve_locally(launch.directory, "broker")
+    socket.bind(fence.ENDPOINT)
+    fence_writer = fence.FenceWriter(LocalDisk(launch.directory.path))
+
+    def send(address: bytes, id: int, body: Body) -> None:
+        if address is SUPERVISOR and isinstance(body, AuditRecord):
+            pulse.audit(body)
+        elif address is FENCE and isinstance(body, Fence):
+            fence_writer.fence(body.group)
+        else:
+            sockets.send_to(socket, address, encode(id, body))
+
+    epoch = secrets.randbits(63) or 1
+    broker = Broker(launch.settings, epoch, send, Clocks(time.monotonic, time.time))
+    tick_at = wait_s = 0.0
+    while not (pulse.stopping and broker.drain()):
+        now = time.monotonic()
+        if now >= tick_at:
+            tick_at = now + BUSY_TICK_S / 2
+            pulse.turns += 1
+            broker.tick(now)
+            if broker.is_ready:
+                pulse.ready()
+        if wait_s != (wanted_s := broker.tick_s(now)):
+            wait_s, socket.rcvtimeo = wanted_s, int(wanted_s * 1000)
+        if received := sockets.receive_from(socket):
+            address, frame = received
+            try:
+                envelope = decode(frame)
+            except UnreadableError as error:
+                send(address, error.id, Failure.of(error))
+            else:
+                broker.handle(address, envelope)
+    time.sleep(_FAREWELL_S)

@@ -1,0 +1,58 @@
+"""The most recent entries, kept in memory so that readers who keep up never touch the disk."""
+
+from bisect import bisect_right
+from collections import deque
+from operator import attrgetter
+
+from ...model.batch import Entry
+from ...model.paging import Pager
+
+_ENTRY_OVERHEAD_BYTES = 600
+_ENTRIES_PER_PAGE = 2000
+
+
+class Window:
+    """Holds every entry after `floor`. A new broker's starts at the journal's head."""
+
+    def __init__(self, floor: int, max_bytes: int, max_age_s: float) -> None:
+        self.floor = floor
+        self._max_bytes, self._max_age_s = max_bytes, max_age_s
+        self._entries: deque[Entry] = deque()
+        self._added_at: deque[float] = deque()
+        self._bytes = 0
+
+    def add(self, entry: Entry, now: float) -> None:
+        self._entries.append(entry)
+        self._added_at.append(now)
+        self._bytes += _size(entry)
+        while self._bytes > self._max_bytes:
+            self._drop()
+
+    def expire(self, now: float, journal_floor: int) -> None:
+        while self._entries and (
+            now - self._added_at[0] > self._max_age_s or self.floor < journal_floor
+        ):
+            self._drop()
+
+    def _drop(self) -> None:
+        entry = self._entries.popleft()
+        self._added_at.popleft()
+        self._bytes -= _size(entry)
+        self.floor = entry.last
+
+    def fill(self, pager: Pager, until: int) -> bool:
+        """Returns whether the page stops short of `until`."""
+        entries = self._entries
+        first = bisect_right(entries, pager.position, key=attrgetter("last"))
+        for index in range(first, len(entries)):
+            entry = entries[index]
+            if entry.seq > until:
+                break
+            if index - first >= _ENTRIES_PER_PAGE or not pager.offer(entry):
+                return True
+        pager.position = until
+        return False
+
+
+def _size(entry: Entry) -> int:
+    return len(entry.batch.payload) + len(entry.id_marks) + _ENTRY_OVERHEAD_BYTES

@@ -1,0 +1,1 @@
+"""The peer link: every network connection of a node."""

@@ -1,0 +1,181 @@
+"""The peer link's state machine: who is on each connection, and what they may do.
+
+A key is checked on every message, not only in the handshake, so a change to the roster takes effect
+on open connections. A link serves one broker; when that is lost, a new link starts from nothing.
+"""
+
+from dataclasses import dataclass
+
+from ...model.errors import ForbiddenError
+from ...model.grants import Peer, Roster
+from ...model.limits import MAX_PATTERNS
+from ...model.version import VERSION
+from ...transport.envelope import Body, UnreadableError
+from ...transport.messages import Failure, GetPeers, Status, Sync
+from ...transport.peering import Bye, Greet, PeerMessage
+from .gateway import Gateway
+from .mesh import Mesh
+from .ports import Ports
+from .session import SILENCE_S
+from .syncs import Syncs
+
+_IDLE_CLIENT_S = 120.0
+_SWEEP_S = 1.0
+
+
+@dataclass(slots=True)
+class _Party:
+    key: str
+    heard_at: float
+    greeted: Peer | None = None
+    """The peer that we took it for when we greeted it."""
+
+
+class Link:
+    def __init__(self, roster: Roster, instance: int, ports: Ports) -> None:
+        self._instance, self._ports = instance, ports
+        self.mesh = Mesh(ports)
+        self._syncs = Syncs(self.mesh, ports)
+        self._gateway = Gateway(ports)
+        self._parties: dict[int, _Party] = {}
+        self._sweep_at = 0.0
+        self.roster_problem: str | None = None
+        self.configure(roster)
+
+    def configure(self, roster: Roster) -> None:
+        self._roster = roster
+        for connection, party in list(self._parties.items()):
+            if party.greeted and roster.peer(party.key) != party.greeted:
+                self._hang_up(connection, "its grants were changed")
+        self.mesh.book.configure(roster.peers, self.mesh.holdings.floor)
+        self._gateway.configure(roster)
+
+    def admits(self, key: str, host: str) -> bool:
+        if self._roster.peer(key) or self._roster.client(key):
+            return True
+        self._audit_refusal(key, host)
+        return False
+
+    def _audit_refusal(self, key: str, host: str) -> None:
+        command = f"tidelog peer add NAME --key {key}"
+        message = f"refused a key from {host}. To admit it, run: {command} (or `client add`)"
+        self._ports.audit_rarely("key_refused", message, key=key, command=command)
+
+    # Connections
+
+    def opened(self, connection: int, key: str, dialled: bool) -> None:
+        self._parties[connection] = _Party(key, self._ports.clock())
+        if dialled and (peer := self._roster.peer(key)):
+            self._greet(connection, peer)
+
+    def heard(self, connection: int) -> None:
+        """Part of a message arrived."""
+        if party := self._parties.get(connection):
+            party.heard_at = self._ports.clock()
+            if session := self.mesh.sessions.get(connection):
+                session.heard_at = party.heard_at
+
+    def closed(self, connection: int, reason: str) -> None:
+        party = self._parties.pop(connection, None)
+        self.mesh.close(connection)
+        if party and party.greeted:
+            self.unreachable(party.greeted.name, reason)
+
+    def unreachable(self, name: str, reason: str) -> None:
+        if page := self.mesh.book.pages.get(name):
+            page.status.problem = reason
+
+    def probe(self) -> None:
+        """Some connection has ended. Sending on each is the only way to learn which."""
+        for session in self.mesh.sessions.values():
+            session.hurry(self._ports.clock())
+
+    def shut_down(self, reason: str) -> None:
+        self._gateway.abandon()
+        for connection, party in list(self._parties.items()):
+            if party.greeted:
+                self._hang_up(connection, reason)
+
+    def _greet(self, connection: int, peer: Peer) -> None:
+        self._parties[connection].greeted = peer
+        self._ports.send(connection, 0, Greet(VERSION, self._instance, peer.send, peer.receive))
+
+    def _hang_up(self, connection: int, reason: str) -> None:
+        self._ports.send(connection, 0, Bye(reason))
+        self._drop(connection, reason)
+
+    def _drop(self, connection: int, reason: str) -> None:
+        self._ports.close(connection)
+        self.closed(connection, reason)
+
+    # Messages
+
+    def received(self, connection: int, id: int, body: Body) -> None:
+        party = self._parties.get(connection)
+        if party is None:
+            return
+        if isinstance(body, Bye):
+            self._drop(connection, f"it hung up: {body.reason:.300}")
+        elif session := self.mesh.sessions.get(connection):
+            self.mesh.handle(session, id, body)
+        elif isinstance(body, Greet):
+            self._on_greet(connection, party, body)
+        elif isinstance(body, PeerMessage) or party.greeted:
+            self._hang_up(connection, "the connection has to start with a greeting")
+        elif client := self._roster.client(party.key):
+            self._gateway.handle(connection, client, id, body)
+        else:
+            remedy = f"On the node, run: tidelog client add NAME --key {party.key}"
+            error = ForbiddenError(f"this key is not listed as a client. {remedy}")
+            self._ports.send(connection, id, Failure.of(error))
+
+    def _on_greet(self, connection: int, party: _Party, greet: Greet) -> None:
+        peer = self._roster.peer(party.key)
+        if peer is None:
+            self._audit_refusal(party.key, "an open connection")
+            remedy = f"There, run: tidelog peer add NAME --key {party.key}"
+            self._hang_up(connection, f"it refused this key. {remedy}")
+        elif len(greet.send) + len(greet.receive) > MAX_PATTERNS:
+            self._hang_up(connection, "the greeting has too many patterns")
+        else:
+            if not party.greeted:
+                self._greet(connection, peer)
+            if connection in self._parties:
+                self.mesh.open(connection, peer, greet)
+
+    def unreadable(self, connection: int, error: UnreadableError) -> None:
+        party, session = self._parties.get(connection), self.mesh.sessions.get(connection)
+        if party is None:
+            return
+        self._ports.audit_rarely("message_refused", f"refused {error}", key=party.key)
+        is_awaited = session and session.sink.pull and session.sink.pull.id == error.id
+        if error.id and not is_awaited:
+            self._ports.send(connection, error.id, Failure.of(error))
+        else:
+            self._hang_up(
+                connection, str(error)
+            )  # It may have been news that we cannot do without.
+
+    def from_broker(self, id: int, body: Body) -> None:
+        if isinstance(body, Sync):
+            self._syncs.begin(id, body)
+        elif isinstance(body, GetPeers):
+            self.mesh.holdings.catch_up(lambda: self._report(id))
+        else:
+            self._ports.broker_answered(id, body)
+
+    def _report(self, id: int) -> None:
+        status = self.mesh.book.report(list(self.mesh.sessions.values()))
+        status.problems += filter(None, [self.roster_problem])
+        self._ports.answer_broker(id, Status(status))
+
+    def tick(self, now: float) -> float:
+        """Call after every message. Returns when to call again, if none comes first."""
+        if now >= self._sweep_at:
+            self._sweep_at = now + _SWEEP_S
+            for connection, party in list(self._parties.items()):
+                if party.greeted and now - party.heard_at > SILENCE_S:
+                    self._hang_up(connection, f"nothing was heard for {SILENCE_S:g} seconds")
+                elif now - party.heard_at > _IDLE_CLIENT_S:
+                    self._drop(connection, "idle")
+        return min(self._syncs.tick(now), self.mesh.tick(now), self._sweep_at)

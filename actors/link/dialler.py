@@ -1,0 +1,107 @@
+"""Keeps one outgoing connection to a peer: it dials, and dials again when that ends."""
+
+import socket as system
+import threading
+from concurrent.futures import Future
+
+import zmq
+
+from ...model.grants import Peer
+from ...model.settings import join_address, split_address
+from ...transport import sockets
+from ...transport.keys import KeyPair, format_key, parse_key
+
+_CONNECT_MS = 3000
+_HANDSHAKE_S = 10.0
+_FIRST_PAUSE_S, _EAGER_PAUSE_S, _PATIENT_PAUSE_S = 0.05, 0.5, 5.0
+_EAGER_ATTEMPTS = 120
+_RESOLVING_TICK_S = 0.005
+
+
+def resolve(address: str) -> list[str]:
+    """The numeric addresses of `HOST:PORT`, IPv4 first. This can block, or raise `OSError`."""
+    host, port = split_address(address)
+    try:
+        found = system.getaddrinfo(
+            "0.0.0.0" if host == "*" else host, port, type=system.SOCK_STREAM
+        )
+    except UnicodeError:
+        raise OSError(0, "not a host name") from None
+    return [join_address(str(info[4][0]), port) for info in sorted(found, key=lambda i: i[0])]
+
+
+class Dialler:
+    def __init__(self, peer: Peer, keys: KeyPair, poller: zmq.Poller) -> None:
+        self.peer = peer
+        self._address = str(peer.address)
+        self._keys, self._poller = keys, poller
+        self.socket: sockets.Socket | None = None
+        self.connection: int | None = None
+        """Set by the shell once the handshake is done."""
+        self.wake_at = 0.0
+        self._watch: sockets.Watch | None = None
+        self._resolving: Future[list[str]] | None = None
+        self._failures = 0
+
+    def advance(self, now: float) -> str | None:
+        """Moves on as far as it can without waiting. Returns why the attempt ended, if it did."""
+        if self.socket and self._watch:
+            ending = self._watch.ending()
+            if ending is None and (self.connection is not None or now < self.wake_at):
+                return None
+            key = format_key(self._keys.public)
+            return sockets.explain_ending(ending or "unreachable", self._address, key, "peer")
+        if now < self.wake_at:
+            return None
+        if self._resolving is None:
+            self._resolving = self._resolve()
+        if not self._resolving.done():
+            self.wake_at = now + _RESOLVING_TICK_S
+            return None
+        resolved, self._resolving = self._resolving, None
+        try:
+            addresses = resolved.result()
+        except OSError as error:
+            return f"{self._address} cannot be resolved: {error.strerror}"
+        self._dial(addresses[self._failures % len(addresses)], now)
+        return None
+
+    def _resolve(self) -> Future[list[str]]:
+        # ZeroMQ would resolve the name on the thread that every other connection depends on.
+        future: Future[list[str]] = Future()
+
+        def work() -> None:
+            try:
+                future.set_result(resolve(self._address))
+            except OSError as error:
+                future.set_exception(error)
+
+        threading.Thread(target=work, name="resolve", daemon=True).start()
+        return future
+
+    def _dial(self, address: str, now: float) -> None:
+        self.socket = sockets.network_dealer(self._keys, parse_key(self.peer.key))
+        self.socket.connect_timeout = _CONNECT_MS
+        self._watch = sockets.Watch(self.socket)
+        self.socket.connect(f"tcp://{address}")
+        self._poller.register(self.socket, zmq.POLLOUT)
+        self._poller.register(self._watch.socket, zmq.POLLIN)
+        self.wake_at = now + _HANDSHAKE_S
+
+    def established(self, connection: int) -> None:
+        self.connection, self.wake_at = connection, float("inf")
+        self._poller.modify(self.socket, zmq.POLLIN)
+
+    def worked(self) -> None:
+        self._failures = 0
+
+    def hang_up(self, now: float) -> None:
+        if self.socket and self._watch:
+            self._poller.unregister(self.socket)
+            self._poller.unregister(self._watch.socket)
+            self._watch.close()
+            self.socket.close(linger=100)
+        self.socket = self._watch = self.connection = None
+        self._failures += 1
+        eager_s = min(_FIRST_PAUSE_S * self._failures, _EAGER_PAUSE_S)
+        self.wake_at = now + (eager_s if self._failures < _EAGER_ATTEMPTS else _PATIENT_PAUSE_S)

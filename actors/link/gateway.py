@@ -1,0 +1,60 @@
+"""Passes remote clients' requests to the broker, each with the grants that its key has now."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ...model.errors import ForbiddenError, NodeUnavailableError, OutcomeUnknownError
+from ...model.grants import RemoteClient, Roster
+from ...transport.envelope import Body
+from ...transport.messages import Failure, GetStatus, Hello, Locate, Poll, Publish
+from .ports import Ports
+
+_ALLOWED = (Hello, Publish, Locate, Poll, GetStatus)
+_MAX_OPEN_PER_CLIENT = 1024
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Request:
+    connection: int
+    id: int
+    client: RemoteClient
+    is_write: bool
+
+
+class Gateway:
+    def __init__(self, ports: Ports) -> None:
+        self._ports = ports
+        self._open: dict[_Request, None] = {}
+        self._open_by_key: Counter[str] = Counter()
+
+    def handle(self, connection: int, client: RemoteClient, id: int, body: Body) -> None:
+        if not isinstance(body, _ALLOWED):
+            error = ForbiddenError("only the node's owner may do that, on the node's own machine.")
+            self._ports.send(connection, id, Failure.of(error))
+        elif self._open_by_key[client.key] >= _MAX_OPEN_PER_CLIENT:
+            busy = NodeUnavailableError("this client has too many requests open.")
+            self._ports.send(connection, id, Failure.of(busy))
+        else:
+            request = _Request(connection, id, client, isinstance(body, Publish))
+            self._open[request] = None
+            self._open_by_key[client.key] += 1
+            self._ports.ask_broker(body, lambda reply: self._answer(request, reply), client)
+
+    def _answer(self, request: _Request, reply: Body) -> None:
+        if request in self._open:
+            del self._open[request]
+            self._open_by_key[request.client.key] -= 1
+            self._ports.send(request.connection, request.id, reply)
+
+    def configure(self, roster: Roster) -> None:
+        """A read that began under other grants must begin again."""
+        changed = Failure.of(NodeUnavailableError("this client's grants have changed."))
+        for request in list(self._open):
+            if not request.is_write and roster.client(request.client.key) != request.client:
+                self._answer(request, changed)
+
+    def abandon(self) -> None:
+        """The broker is gone, and with it any answer."""
+        for request in list(self._open):
+            kind = OutcomeUnknownError if request.is_write else NodeUnavailableError
+            self._answer(request, Failure.of(kind("the node's broker stopped before it answered.")))

@@ -1,0 +1,58 @@
+"""Everything that the peer link's state machines do to the world, they do through this."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from ...model.audit import AuditRecord, Detail
+from ...model.grants import RemoteClient
+from ...transport.envelope import Body
+
+_AUDIT_INTERVAL_S = 60.0
+_AUDITS_PER_INTERVAL = 100
+
+
+class Wires(Protocol):
+    """Connections are numbered by the shell, and a number is never used twice."""
+
+    def send(self, connection: int, id: int, body: Body) -> None:
+        """Delivers in order, or else reports the connection as closed."""
+
+    def close(self, connection: int) -> None: ...
+    def to_broker(self, id: int, body: Body, client: RemoteClient | None) -> None: ...
+    def audit(self, record: AuditRecord) -> None: ...
+
+
+class Ports:
+    def __init__(self, wires: Wires, clock: Callable[[], float], wall: Callable[[], float]) -> None:
+        self.send, self.close, self.clock, self.wall = wires.send, wires.close, clock, wall
+        self._wires = wires
+        self._requests: dict[int, Callable[[Body], None]] = {}
+        self._last_id = 0
+        self._audited: set[tuple[str, str]] = set()
+        self._forget_at = 0.0
+
+    def ask_broker(
+        self, body: Body, then: Callable[[Body], None], client: RemoteClient | None = None
+    ) -> None:
+        self._last_id += 1
+        self._requests[self._last_id] = then
+        self._wires.to_broker(self._last_id, body, client)
+
+    def broker_answered(self, id: int, body: Body) -> None:
+        if then := self._requests.pop(id, None):
+            then(body)
+
+    def answer_broker(self, id: int, body: Body) -> None:
+        self._wires.to_broker(id, body, None)
+
+    def audit(self, kind: str, message: str, **details: Detail) -> None:
+        self._wires.audit(AuditRecord(kind, message, details))
+
+    def audit_rarely(self, kind: str, message: str, **details: Detail) -> None:
+        """For what others can cause at will, and so could flood the audit with."""
+        if (now := self.clock()) >= self._forget_at:
+            self._audited.clear()
+            self._forget_at = now + _AUDIT_INTERVAL_S
+        if (kind, message) not in self._audited and len(self._audited) < _AUDITS_PER_INTERVAL:
+            self._audited.add((kind, message))
+            self.audit(kind, message, **details)

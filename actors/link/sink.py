@@ -1,0 +1,158 @@
+"""The pulling half of a session.
+
+Invariant: this node holds, or has named as a hole, all that the peer offered up to `position` in
+the peer's journal. Pages come in that journal's order and are stored in it, which keeps each
+origin's order and keeps a reply after what it answers.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from ...model.batch import Batch
+from ...model.errors import TidelogError
+from ...model.limits import KIB, MIB
+from ...model.paging import decode_batches
+from ...model.ranges import Inventory
+from ...model.validation import check_batch
+from ...transport.peering import Ask, Batches
+
+TURN_S = 1.0
+"""A peer that takes longer than this for a page no longer makes others wait."""
+
+_REASK_S = 60.0
+_SMALLEST_PAGE, _FIRST_PAGE, _LARGEST_PAGE = 32 * KIB, 128 * KIB, 2 * MIB
+
+
+@dataclass(slots=True)
+class Pull:
+    """One page, from the ask until it has committed."""
+
+    id: int
+    ask: Ask
+    asked_at: float
+    page: Batches | None = None
+    batches: list[Batch] | None = None
+    """Set while the page waits to be handed to the broker."""
+
+
+class Sink:
+    def __init__(self, flows: Callable[[str], bool]) -> None:
+        self.flows = flows
+        self.wanted = Inventory()
+        self.seen: int | None = None
+        self.their_head = 0
+        self.position = 0
+        self.pull: Pull | None = None
+        self.is_slow = False
+        self.asked_at = float("-inf")
+        self.retry_at = 0.0
+        self.problem: str | None = None
+        self._refused = Inventory()
+        """What is wanted on channels that had a bad batch. It waits, so other channels need not."""
+        self._resume = 0
+        self._reask_at = 0.0
+        self._page_bytes = _FIRST_PAGE
+        self._last_id = 0
+
+    def lacking(self) -> int:
+        return self.wanted.count() + self._refused.count()
+
+    def on_offer(self, offered: Inventory, head: int, held: Inventory) -> None:
+        self.seen = (self.seen or 0) + offered.count()
+        self.their_head = head
+        for span in offered.minus(held).on(self.flows) if offered else ():
+            (self._refused if span[0] in self._refused.channels else self.wanted).add(*span)
+        self._settle()
+
+    def on_commit(self, committed: Inventory) -> None:
+        self.wanted.subtract(committed)
+        self._refused.subtract(committed)
+        self._settle()
+
+    def _settle(self) -> None:
+        if not self.wanted:
+            self._resume = self.their_head
+        if not self._refused:
+            self.position = self._resume
+
+    def is_due(self, now: float) -> bool:
+        """It asks on every connect and on a slow timer, even if nothing seems to be missing."""
+        if self.pull or self.seen is None or now < self.retry_at:
+            return False
+        return bool(self.wanted) or now >= self._reask_at
+
+    def ask(self, now: float) -> Pull:
+        if now >= self._reask_at:
+            self._reask_at = now + _REASK_S
+            if self._refused:
+                self.wanted.update(self._refused)
+                self._refused, self._resume = Inventory(), self.position
+        self._last_id += 1
+        self.asked_at = now
+        ask = Ask(self.wanted.copy(), self._resume, self.their_head, self._page_bytes)
+        self.pull = Pull(self._last_id, ask, now)
+        return self.pull
+
+    def on_page(self, page: Batches, now: float) -> list[str]:
+        """Checks the page, and leaves its good batches in `pull`. Returns what was wrong with the
+        others, or raises `ValueError` if all of it is bad."""
+        pull = self.pull
+        assert pull
+        if not pull.ask.after + page.truncated <= page.position <= pull.ask.until:
+            raise ValueError("its position does not move towards the end")
+        try:
+            batches = decode_batches(page.batches)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise ValueError(f"it is malformed: {error}") from None
+        self._adapt(now - pull.asked_at, page.truncated)
+        pull.page, pull.batches = page, []
+        faults: dict[str, str] = {}
+        for batch in batches:
+            if batch.channel not in faults:
+                if fault := self._fault(batch, pull.ask.wanted):
+                    faults[batch.channel] = f"a batch on {batch.channel!r:.220} {fault}"
+                else:
+                    pull.batches.append(batch)
+        if faults:
+            refused = self.wanted.on(faults.__contains__)
+            self.wanted.subtract(refused)
+            self._refused.update(refused)
+        return list(faults.values())
+
+    def _fault(self, batch: Batch, asked: Inventory) -> str | None:
+        if not self.flows(batch.channel):
+            return "is on a channel that was not granted"
+        if not asked.has_any(*batch.span):
+            return "was not asked for"
+        try:
+            check_batch(batch)
+        except TidelogError as error:
+            return f"is refused as {error.code}: {error}"
+        return None
+
+    def _adapt(self, took_s: float, was_full: bool) -> None:
+        self.is_slow = took_s > TURN_S
+        if took_s > 4 * TURN_S:
+            self._page_bytes = max(self._page_bytes // 2, _SMALLEST_PAGE)
+        elif was_full and took_s < TURN_S:
+            self._page_bytes = min(self._page_bytes * 2, _LARGEST_PAGE)
+
+    def on_stored(self) -> Inventory:
+        """Returns what the peer turned out not to have any more."""
+        pull, self.pull = self.pull, None
+        assert pull and pull.page
+        self._resume = max(self._resume, pull.page.position)
+        lost = Inventory()
+        if not pull.page.truncated and self.wanted:
+            lost = pull.ask.wanted.minus(pull.ask.wanted.minus(self.wanted))
+            self.wanted.subtract(lost)
+        if not self._refused:
+            self.problem = None
+        self._settle()
+        return lost
+
+    def on_failure(self, problem: str | None, retry_at: float) -> None:
+        self.pull, self.problem, self.retry_at = None, problem, retry_at
+        self._reask_at = min(self._reask_at, retry_at)

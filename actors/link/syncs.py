@@ -1,0 +1,88 @@
+"""`sync`: waits until this node and a peer each hold all that the other had when it was called."""
+
+from dataclasses import dataclass, field
+
+from ...model.errors import InvalidConfigError
+from ...model.filter import matches_any
+from ...transport.messages import Failure, Sync, Synced
+from .mesh import Mesh
+from .ports import Ports
+from .session import Session
+
+
+@dataclass(slots=True, eq=False)
+class _Wait:
+    id: int
+    names: list[str]
+    deadline: float
+    our_head: int | None = None
+    flushes: dict[int, int] = field(default_factory=dict)
+    their_heads: dict[int, int] = field(default_factory=dict)
+    level: dict[str, Session] = field(default_factory=dict)
+
+
+class Syncs:
+    def __init__(self, mesh: Mesh, ports: Ports) -> None:
+        self._mesh, self._ports = mesh, ports
+        self._waits: list[_Wait] = []
+
+    def begin(self, id: int, request: Sync) -> None:
+        listed, holdings = self._mesh.book.pages, self._mesh.holdings
+        if not listed or request.peer not in (None, *listed):
+            which = f"no peer is named {request.peer}" if request.peer else "no peer is listed"
+            error = InvalidConfigError(f"{which}. Add one with `tidelog peer add`.")
+            self._ports.answer_broker(id, Failure.of(error))
+            return
+        names = [request.peer] if request.peer else list(listed)
+        wait = _Wait(id, names, self._ports.clock() + request.timeout_s)
+        self._waits.append(wait)
+        holdings.catch_up(lambda: setattr(wait, "our_head", holdings.head))
+
+    def tick(self, now: float) -> float:
+        for wait in list(self._waits):
+            for session in self._mesh.sessions.values():
+                name = session.peer.name
+                if name in wait.names and self._is_level(wait, session, now):
+                    wait.level[name] = session
+            if len(wait.level) == len(wait.names) or now >= wait.deadline:
+                self._waits.remove(wait)
+                self._ports.answer_broker(wait.id, self._outcome(wait))
+        return min((wait.deadline for wait in self._waits), default=float("inf"))
+
+    def _is_level(self, wait: _Wait, session: Session, now: float) -> bool:
+        connection, last = session.connection, session.their_last
+        if wait.our_head is None or not session.is_started:
+            return False
+        if connection not in wait.flushes:
+            wait.flushes[connection] = session.request_flush(now)
+        if last is None or last.flushed < wait.flushes[connection] or last.seen is None:
+            return False
+        their_head = wait.their_heads.setdefault(connection, last.head)
+        return (
+            session.sink.position >= their_head
+            and session.taken >= wait.our_head
+            and not self._mesh.new_holes
+        )
+
+    def _outcome(self, wait: _Wait) -> Synced:
+        mesh = self._mesh
+        statuses = {s.name: s for s in mesh.book.report(list(mesh.sessions.values())).peers}
+        unreached = {}
+        for name in wait.names:
+            status = statuses.get(name)
+            if name in wait.level:
+                continue
+            if status is None:
+                unreached[name] = "it is no longer listed"
+            elif status.problem or status.behind is None:
+                unreached[name] = status.problem or "it has not answered yet"
+            else:
+                unreached[name] = f"{status.behind:,} events behind, {status.unsent:,} unsent"
+        waiting = [mesh.book.pages[name].peer for name in unreached if name in mesh.book.pages]
+        unshared = [
+            channel
+            for channel in sorted(mesh.holdings.held.minus(mesh.holdings.floor.held).channels)
+            if not any(s.sends(channel) or s.sink.flows(channel) for s in wait.level.values())
+            and not any(matches_any(peer.send + peer.receive, channel) for peer in waiting)
+        ]
+        return Synced(list(wait.level), unreached, unshared)

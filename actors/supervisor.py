@@ -1,0 +1,180 @@
+"""The supervisor: the parent of the four actors. It holds the directory, and sees no event."""
+
+import math
+import multiprocessing
+import os
+import secrets
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import resource_tracker
+from multiprocessing.process import BaseProcess
+
+import msgspec
+import zmq
+
+from ..model.audit import AuditRecord, Detail
+from ..model.errors import TidelogError
+from ..model.settings import Settings
+from ..model.status import NodeStatus
+from ..model.version import VERSION
+from ..transport import sockets
+from ..transport.directory import NodeDirectory
+from ..transport.envelope import Body, UnreadableError, decode, encode
+from ..transport.internal import Beat, Fatal, Role
+from ..transport.messages import AuditLines, Done, GetAudit, GetStatus, Status
+from . import process
+from .audit_log import AuditLog
+from .supervision import Supervision
+
+_TICK_S = 0.5
+_MESSAGES_PER_TURN = 1000
+_STOP_GRACE_S = 3.0
+_STOP_ORDER: tuple[tuple[Role, ...], ...] = (("broker", "peer-link"), ("writer", "reader"))
+
+
+class Supervisor:
+    def __init__(self, directory: NodeDirectory, settings: Settings, log: AuditLog) -> None:
+        self._directory, self._settings, self._log = directory, settings, log
+        self._instance = secrets.randbits(63)
+        self._supervision = Supervision(time.monotonic())
+        self._processes: dict[Role, BaseProcess] = {}
+        self._socket = sockets.serve_locally(directory, "supervisor")
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
+        self._stopping = False
+        self._fatal: TidelogError | None = None
+        self._watch_signals()
+
+    def _watch_signals(self) -> None:
+        self._wakeup, writable = os.pipe()
+        os.set_blocking(self._wakeup, False)
+        os.set_blocking(writable, False)
+        signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+        self._poller.register(self._wakeup, zmq.POLLIN)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda *_: setattr(self, "_stopping", True))
+
+    def run(self, on_ready: Callable[[str | None], object], parent_pid: int | None) -> None:
+        """Returns after a signal, or the end of `parent_pid`. Raises what no restart can mend."""
+        is_ready = False
+        try:
+            while not (self._stopping or self._fatal) and parent_pid in (None, os.getppid()):
+                self._keep_alive(time.monotonic())
+                if not is_ready and self._supervision.all_running:
+                    is_ready, listen = True, self._settings.listen
+                    where = f"listening on {listen}" if listen else "on no network port"
+                    self._audit("node_started", f"{self._settings.name} is ready, {where}")
+                    on_ready(listen)
+                self._wait(self._supervision.next_start_at())
+        finally:
+            self._stop()
+        if self._fatal:
+            raise self._fatal
+
+    def _keep_alive(self, now: float) -> None:
+        for role, how in self._reap():
+            delay_s = self._supervision.exited(role, how, now)
+            when = f"in {delay_s:g}s" if delay_s else "now"
+            self._audit("actor_restarted", f"the {role} {how}; restarting it {when}", actor=role)
+        for role in self._supervision.hung(now):
+            self._audit("actor_hung", f"the {role} stopped answering; killing it", actor=role)
+            self._processes[role].kill()
+        for role in self._supervision.due(now):
+            self._start(role, now)
+
+    def _start(self, role: Role, now: float) -> None:
+        launch = process.Launch(role, self._directory, self._settings, os.getpid(), self._instance)
+        child = multiprocessing.get_context("spawn").Process(
+            target=process.main, args=(launch,), name=role, daemon=True
+        )
+        # Ctrl-C reaches the whole group, and is for the supervisor alone. Children keep this mask.
+        resource_tracker.ensure_running()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGHUP))
+        try:
+            child.start()
+        except OSError as error:
+            self._supervision.started(role, 0, now)
+            self._supervision.exited(role, f"could not be started: {error.strerror}", now)
+        else:
+            self._processes[role] = child
+            self._supervision.started(role, child.pid or 0, now)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _reap(self) -> list[tuple[Role, str]]:
+        ended = []
+        for role, child in list(self._processes.items()):
+            if (code := child.exitcode) is not None:
+                del self._processes[role]
+                child.close()
+                how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
+                ended.append((role, how))
+        return ended
+
+    def _wait(self, until: float) -> None:
+        self._poller.poll(math.ceil(1000 * max(0.0, min(_TICK_S, until - time.monotonic()))))
+        with suppress(BlockingIOError):
+            os.read(self._wakeup, 4096)
+        for _ in range(_MESSAGES_PER_TURN):
+            if not (received := sockets.receive_from(self._socket, sockets.NOBLOCK)):
+                break
+            with suppress(UnreadableError):
+                envelope = decode(received[1])
+                if reply := self._handle(envelope.body):
+                    sockets.send_to(self._socket, received[0], encode(envelope.id, reply))
+
+    def _handle(self, body: Body) -> Body | None:
+        match body:
+            case Beat():
+                self._log.dropped += body.dropped
+                if body.address:  # A port chosen by the system must outlast the link.
+                    self._settings = msgspec.structs.replace(self._settings, listen=body.address)
+                if self._supervision.heard(body, time.monotonic()):
+                    message = f"the {body.role} is waiting for the disk"
+                    self._audit("actor_stalled", message, actor=body.role)
+            case AuditRecord():
+                self._log.add(body)
+            case Fatal():
+                self._fatal = self._fatal or body.failure.error()
+            case GetStatus():
+                return Status(self._status())
+            case GetAudit():
+                return AuditLines(self._log.unwritten())
+            case Done():
+                return body
+        return None
+
+    def _status(self) -> NodeStatus:
+        status = self._supervision.report(time.monotonic())
+        status.name, status.version, status.pid = self._settings.name, VERSION, os.getpid()
+        status.address, status.audit_dropped = self._settings.listen, self._log.dropped
+        return status
+
+    def _stop(self) -> None:
+        """The broker drains first, so the writer is there for it."""
+        for roles in _STOP_ORDER:
+            deadline = time.monotonic() + _STOP_GRACE_S
+            if "broker" in roles and not self._fatal:
+                deadline += self._settings.write_timeout
+            self._reap()
+            for role in self._processes.keys() & roles:
+                if pid := self._processes[role].pid:
+                    os.kill(pid, signal.SIGTERM)
+                    os.kill(pid, signal.SIGCONT)
+            while self._processes.keys() & roles and time.monotonic() < deadline:
+                self._wait(deadline)
+                self._reap()
+        for child in self._processes.values():
+            child.kill()
+        for child in self._processes.values():
+            child.join()
+        if self._fatal:
+            self._audit(self._fatal.code, str(self._fatal))
+        self._audit("node_stopped", f"{self._settings.name} has stopped")
+
+    def _audit(self, kind: str, message: str, **details: Detail) -> None:
+        self._log.add(AuditRecord(kind, message, details))

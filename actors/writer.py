@@ -1,0 +1,155 @@
+"""The writer: the only process that changes the journal.
+
+It appends what the broker of the current term sends, and reports when that is synced. It never
+decides whether a group commits, and never decides a timeout.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..journal.clock import Uptime
+from ..journal.disk import LocalDisk
+from ..journal.journal import Journal
+from ..model.audit import Audit, AuditRecord
+from ..model.errors import JournalWriteFailedError
+from ..model.state import End, JournalState
+from ..transport.connection import ConnectionLostError
+from ..transport.envelope import Body, encode
+from ..transport.internal import Append, Appended, Confirm, Floor, OpenTerm, TermOpened, WriteFailed
+from ..transport.messages import Done, Failure, Trim
+from .process import Launch, join_broker
+from .pulse import Pulse
+
+_TICK_S = 0.2
+_DRAIN_S = 1.0
+
+
+class Writer:
+    def __init__(
+        self,
+        open_journal: Callable[[End | None], Journal],
+        send: Callable[[int, Body], object],
+        audit: Audit,
+    ) -> None:
+        self._open_journal, self._send, self._audit = open_journal, send, audit
+        self._journal: Journal | None = None
+        self._term: int | None = None
+        self._unconfirmed: int | None = None
+        self._reported_floor: JournalState | None = None
+        self._trims: list[tuple[int, Trim]] = []
+        self._upkeep_problem: str | None = None
+
+    def handle(self, id: int, message: Body) -> None:
+        if isinstance(message, Append):
+            if message.term == self._term:
+                self._append(message)
+        elif isinstance(message, Confirm):
+            if (message.term, message.group) == (self._term, self._unconfirmed):
+                self._confirm()
+        elif isinstance(message, OpenTerm):
+            if self._term is None or message.term > self._term:
+                self._open_term(message)
+        elif isinstance(message, Trim):
+            self._trims.append((id, message))
+            self.tick()
+
+    def tick(self) -> None:
+        if self._term is not None and self._unconfirmed is None:
+            self._upkeep()
+
+    def broker_lost(self) -> None:
+        self._term = None
+        self._trims.clear()
+
+    def close(self) -> None:
+        if journal := self._journal:
+            self._journal = None
+            with suppress(OSError):
+                journal.close()
+
+    def _open_term(self, message: OpenTerm) -> None:
+        self._term = self._unconfirmed = None
+        try:
+            journal = self._journal = self._journal or self._open_journal(message.committed)
+            journal.settle(message.committed)
+        except OSError as error:
+            self._end_term(message.term, error)
+        else:
+            self._term, self._reported_floor = message.term, journal.floor
+            state = None if message.committed else journal.state
+            floor = Floor(journal.floor_segment, journal.floor)
+            self._send(0, TermOpened(message.term, journal.end, floor, state))
+
+    def _append(self, message: Append) -> None:
+        self._confirm()
+        if self._journal is None:
+            return
+        try:
+            end = self._journal.append(message.group, message.changes)
+        except OSError as error:
+            self._end_term(message.term, error)
+        else:
+            self._unconfirmed = message.group
+            self._send(0, Appended(message.term, message.group, end))
+
+    def _confirm(self) -> None:
+        assert self._journal
+        self._journal.confirm()
+        self._unconfirmed = None
+        self._upkeep()
+
+    def _upkeep(self) -> None:
+        journal, term = self._journal, self._term
+        assert journal and term is not None
+        trims, self._trims = self._trims, []
+        outcome: Body = Done()
+        try:
+            for _, trim in trims:
+                journal.trim(trim.before_ms)
+            journal.maintain()
+            self._upkeep_problem = None
+        except OSError as error:
+            problem = f"rolling or retention failed: {error.strerror}"
+            outcome = Failure.of(JournalWriteFailedError(f"{problem}."))
+            if problem != self._upkeep_problem:
+                self._audit(AuditRecord("upkeep_failed", problem))
+            self._upkeep_problem = problem
+            if not journal.usable:
+                self.close()
+                self._end_term(term, error)
+        if journal.floor is not self._reported_floor:
+            self._reported_floor = journal.floor
+            self._send(0, Floor(journal.floor_segment, journal.floor))
+        for id, _ in trims:
+            self._send(id, outcome)
+
+    def _end_term(self, term: int, error: OSError) -> None:
+        self._term = None
+        self._send(0, WriteFailed(term, error.strerror or str(error)))
+
+
+def run(launch: Launch, pulse: Pulse) -> None:
+    disk, uptime = LocalDisk(launch.directory.path, pulse), Uptime.of_this_machine()
+    writer = Writer(
+        lambda known: Journal(disk, launch.settings, uptime, pulse.audit, known),
+        lambda id, body: broker and broker.send(encode(id, body)),
+        pulse.audit,
+    )
+    while broker := join_broker(launch, pulse, _TICK_S):
+        pulse.ready()
+        stop_at = float("inf")
+        with suppress(ConnectionLostError):
+            while not pulse.stopping or time.monotonic() < stop_at:
+                pulse.turns += 1
+                if envelope := broker.receive():
+                    writer.handle(envelope.id, envelope.body)
+                elif pulse.stopping:
+                    break
+                else:
+                    writer.tick()
+                if pulse.stopping:  # The broker may be draining, so work goes on for a moment.
+                    stop_at = min(stop_at, time.monotonic() + _DRAIN_S)
+        writer.broker_lost()
+        broker.close()
+    writer.close()

@@ -1,0 +1,179 @@
+"""`tidelog.toml`: the settings, and the keys that may connect. Edits keep the owner's comments."""
+
+import os
+import socket
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from ..model.errors import InvalidConfigError
+from ..model.filter import NAME_RULE, is_channel_pattern, is_name
+from ..model.grants import Peer, RemoteClient, Roster
+from ..model.limits import MAX_PATTERNS
+from ..model.settings import (
+    Settings,
+    check_known,
+    parse_settings,
+    settings_from_environment,
+    split_address,
+)
+from .directory import NodeDirectory, replace_file
+from .keys import ensure_keys, format_key, parse_key
+
+Party = TypeVar("Party", Peer, RemoteClient)
+Table = Literal["peers", "clients"]
+
+
+def load_settings(directory: NodeDirectory, flags: Mapping[str, object]) -> Settings:
+    """Flag beats variable beats file. The name of the first start is kept in the file."""
+    overrides = settings_from_environment(os.environ) | parse_settings(flags, "as given")
+    document = _parse(directory, _read(directory))
+    _roster(directory, document)
+    in_file = {key: value for key, value in document.items() if key not in ("peers", "clients")}
+    values = parse_settings(in_file, f"in {directory.config_file}")
+    values.setdefault("name", socket.gethostname() or "node")
+    return Settings(**values | overrides)
+
+
+def remember_name(directory: NodeDirectory, name: str) -> None:
+    if "name" not in _parse(directory, _read(directory)):
+        _edit(directory, lambda document: document.setdefault("name", name))
+
+
+def load_roster(directory: NodeDirectory) -> Roster:
+    return _roster(directory, _parse(directory, _read(directory)))
+
+
+def make_peer(
+    name: str,
+    key: str,
+    address: str | None,
+    channels: Sequence[str],
+    send: Sequence[str],
+    receive: Sequence[str],
+) -> Peer:
+    """With no pattern of any kind, every channel is shared."""
+    both = channels if channels or send or receive else ["*"]
+    return Peer(
+        name, key, address, *(tuple(dict.fromkeys([*both, *own])) for own in (send, receive))
+    )
+
+
+def add_party(directory: NodeDirectory, party: Party) -> None:
+    """Lists a peer or a client, in place of any that has the same name."""
+    table = "peers" if isinstance(party, Peer) else "clients"
+    fields = {key: value for key, value in msgspec.structs.asdict(party).items() if value}
+    del fields["name"]
+    _party(type(party), party.name, fields, "as given")
+    directory.create()
+    if parse_key(party.key) == ensure_keys(directory).public:
+        raise InvalidConfigError(
+            f"key: that is this node's own. Run `tidelog key` on {party.name}, and use its output."
+        )
+
+    def change(document: Any) -> None:
+        import tomlkit
+
+        document.setdefault(table, tomlkit.table(is_super_table=True))[party.name] = fields
+
+    _edit(directory, change)
+
+
+def remove_party(directory: NodeDirectory, table: Table, name: str) -> None:
+    def change(document: Any) -> None:
+        if name not in document.get(table, ()):
+            kind = table.removesuffix("s")
+            raise InvalidConfigError(f"no {kind} is named {name}. See `tidelog {kind} list`.")
+        del document[table][name]
+
+    directory.require()
+    _edit(directory, change)
+
+
+def _edit(directory: NodeDirectory, change: Callable[[Any], object]) -> None:
+    import tomlkit
+
+    with directory.editing():
+        text = _read(directory)
+        _parse(directory, text)
+        document = tomlkit.parse(text)
+        change(document)
+        text = tomlkit.dumps(document)
+        _roster(directory, _parse(directory, text))
+        replace_file(directory.config_file, text)
+
+
+def _read(directory: NodeDirectory) -> str:
+    with directory.usable():
+        try:
+            data = directory.config_file.read_bytes()
+        except FileNotFoundError:
+            return ""
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeError:
+        raise InvalidConfigError(
+            f"{directory.config_file} is not text. Save it as UTF-8."
+        ) from None
+
+
+def _parse(directory: NodeDirectory, text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidConfigError(
+            f"{directory.config_file} is not valid TOML: {error}. "
+            'Durations and sizes need quotes, as in write_timeout = "2s".'
+        ) from None
+
+
+def _roster(directory: NodeDirectory, document: dict[str, Any]) -> Roster:
+    where = f"in {directory.config_file}"
+
+    def parties(kind: type[Party], table: Table) -> tuple[Party, ...]:
+        listed = document.get(table, {})
+        if not isinstance(listed, dict) or not all(isinstance(f, dict) for f in listed.values()):
+            raise InvalidConfigError(f"{table} ({where}) must be tables, as in [{table}.NAME].")
+        by_key: dict[str, Party] = {}
+        for name, fields in listed.items():
+            party = _party(kind, name, fields, where)
+            if (other := by_key.setdefault(party.key, party)) is not party:
+                raise InvalidConfigError(
+                    f"key: {other.name} and {name} have the same one. "
+                    "Remove either, or give one of them a new key with `tidelog key --new`."
+                )
+        return tuple(by_key.values())
+
+    return Roster(parties(Peer, "peers"), parties(RemoteClient, "clients"))
+
+
+def _party(kind: type[Party], name: str, fields: dict[str, Any], where: str) -> Party:
+    label = f"{'peer' if kind is Peer else 'client'} {name}"
+    for field in fields:
+        check_known(field, kind.__struct_fields__[1:], f"of {label}, {where}")
+    try:
+        if not is_name(name):
+            raise ValueError(f"a name is {NAME_RULE}")
+        party = msgspec.convert(fields | {"name": name}, kind)
+        if isinstance(party, Peer):
+            patterns = party.send + party.receive
+            if party.address is not None:
+                _check_dialable(party.address)
+        else:
+            patterns = party.read + party.write
+        if len(patterns) > MAX_PATTERNS:
+            raise ValueError(f"it has more than {MAX_PATTERNS} patterns")
+        for pattern in patterns:
+            if not is_channel_pattern(pattern):
+                raise ValueError(f"{pattern!r} is not a channel name or pattern")
+        return msgspec.structs.replace(party, key=format_key(parse_key(party.key)))
+    except ValueError as error:
+        raise InvalidConfigError(f"{label} ({where}): {error}.") from None
+
+
+def _check_dialable(address: str) -> None:
+    host, port = split_address(address)
+    if host == "*" or port == 0:
+        raise ValueError(f"{address} cannot be dialled. Give the host and port that it listens on")

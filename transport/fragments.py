@@ -1,0 +1,36 @@
+"""Messages cross the network in small frames.
+
+Every frame that arrives is a sign of life, so a large batch on a slow link is not taken for a dead
+connection. It also lets a socket's limit on frames bound its memory.
+"""
+
+from ..model.limits import KIB, MAX_MESSAGE_BYTES
+from .envelope import UnreadableError
+
+FRAGMENT_BYTES = 32 * KIB
+_LAST, _MORE = b"\0", b"\1"
+
+
+def split(message: bytes) -> list[bytes]:
+    return [
+        (_MORE if start + FRAGMENT_BYTES < len(message) else _LAST)
+        + message[start : start + FRAGMENT_BYTES]
+        for start in range(0, len(message), FRAGMENT_BYTES)
+    ]
+
+
+class Joiner:
+    """Puts one connection's messages together again."""
+
+    def __init__(self) -> None:
+        self._message = bytearray()
+
+    def add(self, fragment: bytes) -> bytes | None:
+        self._message += fragment[1:]
+        if len(self._message) > MAX_MESSAGE_BYTES:
+            self._message.clear()
+            raise UnreadableError("a message is larger than the protocol allows.", 0)
+        if fragment[:1] == _MORE:
+            return None
+        message, self._message = bytes(self._message), bytearray()
+        return message

@@ -1,0 +1,174 @@
+"""What clients and a node say to each other. Tags are part of the protocol, and never change."""
+
+from typing import Annotated, Self
+
+from msgspec import Meta, Struct
+
+from ..model.cursor import Cursor
+from ..model.errors import (
+    ERRORS_BY_CODE,
+    CursorExpiredError,
+    InvalidCursorError,
+    TidelogError,
+)
+from ..model.filter import Filter
+from ..model.status import NodeStatus
+
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class Message(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A later release may add fields at the end. An earlier one ignores them."""
+
+
+class Failure(Message, tag=0):
+    code: str
+    message: str
+    cursor: str | None = None
+
+    @classmethod
+    def of(cls, error: TidelogError) -> Self:
+        if isinstance(error, CursorExpiredError):
+            return cls(error.code, str(error), error.oldest_available_cursor)
+        if isinstance(error, InvalidCursorError):
+            return cls(error.code, str(error), error.last_valid_cursor)
+        return cls(error.code, str(error))
+
+    def error(self) -> TidelogError:
+        kind = ERRORS_BY_CODE.get(self.code, TidelogError)
+        if self.cursor and (kind is CursorExpiredError or kind is InvalidCursorError):
+            return kind(self.message, self.cursor)
+        return kind(self.message)
+
+
+class Done(Message, tag=1):
+    pass
+
+
+class Hello(Message, tag=2):
+    version: str
+
+
+class Welcome(Message, tag=3):
+    version: str
+    head: Cursor | None
+    """None while the node is still reading its journal."""
+
+
+class Publish(Message, tag=4):
+    channel: str
+    count: Count
+    payload: bytes
+    since: Cursor | None
+    """A head known before the first try. If this publish was stored, it was stored after that."""
+    retry: bool = False
+    """Whether an earlier try may have been stored."""
+    expect: str | None = None
+
+
+class Stored(Message, tag=5):
+    head: Cursor
+    first: Cursor | None
+    """The first event that was not a duplicate. The others follow it."""
+    duplicates: dict[int, Cursor] = {}
+    """For each duplicate, its offset in the publish and the original's cursor."""
+
+
+class Stale(Message, tag=6):
+    """A first try's `since` was too old to check cheaply. Send it again with this one."""
+
+    head: Cursor
+
+
+class Locate(Message, tag=7):
+    """Fixes where reading starts. With none of `after`, `since_ms` and `last`, that is now."""
+
+    filter: Filter
+    after: str | None = None
+    since_ms: int | None = None
+    last: Count | None = None
+
+
+class Located(Message, tag=8):
+    cursor: str
+    head: Count
+    gaps: Count
+    """How many of the journal's repaired gaps are older than this reader, and so no loss to it."""
+
+
+class Poll(Message, tag=9):
+    filter: Filter
+    after: str
+    max_events: Count
+    """A hint: the page ends with the batch that reaches it."""
+    wait_s: Seconds = 0.0
+    gaps: Count = 0
+    until: Count | None = None
+
+
+class Events(Message, tag=10):
+    slices: bytes
+    cursor: str
+    truncated: bool
+    gaps: Count = 0
+
+
+class GetStatus(Message, tag=11):
+    pass
+
+
+class Status(Message, tag=12):
+    part: NodeStatus
+
+
+class GetPeers(Message, tag=13):
+    pass
+
+
+class Sync(Message, tag=14):
+    peer: str | None
+    timeout_s: Seconds
+
+
+class Synced(Message, tag=15):
+    level: list[str]
+    unreached: dict[str, str]
+    """For each peer that is not level, the reason."""
+    unshared: list[str]
+    """Channels that hold events, and flow to none of these peers."""
+
+
+class Trim(Message, tag=16):
+    before_ms: int
+
+
+class GetAudit(Message, tag=17):
+    pass
+
+
+class AuditLines(Message, tag=18):
+    lines: list[str]
+
+
+ClientMessage = (
+    Failure
+    | Done
+    | Hello
+    | Welcome
+    | Publish
+    | Stored
+    | Stale
+    | Locate
+    | Located
+    | Poll
+    | Events
+    | GetStatus
+    | Status
+    | GetPeers
+    | Sync
+    | Synced
+    | Trim
+    | GetAudit
+    | AuditLines
+)
