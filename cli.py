@@ -1,0 +1,344 @@
+"""The `tidelog` command. Each command parses, calls and prints.
+
+Commands import what they need when they run, so that the quick ones start quickly.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, BinaryIO, NoReturn, TypeVar
+
+import click
+
+from .model.errors import OutcomeUnknownError, TidelogError
+from .model.settings import OPTIONS
+from .model.units import parse_duration
+from .model.version import VERSION
+from .tools.terminal import open_bus, print_json, say, silence_stdout
+from .transport.directory import NodeDirectory
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+EXIT_FAILED, EXIT_USAGE, EXIT_UNKNOWN, EXIT_INTERRUPTED = 1, 2, 3, 130
+
+dir_option = click.option(
+    "--dir",
+    "directory",
+    type=click.Path(),
+    callback=lambda context, option, path: NodeDirectory(path),
+    help="The node's directory.  [default: $TIDELOG_DIR, else ./tidelog-data]",
+)
+url_option = click.option(
+    "--url", metavar="URL", help="Reach tidelog://HOST:PORT/NODEKEY, using the key in --dir."
+)
+
+
+def duration_option(name: str, help: str, default: str | None = None) -> Callable[[F], F]:
+    return click.option(
+        name, type=parse_duration, metavar="TIME", default=default, show_default=True, help=help
+    )
+
+
+def patterns_option(name: str, help: str) -> Callable[[F], F]:
+    return click.option(name, metavar="PATTERN", multiple=True, help=f"{help} May be repeated.")
+
+
+def settings_options(command: F) -> F:
+    for name, option in reversed(OPTIONS.items()):
+        flag = "--" + name.replace("_", "-")
+        command = click.option(flag, metavar=option.metavar, help=option.help)(command)
+    return command
+
+
+def given(settings: dict[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def example(*lines: str) -> str:
+    return "\b\nExample:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # Click would report both as failures.
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            silence_stdout()
+        except KeyboardInterrupt:
+            sys.exit(EXIT_INTERRUPTED)
+
+
+@click.group(
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=example(
+        "tidelog start", "tidelog publish orders '{\"total\": 12}'", "tidelog read orders"
+    ),
+)
+@click.version_option(VERSION, message="tidelog %(version)s")
+def tidelog() -> None:
+    """A durable event bus for machines that crash and networks that drop."""
+
+
+# The node
+
+
+@tidelog.command(epilog=example("tidelog run --name hub --listen 0.0.0.0:7400"))
+@dir_option
+@settings_options
+def run(directory: NodeDirectory, **settings: str | None) -> None:
+    """Run a node in the foreground. It drains on SIGTERM and Ctrl-C."""
+    from .transport.launch import Orders
+
+    command = Orders(given(settings)).command(str(directory.path))
+    os.execv(command[0], command)
+
+
+@tidelog.command(epilog=example("tidelog start --retention-age 7d"))
+@dir_option
+@settings_options
+def start(directory: NodeDirectory, **settings: str | None) -> None:
+    """Start a node in the background, and return when it is ready."""
+    from .client import NodeUnavailableError
+    from .client.node import launch
+    from .transport.launch import EXIT_FATAL
+
+    try:
+        process, address = launch(directory, given(settings), parent_pid=None)
+    except TidelogError as error:
+        status = EXIT_FAILED if isinstance(error, NodeUnavailableError) else EXIT_FATAL
+        fail(error.code, str(error), status)
+    listening = f", listening on {address}" if address else ""
+    say(f"started a node in {directory.path} (pid {process.pid}){listening}")
+
+
+@tidelog.command(epilog=example("tidelog stop --dir /var/lib/tidelog"))
+@dir_option
+def stop(directory: NodeDirectory) -> None:
+    """Stop the node, and return when every process is gone."""
+    from .client.node import stop_node
+
+    directory.require()
+    say("stopped" if stop_node(directory) else f"no node is running in {directory.path}")
+
+
+@tidelog.command(epilog=example("tidelog status --json | jq .peers"))
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@url_option
+@dir_option
+def status(as_json: bool, url: str | None, directory: NodeDirectory) -> None:
+    """Show actors, channels and peers. Exit 1 if the node is unhealthy."""
+    with open_bus(directory, url) as bus:
+        report = bus.status()
+    if as_json:
+        print_json(report)
+    else:
+        from .tools.tables import print_status
+
+        print_status(report)
+    sys.exit(0 if report["healthy"] else EXIT_FAILED)
+
+
+@tidelog.command(epilog=example("tidelog audit --follow | jq -r .message"))
+@click.option("--follow", is_flag=True, help="Keep printing new records.")
+@dir_option
+def audit(follow: bool, directory: NodeDirectory) -> None:
+    """Print audit records as JSON Lines: timeouts, restarts, refused keys."""
+    from .tools.audit_trail import audit_records
+
+    for record in audit_records(directory, follow):
+        print_json(record)
+
+
+# Events
+
+
+@tidelog.command(
+    epilog=example(
+        "tidelog publish orders '{\"total\": 12}' --type order.placed --subject alice",
+        "tidelog publish orders --file orders.jsonl",
+    )
+)
+@click.argument("channel")
+@click.argument("data", required=False)
+@click.option("--text", is_flag=True, help="Take DATA as text, even if it is JSON.")
+@click.option("--type", default="event", show_default=True, help="The event's type.")
+@click.option("--subject", help="What the event is about.")
+@click.option("--id", help="Publishing one id twice stores it once.  [default: generated]")
+@click.option("--source", help="Who publishes it.  [default: the node's name]")
+@click.option("--ext", metavar="NAME=VALUE", multiple=True, help="An extension. May be repeated.")
+@click.option("--file", type=click.File("rb"), help="Publish each row of a file, or of - (stdin).")
+@url_option
+@dir_option
+def publish(
+    channel: str,
+    data: str | None,
+    text: bool,
+    ext: tuple[str, ...],
+    file: BinaryIO | None,
+    url: str | None,
+    directory: NodeDirectory,
+    **attributes: Any,
+) -> None:
+    """Store an event, and print its receipt. DATA is JSON if it parses, otherwise text."""
+    from .tools.arguments import parse_data, parse_extensions
+
+    if file and (data is not None or text or ext or attributes["id"] or attributes["subject"]):
+        raise click.UsageError("DATA, --text, --id, --subject and --ext do not go with --file.")
+    with open_bus(directory, url) as bus:
+        if file:
+            from .tools.importing import import_file
+
+            print_json(import_file(bus, channel, file, attributes["type"], attributes["source"]))
+        else:
+            value, extensions = parse_data(data, text), parse_extensions(ext)
+            print_json(bus.publish(channel, value, extensions=extensions, **attributes))
+
+
+@tidelog.command(epilog=example("tidelog read 'orders.*' --type order.placed --follow --data"))
+@click.argument("channel")
+@click.option("--after", metavar="CURSOR", help="Start after this cursor.")
+@click.option("--since", metavar="TIME", help="Start at this arrival: 1h, a date, or RFC 3339.")
+@click.option("--last", metavar="N", type=click.IntRange(0), help="Start with the last N events.")
+@patterns_option("--type", "Only events of this type.")
+@click.option("--subject", help="Only events with exactly this subject.")
+@click.option("--limit", metavar="N", type=click.IntRange(0), help="End after N events.")
+@click.option("--follow", is_flag=True, help="Keep printing new events.")
+@duration_option("--timeout", "Follow, but for no longer than this.")
+@click.option("--data", "data_only", is_flag=True, help="Print each event's data alone.")
+@url_option
+@dir_option
+def read(
+    channel: str,
+    limit: int | None,
+    follow: bool,
+    timeout: float | None,
+    data_only: bool,
+    url: str | None,
+    directory: NodeDirectory,
+    **selection: Any,
+) -> None:
+    """Print events as CloudEvents JSON Lines, from the oldest kept."""
+    from .tools import output
+
+    starts = [name for name in ("after", "since", "last") if selection[name] is not None]
+    if len(starts) > 1:
+        raise click.UsageError("give only one of --after, --since and --last.")
+    if not starts:
+        selection["after"] = "0"
+    with open_bus(directory, url) as bus:
+        if follow or timeout is not None:
+            output.follow(bus.subscribe(channel, raw=True, **selection), limit, timeout, data_only)
+        else:
+            output.print_events(bus.read(channel, raw=True, **selection), limit, data_only)
+
+
+# Peers
+
+
+@tidelog.command(epilog=example("tidelog key --dir gateway"))
+@click.option("--new", is_flag=True, help="Replace the key. Every peer must then add it again.")
+@dir_option
+def key(new: bool, directory: NodeDirectory) -> None:
+    """Print this node's public key."""
+    from .transport.keys import ensure_keys, format_key, replace_keys
+
+    directory.create()
+    click.echo(format_key((replace_keys if new else ensure_keys)(directory).public))
+    if new and directory.is_locked():
+        say("the running node keeps its old key. Restart it, and give the new one to its peers.")
+
+
+@tidelog.group(cls=Commands, epilog=example("tidelog peer list"))
+def peer() -> None:
+    """List the nodes that this one shares events with."""
+
+
+@peer.command("add", epilog=example("tidelog peer add hub --key KEY --address hub.example:7400"))
+@click.argument("name")
+@click.option("--key", required=True, help="What `tidelog key` prints on the peer.")
+@click.option("--address", metavar="HOST:PORT", help="Where it listens. One side needs this.")
+@patterns_option("--channel", "Both send and receive these channels.")
+@patterns_option("--send", "Let the peer have these channels.")
+@patterns_option("--receive", "Take these channels from the peer.")
+@dir_option
+def peer_add(directory: NodeDirectory, channel: tuple[str, ...], **fields: Any) -> None:
+    """Add a peer, or replace the one with that name. Both sides add each other."""
+    from .transport.config import add_party, make_peer
+
+    add_party(directory, make_peer(channels=channel, **fields))
+    limited = channel or fields["send"] or fields["receive"]
+    shared = "" if limited else ", sharing every channel. Use --channel to share fewer"
+    say(f"added peer {fields['name']}{shared}")
+
+
+@peer.command("list", epilog=example("tidelog peer list"))
+@dir_option
+def peer_list(directory: NodeDirectory) -> None:
+    """Show each peer's key, address and grants."""
+    from .tools.tables import print_table
+    from .transport.config import load_roster
+
+    directory.require()
+    rows = [(p.name, p.address, p.send, p.receive, p.key) for p in load_roster(directory).peers]
+    print_table(("peer", "address", "send", "receive", "key"), rows)
+
+
+@peer.command("remove", epilog=example("tidelog peer remove hub"))
+@click.argument("name")
+@dir_option
+def peer_remove(name: str, directory: NodeDirectory) -> None:
+    """Stop sharing with a peer. The events that it sent stay."""
+    from .transport.config import remove_party
+
+    remove_party(directory, "peers", name)
+    say(f"removed peer {name}")
+
+
+@tidelog.command(epilog=example("tidelog sync --peer hub --timeout 10m"))
+@click.option("--peer", "name", metavar="NAME", help="Only this peer.  [default: every peer]")
+@duration_option("--timeout", "Give up after this long.", "60s")
+@dir_option
+def sync(name: str | None, timeout: float, directory: NodeDirectory) -> None:
+    """Wait until this node and its peers each hold all that the other had."""
+    from .tools import syncing
+
+    with open_bus(directory) as bus:
+        syncing.sync(bus, name, timeout)
+
+
+# Seeing for yourself
+
+
+@tidelog.command(epilog=example("tidelog demo"))
+@dir_option
+def demo(directory: NodeDirectory) -> None:
+    """Watch two nodes lose a process and each other, in a temporary folder."""
+    from .tools.demo import run_demo
+
+    run_demo()
+
+
+def fail(code: str, message: str, status: int) -> NoReturn:
+    say(f"error: {code}: {message}")
+    sys.exit(status)
+
+
+def main() -> None:
+    try:
+        tidelog(prog_name="tidelog", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+        sys.exit(EXIT_USAGE)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "tidelog"
+        fail("usage", f"{error.format_message()} See `{command} --help`.", EXIT_USAGE)
+    except TidelogError as error:
+        is_unknown = isinstance(error, OutcomeUnknownError)
+        fail(error.code, str(error), EXIT_UNKNOWN if is_unknown else EXIT_FAILED)
+    except OSError as error:
+        fail("io_error", f"{error}.", EXIT_FAILED)

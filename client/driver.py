@@ -1,0 +1,114 @@
+"""Runs flows over real connections, blocking the calling thread."""
+
+import itertools
+import os
+import time
+from typing import TypeVar
+
+from ..model.errors import NodeUnavailableError, TidelogError
+from ..transport.connection import Connection, ConnectionLostError, Local, Target
+from ..transport.envelope import Body, encode
+from .protocol import Call, Flow, Pause
+
+T = TypeVar("T")
+
+_IDLE_CONNECTIONS = 64
+_LEAST_DIAL_S = 0.25
+_PATIENCE_PER_FRAGMENT_S = 5.0
+
+
+class Pool:
+    """Each call has a connection to itself, so threads never share a socket."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.ids = itertools.count(1)
+        self._idle: list[Connection] = []
+        self._closed = False
+
+    def take_and_send(self, call: Call, frame: bytes) -> Connection | None:
+        """An idle connection that took the frame, if there is one."""
+        while call.to == "broker":
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                break
+            if connection.pid != os.getpid():
+                continue  # It belongs to the parent of a fork.
+            if connection.is_fresh() and connection.send(frame):
+                return connection
+            connection.close()
+        return None
+
+    def create(self, call: Call) -> Connection:
+        target = self.target
+        return Connection(Local(target.directory, call.to) if isinstance(target, Local) else target)
+
+    def give_back(self, call: Call, connection: Connection) -> None:
+        if call.to == "broker" and not self._closed and len(self._idle) < _IDLE_CONNECTIONS:
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+    def close(self) -> None:
+        self._closed = True
+        while self._idle:
+            connection = self._idle.pop()
+            if connection.pid == os.getpid():
+                connection.close()
+
+
+def dial_deadline(call: Call) -> float:
+    return max(call.deadline, time.monotonic() + _LEAST_DIAL_S)
+
+
+def send_first(connection: Connection, frame: bytes) -> None:
+    if not connection.send(frame):
+        raise NodeUnavailableError("the node closed the connection.")
+
+
+def check_waiting(call: Call, connection: Connection) -> None:
+    """Raises if it is time to give up. A reply that is still arriving is waited for."""
+    deadline = max(call.deadline, connection.fragment_at + _PATIENCE_PER_FRAGMENT_S)
+    if time.monotonic() > deadline or (call.abandoned and call.abandoned()):
+        raise ConnectionLostError
+
+
+class Driver:
+    def __init__(self, target: Target) -> None:
+        self.pool = Pool(target)
+
+    def run(self, flow: Flow[T]) -> T:
+        try:
+            step = next(flow)
+            while True:
+                if isinstance(step, Pause):
+                    time.sleep(step.seconds)
+                    step = next(flow)
+                    continue
+                try:
+                    result = self._call(step)
+                except (TidelogError, ConnectionLostError) as error:
+                    step = flow.throw(error)
+                else:
+                    step = flow.send(result)
+        except StopIteration as finished:
+            outcome: T = finished.value
+            return outcome
+
+    def _call(self, call: Call) -> Body:
+        id = next(self.pool.ids)
+        frame = encode(id, call.request)
+        connection = self.pool.take_and_send(call, frame)
+        try:
+            if connection is None:
+                connection = self.pool.create(call)
+                send_first(connection.dial(dial_deadline(call)), frame)
+            while (reply := connection.reply_to(id)) is None:
+                check_waiting(call, connection)
+        except BaseException:
+            if connection:
+                connection.close()
+            raise
+        self.pool.give_back(call, connection)
+        return reply

@@ -1,0 +1,114 @@
+"""A reader's place in the journal. The client holds it, so a node's restart is invisible."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from datetime import datetime
+
+from ..model.cursor import OLDEST
+from ..model.errors import (
+    InvalidConfigError,
+    InvalidCursorError,
+    NodeUnavailableError,
+    SubscriptionNotFoundError,
+)
+from ..model.event import Event, Page
+from ..model.filter import Filter
+from ..model.paging import decode_slices
+from ..model.units import parse_moment
+from ..transport.messages import Events, Locate, Located, Poll
+from .protocol import Conversation, Flow
+
+Types = str | Iterable[str] | None
+Moment = str | float | datetime
+
+BULK_EVENTS = 2000
+LONGEST_POLL_S = 10.0
+
+
+def make_filter(channel: str, type: Types, subject: str | None) -> Filter:
+    types = tuple(type) if isinstance(type, Iterable) and not isinstance(type, str) else (type,)
+    filter = Filter(channel, () if type is None else types, subject)  # type: ignore[arg-type]
+    filter.check()
+    return filter
+
+
+def make_start(filter: Filter, after: str | None, since: Moment | None, last: int | None) -> Locate:
+    if [after, since, last].count(None) < 2:
+        raise InvalidConfigError("after, since and last each say where to start. Give only one.")
+    if after is not None and not isinstance(after, str):
+        raise InvalidCursorError(f'{after!r} is not a cursor. A cursor is a string, such as "0".')
+    if last is not None and not (isinstance(last, int) and 0 <= last < 1 << 62):
+        raise InvalidConfigError(f"last: {last!r} is not a count of events.")
+    try:
+        since_ms = None if since is None else int(max(0, parse_moment(since, time.time())) * 1000)
+    except ValueError as error:
+        raise InvalidConfigError(f"since: {error}.") from None
+    return Locate(filter, after, since_ms, last)
+
+
+class Reading:
+    def __init__(self, conversation: Conversation, start: Locate, raw: bool) -> None:
+        """With `raw`, JSON data is not parsed: it stays `msgspec.Raw`, exactly as written."""
+        self._conversation, self._start, self._parse = conversation, start, not raw
+        self.filter = start.filter
+        self.buffer: deque[Event] = deque()
+        """Fetched, and not handed out yet."""
+        self.handed: str | None = None
+        self.truncated = True
+        self._closed = False
+        self._fetched = OLDEST
+        self._gaps = 0
+        self._until: int | None = None
+
+    @property
+    def cursor(self) -> str:
+        return (self.buffer and self.handed) or self._fetched
+
+    def close(self) -> None:
+        self._closed = True
+
+    def is_closed(self) -> bool:
+        return self._closed or self._conversation.closed
+
+    def open(self, history_only: bool = False) -> Flow[None]:
+        located = yield from self._conversation.request(self._start, Located)
+        self._gaps = located.gaps
+        if history_only:
+            self._until = located.head
+        # To a reader of history, "0" is whatever is oldest when the first page is read.
+        if not (history_only and self._start.after == OLDEST):
+            self._fetched = located.cursor
+
+    def fetch(self, max_events: int, wait_s: float) -> Flow[None]:
+        """Asks for one page. It may be empty, and still move the cursor."""
+        wait_s = max(0.0, min(wait_s, LONGEST_POLL_S))
+        poll = Poll(self.filter, self._fetched, max_events, wait_s, self._gaps, self._until)
+        try:
+            page = yield from self._conversation.request(poll, Events, wait_s, self.is_closed)
+        except NodeUnavailableError:
+            self._check_open()
+            raise
+        for part in decode_slices(page.slices):
+            self.buffer += part.events(self._parse)
+        self.handed, self._fetched = self._fetched, page.cursor
+        self._gaps, self.truncated = page.gaps, page.truncated
+
+    def poll(self, max_events: int, timeout_s: float) -> Flow[Page]:
+        self._check_open()
+        if not isinstance(max_events, int) or max_events < 1:
+            raise InvalidConfigError(f"max_events: {max_events!r} is not a positive count.")
+        clock, buffer = self._conversation.clock, self.buffer
+        deadline = clock() + timeout_s
+        while not buffer:
+            yield from self.fetch(min(max_events, 1 << 30), deadline - clock())
+            if clock() >= deadline:
+                break
+        events = [buffer.popleft() for _ in range(min(max_events, len(buffer)))]
+        if events:
+            self.handed = events[-1].cursor
+        return Page(events, self.cursor, bool(buffer) or self.truncated)
+
+    def _check_open(self) -> None:
+        if self.is_closed():
+            raise SubscriptionNotFoundError("the subscription was closed. Subscribe again.")

@@ -1,0 +1,1 @@
+"""What commands do beyond one call to a node."""

@@ -1,0 +1,65 @@
+"""`tidelog audit`: the records in the files, then those that are still waiting for the disk."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from ..client.driver import Driver
+from ..client.protocol import Conversation
+from ..model.errors import NodeUnavailableError
+from ..transport.connection import Local
+from ..transport.directory import NodeDirectory
+from ..transport.messages import AuditLines, GetAudit
+
+_FOLLOW_INTERVAL_S = 0.2
+_REMEMBERED_LINES = 4000
+
+
+def audit_records(directory: NodeDirectory, follow: bool = False) -> Iterator[msgspec.Raw]:
+    directory.require()
+    offsets: dict[int, int] = {}
+    recent: deque[bytes] = deque(maxlen=_REMEMBERED_LINES)
+    while True:
+        # Asked first: a record that leaves the ring meanwhile is then found in the file.
+        waiting = _unwritten(directory)
+        seen = set(recent)
+        for line in [*_new_lines(directory, offsets), *waiting]:
+            if line not in seen and _is_record(line):
+                seen.add(line)
+                recent.append(line)
+                yield msgspec.Raw(line)
+        if not follow:
+            return
+        time.sleep(_FOLLOW_INTERVAL_S)
+
+
+def _unwritten(directory: NodeDirectory) -> list[bytes]:
+    if directory.is_locked():
+        flow = Conversation(1.0, time.monotonic).request(GetAudit(), AuditLines, to="supervisor")
+        with suppress(NodeUnavailableError):
+            return [line.encode() for line in Driver(Local(directory)).run(flow).lines]
+    return []
+
+
+def _new_lines(directory: NodeDirectory, offsets: dict[int, int]) -> Iterator[bytes]:
+    """`offsets` is by inode, which follows a file through its rotation."""
+    before = offsets.copy()
+    offsets.clear()
+    for path in (f"{directory.audit_file}.1", directory.audit_file):
+        with suppress(FileNotFoundError), open(path, "rb") as file:
+            inode = os.fstat(file.fileno()).st_ino
+            start = file.seek(before.get(inode, 0))
+            complete = b"".join(file.read().rpartition(b"\n")[:2])
+            offsets[inode] = start + len(complete)
+            yield from (line.lstrip(b"\0") for line in complete.splitlines())
+
+
+def _is_record(line: bytes) -> bool:
+    try:
+        return "kind" in msgspec.json.decode(line, type=dict)
+    except (msgspec.DecodeError, UnicodeError):
+        return False

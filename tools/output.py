@@ -1,0 +1,43 @@
+"""`tidelog read`: events to standard output."""
+
+import sys
+import time
+from collections.abc import Iterable
+from itertools import islice
+
+from ..client import Event, Subscription
+from ..client.reading import BULK_EVENTS, LONGEST_POLL_S
+from ..model.cloudevents import json_line, to_json
+from .terminal import printable
+
+
+def print_events(events: Iterable[Event], limit: int | None, data_only: bool) -> int:
+    """Returns how many it printed."""
+    write, count = sys.stdout.buffer.write, 0
+    for event in islice(events, limit):
+        write((_payload(event) if data_only else to_json(event)) + b"\n")
+        count += 1
+    sys.stdout.flush()
+    return count
+
+
+def _payload(event: Event) -> bytes:
+    if not isinstance(event.data, bytes):
+        return json_line(event.data)
+    if sys.stdout.isatty():
+        return printable(event.data.decode(errors="backslashreplace")).encode()
+    return event.data
+
+
+def follow(
+    subscription: Subscription, limit: int | None, timeout_s: float | None, data_only: bool
+) -> None:
+    """Prints events as they come, until `limit` or the timeout."""
+    deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+    left = sys.maxsize if limit is None else limit
+    while left:
+        wait_s = max(0.0, min(deadline - time.monotonic(), LONGEST_POLL_S))
+        page = subscription.poll(min(left, BULK_EVENTS), wait_s)
+        left -= print_events(page.events, None, data_only)
+        if time.monotonic() >= deadline and not page.truncated:
+            return

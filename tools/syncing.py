@@ -1,0 +1,45 @@
+"""`tidelog sync`, with a bar that shows how much is still to cross."""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..client import Bus, TidelogError
+from .terminal import progress_bar, say
+
+_REFRESH_S = 0.25
+
+
+def sync(bus: Bus, peer: str | None, timeout_s: float) -> None:
+    done = threading.Event()
+    with progress_bar("syncing") as show:
+        if sys.stderr.isatty():
+            threading.Thread(target=_watch, args=(bus, peer, show, done), daemon=True).start()
+        try:
+            outcome = bus.sync(peer, timeout_s)
+        finally:
+            done.set()
+    say(f"level with {', '.join(outcome['level'])}")
+    if outcome["unshared"]:
+        say(f"warning: not shared, so not copied: {', '.join(outcome['unshared'])}")
+    if missing := sum(hole["events"] for hole in bus.status()["holes"]):
+        say(
+            f"warning: no peer that was reached still has {missing:,} events. See `tidelog status`."
+        )
+
+
+def _watch(
+    bus: Bus,
+    name: str | None,
+    show: Callable[[float, float | None, str], None],
+    done: threading.Event,
+) -> None:
+    most = 0
+    while not done.wait(_REFRESH_S):
+        with suppress(TidelogError):
+            peers = [peer for peer in bus.status()["peers"] if name in (None, peer["name"])]
+            left = sum((peer["behind"] or 0) + (peer["unsent"] or 0) for peer in peers)
+            away = ", ".join(peer["name"] for peer in peers if not peer["connected"])
+            most = max(most, left)
+            show(most - left, most or None, f"waiting for {away}" if away else f"{left:,} to go")

@@ -1,0 +1,64 @@
+"""What every command shares: how it reaches a node, and how it writes to people and to pipes."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from ..model.cloudevents import json_line
+from ..transport.directory import NodeDirectory
+
+if TYPE_CHECKING:
+    from ..client import Bus
+
+_STARTING_GRACE_S = 1.0
+"""A node that was started in the background a moment ago has not taken its lock yet."""
+
+
+def open_bus(directory: NodeDirectory, url: str | None = None) -> "Bus":
+    """Unlike a program, a person wants to hear at once that no node is running."""
+    from ..client import connect
+
+    deadline = time.monotonic() + _STARTING_GRACE_S
+    while not (url or directory.is_locked()):
+        if time.monotonic() > deadline:
+            raise directory.not_running()
+        time.sleep(0.02)
+    return connect(url, dir=directory.path)
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(json_line(value) + b"\n")
+    sys.stdout.flush()
+
+
+def printable(text: object) -> str:
+    """`text`, with nothing left in it that a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def silence_stdout() -> None:
+    """After a reader has closed the pipe, so that Python's last flush finds nothing to report."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float, float | None, str], None]]:
+    """Yields `show(done, total, note)`. It draws only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda done, total, note: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    note = TextColumn("{task.fields[note]}", markup=False)
+    columns = label, BarColumn(), note, TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(label, total=None, note="")
+        yield lambda done, total, note: bar.update(task, completed=done, total=total, note=note)
