@@ -6,8 +6,10 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/tidelog demo
 
+# A test of a promise about time must not compete with other tests for the processor.
 test: install
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 4 -m 'not alone'
+	$(BIN)/pytest -m alone
 
 # The repository's root is the package, so mypy needs to see it under the package's name.
 lint: install

@@ -47,14 +47,16 @@ class AuditLog:
         self._thread = threading.Thread(target=self._copy, name="audit", daemon=True)
         self._thread.start()
 
-    def add(self, record: AuditRecord) -> None:
+    def add(self, record: AuditRecord, is_printed: bool = False) -> None:
+        """`is_printed` says that the terminal will hear of it another way."""
         now = format_time(time.time())
         fields = {"time": now, "kind": record.kind, "message": record.message, **record.details}
         readable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in record.message)
         with self._changed:
             self.dropped += len(self._ring) == _RING_RECORDS
             self._ring.append(msgspec.json.encode(fields).decode())
-            self._readable.append(f"{now[:19]}Z {record.kind}: {readable}\n")
+            if self._log_file or not is_printed:
+                self._readable.append(f"{now[:19]}Z {record.kind}: {readable}\n")
             self._changed.notify()
 
     def unwritten(self) -> list[str]:

@@ -73,7 +73,9 @@ class Supervisor:
         finally:
             self._stop()
         if self._fatal:
+            self._log.add(AuditRecord(self._fatal.code, str(self._fatal)), is_printed=True)
             raise self._fatal
+        self._audit("node_stopped", f"{self._settings.name} has stopped")
 
     def _keep_alive(self, now: float) -> None:
         for role, how in self._reap():
@@ -172,9 +174,6 @@ class Supervisor:
             child.kill()
         for child in self._processes.values():
             child.join()
-        if self._fatal:
-            self._audit(self._fatal.code, str(self._fatal))
-        self._audit("node_stopped", f"{self._settings.name} has stopped")
 
     def _audit(self, kind: str, message: str, **details: Detail) -> None:
         self._log.add(AuditRecord(kind, message, details))

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from support.nodes import Faults, Node
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_settings_from_the_environment(monkeypatch):
+    for name in os.environ:
+        if name.startswith("TIDELOG_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a node, and kills it when the test ends."""
+    nodes = []
+
+    def start(name="a", faults=False, listen=False, dir=None, **settings):
+        rules = Faults(tmp_path / f"{name}-faults") if faults else None
+        address = "127.0.0.1:0" if listen else None
+        nodes.append(Node(dir or tmp_path / name, rules, name=name, listen=address, **settings))
+        return nodes[-1].start()
+
+    yield start
+    for node in nodes:
+        node.bus.close()
+        if node.process:
+            node.kill()
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """One node for a module's tests that each keep to a channel of their own."""
+    node = Node(tmp_path_factory.mktemp("shared") / "a").start()
+    yield node
+    node.bus.close()
+    node.stop()
+
+
+@pytest.fixture
+def channel(request):
+    return "".join(c if c.isascii() and c.isalnum() else "-" for c in request.node.name)[:150]

@@ -1,0 +1,39 @@
+"""What the tests share."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+TIDELOG = str(Path(sys.executable).with_name("tidelog"))
+
+
+def wait_for(condition, timeout=20.0):
+    """Returns the first true value of `condition`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {timeout} s"
+        time.sleep(0.02)
+    return value
+
+
+def tidelog(*arguments, status=0, **options):
+    """Runs the command, and checks its exit status."""
+    options.setdefault("text", not isinstance(options.get("input"), bytes))
+    command = [TIDELOG, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, timeout=100, **options)
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def only_error(result):
+    """The one line that a failed command printed."""
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("error: ")
+    return line.removeprefix("error: ")
