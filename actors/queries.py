@@ -7,12 +7,13 @@ from ..journal.replay import Replay, Search
 from ..model.batch import Entry
 from ..model.errors import JournalCorruptError
 from ..model.filter import Filter
-from ..model.id_marks import MARK_BYTES, marks_until
+from ..model.id_marks import MARK_BYTES, fingerprints, make_mark, marks_until
 from ..model.paging import BatchPager, EventPager, Pager, matching_offsets
 from ..model.payload import decode_payload
 from ..transport.envelope import Body
 from ..transport.internal import (
     EventsRead,
+    FindGenerated,
     FindLast,
     FindPublish,
     FindSince,
@@ -30,7 +31,6 @@ Task = Generator[None, None, Body]
 
 _BLOCKS_PER_PAGE = 512
 """A page that matches little ends after this much reading, so that its reader sees progress."""
-_MAX_KEYS = 16
 
 
 def answer(replay: Replay, query: Query) -> Task:
@@ -41,8 +41,9 @@ def answer(replay: Replay, query: Query) -> Task:
             return EventsRead(events.encode(), len(events.items), events.position, more)
         case Ask():
             batches = BatchPager(query.wanted, query.after, query.max_bytes)
-            needs = [query.wanted.channels] if len(query.wanted.channels) <= _MAX_KEYS else []
-            search = Search(needs, lambda index: index.held.overlaps(query.wanted))
+            search = Search(
+                [query.wanted.channels], lambda index: index.held.overlaps(query.wanted)
+            )
             more = yield from _fill(batches, replay, search, query.until)
             return Batches(batches.encode(), batches.position, more)
         case FindLast():
@@ -51,6 +52,8 @@ def answer(replay: Replay, query: Query) -> Task:
             return (yield from _find_since(replay, query))
         case FindPublish():
             return (yield from _find_publish(replay, query))
+        case FindGenerated():
+            return (yield from _find_generated(replay, query))
         case LoadIds():
             return (yield from _load_ids(replay, query))
         case IndexRecent():
@@ -65,7 +68,7 @@ def _search(filter: Filter) -> Search:
     if filter.subject is not None:
         needs.append((filter.subject,))
     for keys in ((filter.channel,), filter.types):
-        if 0 < len(keys) <= _MAX_KEYS and not any("*" in key for key in keys):
+        if keys and not any("*" in key for key in keys):
             needs.append(keys)
     return Search(needs, lambda index: any(map(filter.covers, index.held.channels)))
 
@@ -123,12 +126,27 @@ def _find_since(replay: Replay, query: FindSince) -> Task:
 
 
 def _find_publish(replay: Replay, query: FindPublish) -> Task:
-    for entry in replay.forward(query.after, Search([[query.channel]])):
+    for entry in replay.forward(query.after, Search([[query.token]])):
         if entry is None:
             yield
         elif decode_payload(entry.batch.payload).token == query.token:
             return Found(entry.seq, entry.left_out)
     return Found(None)
+
+
+def _find_generated(replay: Replay, query: FindGenerated) -> Task:
+    marks = []
+    after = max(query.after, replay.floor_head())
+    for entry in replay.forward(after, Search([query.tokens, [query.channel]])):
+        if entry is None:
+            yield
+        elif (batch := entry.batch).channel == query.channel:
+            payload = decode_payload(batch.payload)
+            if payload.token in query.tokens:
+                payload.id = tuple(payload.ids(batch.count))
+                prints = fingerprints(batch.channel, batch.origin_name, payload)
+                marks += [make_mark(print, entry.seq + offset) for offset, print in prints]
+    return IdMarks(b"".join(marks))
 
 
 def _load_ids(replay: Replay, query: LoadIds) -> Task:

@@ -1,10 +1,11 @@
 """What the reader knows about one segment, so that it reads only the blocks that matter.
 
 A block is a run of records of about 32 KiB, or one larger record. The hashes of each block's
-channels, types and subjects stand end to end in one byte string, which `find` searches faster than
-any Python structure could be loaded. An index is derived: a bad one is simply built again.
+channels, types, subjects and tokens stand end to end in one byte string, which `find` searches
+faster than any Python structure could be loaded. An index is derived: a bad one is built again.
 """
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -25,6 +26,7 @@ FOLDER = "index"
 
 _BLOCK_BYTES = 32 * KIB
 _HASH_BYTES = 4
+_SEPARATE_SEARCHES = 16
 
 
 def _hash(key: str) -> bytes:
@@ -71,7 +73,7 @@ class SegmentIndex(Struct, array_like=True):
                 self.damaged.append(len(self.arrivals_ms))
         for entry in entries:
             payload = decode_payload(entry.batch.payload)
-            keys.update((entry.batch.channel,), payload.type, payload.subject)
+            keys.update((entry.batch.channel, payload.token), payload.type, payload.subject)
             self.id_marks += entry.id_marks
             self.held.add(*entry.batch.span)
             head, arrival_ms = entry.last, max(arrival_ms, entry.arrival_ms)
@@ -91,16 +93,23 @@ class SegmentIndex(Struct, array_like=True):
             first -= 1  # A block without events cannot say where damage before it ends.
         found = set(range(first, count))
         for alternatives in needs:
-            found &= {block for key in alternatives for block in self._having(key, first)}
+            found &= set(self._having(set(map(_hash, alternatives)), first))
         return sorted(found.union(block for block in self.damaged if block >= first))
 
-    def _having(self, key: str, block: int) -> Iterator[int]:
-        wanted = _hash(key)
-        at = self.keys.find(wanted, self.key_offsets[block])
-        while at >= 0:
-            if at % _HASH_BYTES == 0:
-                yield bisect_right(self.key_offsets, at) - 1
-            at = self.keys.find(wanted, at + 1)
+    def _having(self, hashes: set[bytes], first: int) -> Iterator[int]:
+        starts = self.key_offsets
+        if len(hashes) > _SEPARATE_SEARCHES:
+            numbers = set(array("I", b"".join(hashes)))
+            for block in range(first, len(starts) - 1):
+                if not numbers.isdisjoint(array("I", self.keys[starts[block] : starts[block + 1]])):
+                    yield block
+            return
+        for wanted in hashes:
+            at = self.keys.find(wanted, starts[first])
+            while at >= 0:
+                if at % _HASH_BYTES == 0:
+                    yield bisect_right(starts, at) - 1
+                at = self.keys.find(wanted, at + 1)
 
 
 def _index_name(number: int) -> str:

@@ -28,7 +28,7 @@ class Search:
     """Rules out stretches of the journal. What remains must still be filtered."""
 
     needs: Collection[Collection[str]] = ()
-    """A block must have one channel, type or subject from each of these."""
+    """A block must have one channel, type, subject or token from each of these."""
     worthwhile: Callable[[SegmentIndex], bool] = lambda index: True
     since_ms: int | None = None
 

@@ -42,6 +42,12 @@ def seq_at(marks: bytes | bytearray, at: int) -> int:
     return int.from_bytes(marks[at + PRINT_BYTES : at + MARK_BYTES])
 
 
+def seqs_by_key(marks: bytes) -> dict[bytes, int]:
+    return {
+        marks[at : at + KEY_BYTES]: seq_at(marks, at) for at in range(0, len(marks), MARK_BYTES)
+    }
+
+
 def marks_until(marks: bytes, until: int) -> bytes:
     starts = range(0, len(marks), MARK_BYTES)
     return marks[: MARK_BYTES * bisect_right(starts, until, key=lambda at: seq_at(marks, at))]

@@ -5,6 +5,7 @@ value that all of them share, so `cycle` reads both kinds. All data is one JSON 
 whole batch be encoded, checked or parsed in a single call.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import cycle, islice
@@ -23,6 +24,8 @@ T = TypeVar("T")
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_ATTRIBUTE_LENGTH)]
 
 ABSENT = (None,)
+
+_GENERATED_ID = re.compile(r"([0-9a-f]{21,36})-[0-9]{1,6}")
 
 
 class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -96,6 +99,10 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
         if self.id == ABSENT:
             return [f"{stem}{position}" for position in positions]
         return [id or f"{stem}{position}" for id, position in zip(cycle(self.id), positions)]
+
+    def earlier_tokens(self) -> set[str]:
+        """The tokens in given ids that look generated, as those from `outcome_unknown` do."""
+        return {match[1] for id in self.id if id and (match := _GENERATED_ID.fullmatch(id))}
 
     def matching(self, filter: Filter, offsets: Sequence[int]) -> Sequence[int]:
         """Those of `offsets` whose events have the filter's subject and one of its types."""

@@ -35,8 +35,15 @@ def test_start_publish_read_stop_in_the_default_directory(tmp_path, stopping):
     assert receipt == {"id": "1", "cursor": first["cursor"], "duplicate": False}
     assert first.pop("time") and first == {
         "specversion": "1.0",
-        **{"id": "1", "source": "lab", "type": "t", "subject": "s", "k": "v", "data": {"a": 1.1}},
-        **{"channel": "c", "cursor": receipt["cursor"], "origin": "lab"},
+        "id": "1",
+        "source": "lab",
+        "type": "t",
+        "subject": "s",
+        "k": "v",
+        "data": {"a": 1.1},
+        "channel": "c",
+        "cursor": receipt["cursor"],
+        "origin": "lab",
     }
     assert (
         tidelog("read", "c", "--data", "--dir", home).stdout == '{"a": 1.10}\n"plain words"\n"12"\n'

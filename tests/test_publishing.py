@@ -106,6 +106,17 @@ def test_duplicates_are_left_out_of_a_batch(shared, channel):
     assert [cursors[receipt.id] for receipt in receipts] == [r.cursor for r in receipts]
 
 
+def test_generated_ids_that_are_given_again_are_duplicates(start):
+    node = start(segment_size="4KiB")
+    receipts = node.fill("c", 40, size=1) + node.fill("c", 40)
+    node.fill("c", 3000, size=100)
+    for _ in range(2):
+        again = node.bus.publish_many("c", [Event(id=receipt.id) for receipt in receipts])
+        assert [(r.cursor, r.duplicate) for r in again] == [(r.cursor, True) for r in receipts]
+        node.restart()
+    assert not node.bus.publish("other", id=receipts[0].id).duplicate
+
+
 def test_racing_publishes_of_one_id_store_it_once(shared, channel):
     with ThreadPoolExecutor(8) as pool:
         receipts = list(pool.map(lambda n: shared.bus.publish(channel, id=str(n // 8)), range(400)))

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from support import wait_for
-from support.nodes import ROLES, group_members, link, steady_load, stored
+from support.nodes import ROLES, group_members, link, steady_load, stored, wait_for_progress
 
 
 @pytest.mark.alone
@@ -18,7 +18,7 @@ def test_each_actor_killed_under_load_is_back_in_two_seconds_and_nothing_is_lost
     link(node, peer)
     with steady_load(node) as ledgers:
         for role in ROLES:
-            wait_for(lambda before=len(ledgers[0]): len(ledgers[0]) > before + 50)
+            wait_for_progress(ledgers[0])
             node.wait_until_replaced(role, node.kill_actor(role), timeout=2)
     node.bus.sync()
 

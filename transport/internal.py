@@ -112,6 +112,14 @@ class FindPublish(Message, tag=54):
     after: int
 
 
+class FindGenerated(Message, tag=64):
+    """Makes marks for the generated ids of the publishes that had these tokens."""
+
+    channel: str
+    tokens: set[str]
+    after: int
+
+
 class Found(Message, tag=55):
     seq: int | None
     left_out: dict[int, int] = {}
@@ -134,7 +142,9 @@ class FloorMoved(Message, tag=59):
     """Retention removed what a query needed. Asking again will give the right answer or error."""
 
 
-Query = ReadEvents | Ask | FindLast | FindSince | FindPublish | LoadIds | IndexRecent
+Query = (
+    ReadEvents | Ask | FindLast | FindSince | FindPublish | FindGenerated | LoadIds | IndexRecent
+)
 
 
 class Read(Message, tag=60):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ...model.batch import Change, Entry
 from ...model.cursor import Cursor
-from ...model.errors import JournalCorruptError
+from ...model.errors import JournalCorruptError, NodeUnavailableError
 from ...model.settings import Settings
 from ...model.state import End, JournalState
 from ...transport.envelope import Body
@@ -65,3 +65,10 @@ class Committed:
             then()
 
         self.read(self._load_ids, loaded)
+
+
+def as_failure(reply: Body) -> Failure:
+    """For a reply from the reader that is not the one asked for."""
+    if isinstance(reply, Failure):
+        return reply
+    return Failure.of(NodeUnavailableError("retention is under way. Try again."))

@@ -16,7 +16,7 @@ from ...model.state import Tally
 from ...transport.envelope import Body
 from ...transport.internal import EventsRead, FindLast, FindSince, FloorMoved, Found, ReadEvents
 from ...transport.messages import Events, Locate, Located, Poll
-from .committed import Committed
+from .committed import Committed, as_failure
 from .outbox import Caller, Outbox
 
 _MAX_WAIT_S = 30.0
@@ -54,7 +54,7 @@ class Delivery:
             if isinstance(reply, Found):
                 answer(reply.seq - 1 if reply.seq else head, len(state.gaps))
             else:
-                self._outbox.reply(caller, reply)
+                self._outbox.reply(caller, as_failure(reply))
 
         if request.after is not None:
             answer(*self._start(filter, request.after, 0))

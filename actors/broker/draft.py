@@ -6,10 +6,10 @@ are free again.
 """
 
 from ...model.batch import Batch, Change, Entry
-from ...model.cursor import Cursor
 from ...model.id_marks import KEY_BYTES, make_mark
 from ...model.payload import Payload
 from ...model.ranges import Inventory
+from ...transport.messages import Publish
 from .committed import Committed
 
 Fingerprints = list[tuple[int, bytes]]
@@ -26,32 +26,23 @@ class Draft:
         self._ids: dict[bytes, int] = {}
         """The group's own marks, under both their key and their whole fingerprint."""
 
-    def cursor(self, seq: int) -> Cursor:
-        state = self.committed.state
-        return state.cursor(seq) if seq <= state.head else Cursor(seq, self._epoch)
-
-    def duplicates(self, prints: Fingerprints) -> dict[int, int]:
+    def duplicates(self, prints: Fingerprints, generated: dict[bytes, int]) -> dict[int, int]:
         """For each event of a local publish whose id is taken: the `seq` of the original."""
         originals: dict[int, int] = {}
         own: dict[bytes, int] = {}
         for offset, fingerprint in prints:
             key = fingerprint[:KEY_BYTES]
-            if seq := own.get(key) or self._find(key):
+            if seq := own.get(key) or self._find(key) or generated.get(key):
                 originals[offset] = seq
             else:
                 own[key] = self.head + 1 + offset - len(originals)
         return originals
 
     def publish(
-        self,
-        channel: str,
-        count: int,
-        encoded: bytes,
-        payload: Payload,
-        prints: Fingerprints,
-        left_out: dict[int, int],
+        self, request: Publish, payload: Payload, prints: Fingerprints, left_out: dict[int, int]
     ) -> Entry:
         """Numbers a local publish. Its duplicates are cut out, so no peer ever sees them."""
+        channel, count, encoded = request.channel, request.count, request.payload
         if left_out:
             kept = [offset for offset in range(count) if offset not in left_out]
             places = {offset: place for place, offset in enumerate(kept)}

@@ -7,24 +7,24 @@ reader. Where neither reaches back far enough, the answer is `outcome_unknown`.
 
 from collections.abc import Callable
 
-from ...model.errors import OutcomeUnknownError
+from ...model.errors import NodeUnavailableError, OutcomeUnknownError
 from ...model.filter import check_channel
 from ...model.grants import RemoteClient
-from ...model.id_marks import fingerprints
+from ...model.id_marks import fingerprints, seqs_by_key
 from ...model.payload import Payload
 from ...model.settings import Settings
-from ...model.status import Counters
 from ...model.validation import check_payload
 from ...transport.envelope import Body
-from ...transport.internal import FindPublish, Found
+from ...transport.internal import FindGenerated, FindPublish, Found, IdMarks
 from ...transport.messages import Failure, Publish, Stale, Stored
-from .committed import Committed
-from .draft import Draft, Fingerprints
+from .committed import Committed, as_failure
+from .draft import Draft
 from .outbox import Caller, Outbox
 from .queue import Write
 from .write_path import WritePath
 
 _OUT_OF_REACH = "an earlier try went unanswered, and the journal no longer reaches back to it."
+_GENERATED_REACH = 1_000_000
 
 
 class PublishWrite(Write):
@@ -33,39 +33,44 @@ class PublishWrite(Write):
         caller: Caller,
         request: Publish,
         payload: Payload,
-        prints: Fingerprints,
-        counters: Counters,
+        path: WritePath,
+        settings: Settings,
         now: float,
-        timeout_s: float,
     ) -> None:
-        super().__init__(caller, len(request.payload), now, timeout_s)
-        self.token, self.needs_ids = payload.token, bool(prints)
-        self._request, self._payload, self._prints = request, payload, prints
-        self._counters = counters
+        super().__init__(caller, len(request.payload), now, settings.write_timeout)
+        self.request, self.payload, self._path = request, payload, path
+        self._prints = fingerprints(request.channel, settings.name, payload)
+        self.token, self.needs_ids = payload.token, bool(self._prints)
+        self.earlier_tokens = payload.earlier_tokens() if self._prints else set()
+        self.generated: dict[bytes, int] = {}
+        """Those of its ids that earlier publishes generated, as far as `looked_until`."""
+        self.looked_until = 0
 
     def join(self, draft: Draft) -> Callable[[], Body] | Body:
-        request, committed = self._request, draft.committed
-        left_out = draft.duplicates(self._prints) if self._prints else {}
+        request, committed, counters = self.request, draft.committed, self._path.counters
+        if self.earlier_tokens and self._is_overtaken(committed):
+            return Failure.of(NodeUnavailableError("an earlier try with these ids is undecided."))
+        left_out = draft.duplicates(self._prints, self.generated) if self._prints else {}
         entry = None
         if len(left_out) < request.count:
-            entry = draft.publish(
-                request.channel,
-                request.count,
-                request.payload,
-                self._payload,
-                self._prints,
-                left_out,
-            )
+            entry = draft.publish(request, self.payload, self._prints, left_out)
 
         def stored() -> Stored:
-            self._counters.published += request.count - len(left_out)
-            self._counters.duplicates += len(left_out)
+            counters.published += request.count - len(left_out)
+            counters.duplicates += len(left_out)
             if entry:
-                committed.recent.add(self._payload.token, entry)
+                committed.recent.add(self.payload.token, entry)
             return _receipt(committed, entry.seq if entry else None, left_out)
 
         # A duplicate of something in this group shares its fate.
         return stored if entry or max(left_out.values()) > committed.state.head else stored()
+
+    def _is_overtaken(self, committed: Committed) -> bool:
+        for token in self.earlier_tokens:
+            seq, _ = committed.recent.find(token) or (0, None)
+            if seq > self.looked_until or token in self._path.queue.by_token:
+                return True
+        return False
 
 
 def _receipt(committed: Committed, seq: int | None, left_out: dict[int, int] | None) -> Stored:
@@ -105,19 +110,12 @@ class Publishing:
             return
         if known < min(committed.recent.floor, self._journal_reach()):
             raise OutcomeUnknownError(_OUT_OF_REACH)
-        prints = fingerprints(request.channel, settings.name, payload)
-        write = PublishWrite(
-            caller,
-            request,
-            payload,
-            prints,
-            self._path.counters,
-            arrived_at,
-            settings.write_timeout,
-        )
+        write = PublishWrite(caller, request, payload, self._path, settings, arrived_at)
         self._path.submit(write)
         if known < committed.recent.floor:
             self._look_back(write, FindPublish(request.channel, payload.token, known))
+        if write.earlier_tokens and settings.dedup_ids:
+            self._look_for_generated(write)
 
     def _journal_reach(self) -> int:
         """The journal holds every entry after this."""
@@ -133,4 +131,20 @@ class Publishing:
                 self._path.answer(write, _receipt(self._committed, reply.seq, reply.left_out))
 
         write.lookups += 1
+        self._committed.read(query, answered)
+
+    def _look_for_generated(self, write: PublishWrite) -> None:
+        """Generated ids have no marks, so one that is given again is sought in the journal."""
+
+        def answered(reply: Body) -> None:
+            write.lookups -= 1
+            if isinstance(reply, IdMarks):
+                write.generated = seqs_by_key(reply.marks)
+            else:
+                self._path.answer(write, as_failure(reply))
+
+        write.lookups += 1
+        write.looked_until = self._committed.state.head
+        after = write.looked_until - _GENERATED_REACH
+        query = FindGenerated(write.request.channel, write.earlier_tokens, after)
         self._committed.read(query, answered)

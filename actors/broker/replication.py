@@ -18,7 +18,7 @@ from ...transport.envelope import Body
 from ...transport.internal import Backfill, Feed, Follow
 from ...transport.messages import Done
 from ...transport.peering import Ask, Batches
-from .committed import Committed
+from .committed import Committed, as_failure
 from .draft import Draft
 from .outbox import Caller, Outbox
 from .queue import Write
@@ -139,4 +139,7 @@ class Replication:
             more = committed.window.fill(pager, ask.until)
             self._outbox.reply(caller, Batches(pager.encode(), pager.position, more))
         else:
-            committed.read(ask, lambda reply: self._outbox.reply(caller, reply))
+            committed.read(ask, lambda page: self._pass_on(caller, page))
+
+    def _pass_on(self, caller: Caller, page: Body) -> None:
+        self._outbox.reply(caller, page if isinstance(page, Batches) else as_failure(page))

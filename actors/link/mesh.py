@@ -9,7 +9,7 @@ from ...model.errors import NodeUnavailableError
 from ...model.grants import Peer
 from ...model.ranges import Inventory
 from ...transport.envelope import Body, refuse
-from ...transport.internal import Backfill, Feed, FloorMoved
+from ...transport.internal import Backfill, Feed
 from ...transport.messages import Failure
 from ...transport.peering import Ask, Batches, Greet, Notice
 from .holdings import Holdings
@@ -88,8 +88,6 @@ class Mesh:
     def _serve(self, session: Session, id: int, ask: Ask) -> None:
         def answered(reply: Body) -> None:
             session.serving -= 1
-            if isinstance(reply, FloorMoved):
-                reply = Failure.of(NodeUnavailableError("retention is under way."))
             if session.connection in self.sessions:
                 self._ports.send(session.connection, id, reply)
 

@@ -150,3 +150,8 @@ def steady_load(node, channel="load", publishers=2):
 
 def stored(ledger):
     return [id for id, outcome in ledger if outcome == "stored"]
+
+
+def wait_for_progress(ledger, events=50):
+    goal = len(stored(ledger)) + events
+    wait_for(lambda: len(stored(ledger)) >= goal)
