@@ -1,0 +1,232 @@
+import json
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+import psutil
+import pytest
+from msgspec.structs import replace
+
+from support import TIDELOG, tidelog, wait_for
+from tidelog.tools.chaos.checker import check
+from tidelog.tools.chaos.history import Delivery, Feed, NodeHistory, Outcome, Publish, Sent
+from tidelog.tools.chaos.schedule import KILLS, FaultKind, make_schedule
+
+
+def publish(serial, outcome="acknowledged", *, by="p", attempt=1, count=1, **fields):
+    """A publish on node a, whose events have the same cursor wherever they are delivered."""
+    names = [f"{by}/{serial}/{n}" for n in range(count)]
+    events = tuple(Sent(f"{name}/try{attempt}", 7, name, f"at-{name}") for name in names)
+    return replace(Publish("a", by, serial, "orders", events, Outcome(outcome)), **fields)
+
+
+def delivered(*publishes):
+    return [
+        Delivery(sent.label, sent.checksum, sent.id, sent.cursor, publish.channel)
+        for publish in publishes
+        for sent in publish.events
+    ]
+
+
+def verdict(ledger, *replays, feeds=()):
+    histories = [NodeHistory(node, replay, list(feeds)) for node, replay in zip("ab", replays)]
+    return [(violation.kind, violation.node) for violation in check(ledger, histories)]
+
+
+FIRST, SECOND, BATCH = publish(1), publish(2), publish(3, count=3)
+
+
+def test_clean_history_passes():
+    other = publish(1, by="q", channel="readings")
+    reply = publish(2, by="q", answers=FIRST.events[0].label)
+    ledger = [FIRST, publish(2, "rejected"), BATCH, publish(4, "unknown"), other, reply]
+    on_a, on_b = delivered(FIRST, BATCH, other, reply), delivered(other, FIRST, reply, BATCH)
+    assert verdict(ledger, on_a, on_b) == []
+    feeds = Feed(None, on_a), Feed("readings", delivered(other))
+    assert verdict(ledger, on_a, feeds=feeds) == []
+
+
+def test_unknown_publish_may_be_absent_present_or_late():
+    unknown = publish(1, "unknown")
+    for stored in ([SECOND], [unknown, SECOND], [SECOND, unknown]):
+        assert verdict([unknown, SECOND], delivered(*stored)) == []
+
+
+def test_either_try_may_be_the_one_stored_after_an_unknown_outcome():
+    tries = [publish(1, "unknown"), publish(1, attempt=2)]
+    for stored in tries:
+        assert verdict(tries, delivered(stored)) == []
+
+
+def test_lost_event_is_caught():
+    assert verdict([FIRST, SECOND], delivered(FIRST)) == [("lost", "a")]
+
+
+def test_loss_that_a_peer_made_good_is_caught():
+    refilled = [replace(*delivered(FIRST), cursor="later")]
+    assert verdict([FIRST], refilled, refilled) == [("cursor_moved", "a")]
+
+
+def test_rejected_event_is_caught():
+    rejected = publish(2, "rejected")
+    assert verdict([FIRST, rejected], delivered(FIRST, rejected)) == [("rejected_seen", "a")]
+
+
+def test_rejected_event_is_caught_even_if_its_id_was_acknowledged_later():
+    tries = [publish(1, "rejected"), publish(1, attempt=2)]
+    assert verdict(tries, delivered(tries[0])) == [("rejected_seen", "a")]
+
+
+def test_event_delivered_twice_is_caught():
+    assert verdict([FIRST], delivered(FIRST, FIRST)) == [("duplicated", "a")]
+
+
+def test_two_tries_that_were_both_stored_are_caught():
+    tries = [publish(1, "unknown"), publish(1, attempt=2)]
+    assert verdict(tries, delivered(*tries)) == [("duplicated", "a")]
+
+
+def test_event_that_nobody_published_is_caught():
+    assert verdict([FIRST], delivered(FIRST, SECOND)) == [("never_published", "a")]
+
+
+@pytest.mark.parametrize("change", [{"checksum": 8}, {"id": "other"}, {"channel": "other"}])
+def test_altered_event_is_caught(change):
+    assert verdict([FIRST], [replace(*delivered(FIRST), **change)]) == [("altered", "a")]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 3), (0, 1, 3, 2), (1, 0, 2, 3)])
+def test_batch_that_is_cut_shuffled_or_split_is_caught(order):
+    ledger = [publish(1, by="q"), publish(1, "unknown", count=3)]
+    events = delivered(*ledger)
+    assert verdict(ledger, [events[at] for at in order]) == [("batch_broken", "a")]
+
+
+def test_publisher_out_of_order_is_caught():
+    assert verdict([FIRST, SECOND], delivered(SECOND, FIRST)) == [("out_of_order", "a")]
+
+
+def test_order_across_channels_is_not_promised():
+    elsewhere = publish(2, channel="readings")
+    assert verdict([FIRST, elsewhere], delivered(elsewhere, FIRST)) == []
+
+
+def test_reply_before_what_it_answers_is_caught():
+    reply = publish(1, by="q", answers=FIRST.events[0].label)
+    replays = delivered(FIRST, reply), delivered(reply, FIRST)
+    assert verdict([FIRST, reply], *replays) == [("reply_too_early", "b")]
+
+
+@pytest.mark.parametrize(
+    "live", [[FIRST], [SECOND], [SECOND, FIRST], [FIRST, FIRST, SECOND], [FIRST, SECOND, BATCH]]
+)
+def test_live_delivery_that_differs_from_replay_is_caught(live):
+    ledger, feed = [FIRST, SECOND], Feed(None, delivered(*live))
+    assert verdict(ledger, delivered(*ledger), feeds=[feed]) == [("live_differs", "a")]
+
+
+def test_nodes_that_disagree_about_an_unknown_publish_are_caught():
+    ledger = [FIRST, publish(2, "unknown")]
+    assert verdict(ledger, delivered(*ledger), delivered(FIRST)) == [("diverged", "b")]
+
+
+def test_run_that_acknowledged_nothing_fails():
+    assert verdict([publish(1, "rejected")], []) == [("nothing_acknowledged", None)]
+
+
+def test_one_seed_gives_one_schedule():
+    assert make_schedule(7, 5, 60) == make_schedule(7, 5, 60) != make_schedule(8, 5, 60)
+
+
+def test_longer_run_begins_with_the_faults_of_a_shorter_one():
+    short, long = make_schedule(7, 3, 30).faults, make_schedule(7, 3, 60).faults
+    assert short == long[: len(short)]
+
+
+def test_three_nodes_meet_every_kind_of_fault_and_two_kills_a_second():
+    kinds = [fault.kind for fault in make_schedule(7, 3, 100).faults]
+    assert set(kinds) == set(FaultKind)
+    assert sum(kind in KILLS for kind in kinds) >= 200
+
+
+def test_lone_node_has_no_link_to_cut():
+    schedule = make_schedule(7, 1, 100)
+    assert schedule.links == []
+    assert {fault.kind for fault in schedule.faults} == {*KILLS, FaultKind.PAUSE_ACTOR}
+
+
+@pytest.mark.parametrize("nodes", [3, 4, 9, 32])
+def test_mesh_stays_connected_without_any_one_link(nodes):
+    schedule = make_schedule(nodes, nodes, 0)
+    for cut in schedule.links:
+        pairs = [{link.dialler, link.listener} for link in schedule.links if link != cut]
+        reached = {schedule.nodes[0]}
+        for _ in schedule.nodes:
+            reached = reached.union(*(pair for pair in pairs if pair & reached))
+        assert reached == set(schedule.nodes)
+
+
+@pytest.fixture
+def temporary(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture
+def chaos(temporary):
+    """A long run on one node, whose first fault is a pause of some seconds."""
+
+    def begins_with_a_pause(seed):
+        first, *others = make_schedule(seed, 1, 30).faults
+        is_long = first.kind is FaultKind.PAUSE_ACTOR and first.length_s > 2
+        return is_long and others[0].at_s > first.at_s + 2
+
+    seed = next(filter(begins_with_a_pause, range(100_000)))
+    command = [TIDELOG, "chaos", "--nodes=1", "--duration=60s", f"--seed={seed}", "--json"]
+    with psutil.Popen(command, stdout=subprocess.PIPE) as process:
+        yield process
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+
+
+def with_status(processes, *statuses):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.status() in statuses:
+                found.append(process)
+    return found
+
+
+def wait_for_a_paused_actor(chaos):
+    return wait_for(lambda: with_status(chaos.children(recursive=True), psutil.STATUS_STOPPED))[0]
+
+
+@pytest.mark.alone
+def test_real_nodes_keep_every_promise(temporary):
+    report = json.loads(tidelog("chaos", "--duration", "6s", "--seed", 1, "--json").stdout)
+    assert (report["ok"], report["seed"], report["violations"]) == (True, 1, [])
+    assert report["kills"]["survived"] > 0
+    assert report["publishes"]["acknowledged"] > 0
+    assert list(temporary.glob("tidelog-chaos-*")) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_signal_leaves_no_process_behind_even_a_paused_one(chaos, temporary, number):
+    wait_for_a_paused_actor(chaos)
+    family = chaos.children(recursive=True)
+    chaos.send_signal(number)
+    assert chaos.wait(30) == 128 + number
+    alive = psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING, psutil.STATUS_STOPPED
+    assert with_status(family, *alive) == []
+    assert list(temporary.glob("tidelog-chaos-*")) == []
+
+
+def test_node_that_stops_by_itself_fails_the_run_and_the_folder_is_kept(chaos, temporary):
+    wait_for_a_paused_actor(chaos).parent().kill()
+    report = json.loads(chaos.communicate(timeout=100)[0])
+    assert chaos.returncode == 1
+    assert "not_recovered" in report["violation_counts"]
+    assert os.path.dirname(report["folder"]) == str(temporary)
+    assert {"n1", "ledger.json"} <= set(os.listdir(report["folder"]))

@@ -1,0 +1,31 @@
+"""The events of a run. Each carries its label as its subject, and is remembered by a checksum."""
+
+import sys
+import zlib
+from random import Random
+
+from ...client import Event
+from .history import Delivery
+
+CHANNELS = "orders", "readings"
+
+_MOST_DATA_BYTES = 200
+
+
+def make_event(random: Random, label: str, id: str | None) -> Event:
+    noise = random.randbytes(random.randrange(_MOST_DATA_BYTES))
+    if random.random() < 0.25:
+        return Event(noise, id, type="chaos.bytes", subject=label)
+    return Event({"noise": noise.hex()}, id, type="chaos.json", subject=label)
+
+
+def checksum(event: Event) -> int:
+    return zlib.crc32(repr((event.type, event.data)).encode())
+
+
+def delivery_of(event: Event) -> Delivery:
+    # Every subscriber and replay repeats these strings, and a long run keeps them all.
+    label, id, cursor, channel = (
+        sys.intern(str(text)) for text in (event.subject, event.id, event.cursor, event.channel)
+    )
+    return Delivery(label, checksum(event), id, cursor, channel)

@@ -1,0 +1,141 @@
+"""Carries out faults, from outside the nodes, and times each recovery.
+
+Every fault has a thread to itself and undoes itself, so faults overlap freely. A recovery time
+therefore includes any other fault that got in its way.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+
+import psutil
+
+from ...client import NodeUnavailableError, TidelogError
+from .cluster import Cluster
+from .history import Violation, ViolationKind
+from .member import PATIENCE_S, Member
+from .schedule import Actor, Fault, FaultKind, Link
+
+_POLL_S = 0.05
+_SYNC_S = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Survived:
+    kind: FaultKind
+    recovery_s: float | None
+    """From an actor's kill until its successor runs, from a node's restart until it is ready, or
+    from a link's healing until its ends are level. None for a pause, which rebuilds nothing.
+    """
+
+
+class Injector:
+    """A fault whose target is already down is skipped, and not counted."""
+
+    def __init__(self, cluster: Cluster, violations: list[Violation]) -> None:
+        self._cluster, self._violations = cluster, violations
+        self.survived: list[Survived] = []
+        self._healing = threading.Event()
+        self._is_abandoned = False
+        self._deadline = math.inf
+        """Set by healing. Until then, a later fault may be what holds a recovery up."""
+
+    def heal(self) -> None:
+        """Cuts short every fault that is under way."""
+        self._deadline = time.monotonic() + PATIENCE_S
+        self._healing.set()
+
+    def abandon(self) -> None:
+        """Heals, and no longer waits for recoveries."""
+        self._is_abandoned = True
+        self._healing.set()
+
+    def inject(self, fault: Fault) -> None:
+        match fault.kind, fault.target:
+            case FaultKind.KILL_ACTOR, Actor() as actor:
+                self._kill_actor(fault, actor)
+            case FaultKind.PAUSE_ACTOR, Actor() as actor:
+                self._pause_actor(fault, actor)
+            case FaultKind.KILL_NODE, str(name):
+                self._kill_node(fault, self._cluster.members[name])
+            case FaultKind.CLOSE_LINK, Link() as link:
+                self._cut_link(fault, link, self._cluster.proxies[link].closed())
+            case FaultKind.SILENCE_LINK, Link() as link:
+                self._cut_link(fault, link, self._cluster.proxies[link].silent())
+            case _:
+                raise AssertionError(fault)
+
+    def _kill_actor(self, fault: Fault, actor: Actor) -> None:
+        member = self._cluster.members[actor.node]
+        if (process := member.find(actor.role)) is None:
+            return
+        try:
+            process.kill()
+        except psutil.NoSuchProcess:
+            return
+
+        def is_replaced() -> bool:
+            if (status := member.status()) is None:
+                return False
+            successor = status.actors[actor.role]
+            return successor.pid != process.pid and successor.state == "running"
+
+        self._await_recovery(fault, member, is_replaced, f"its {actor.role} was not replaced")
+
+    def _pause_actor(self, fault: Fault, actor: Actor) -> None:
+        if (process := self._cluster.members[actor.node].find(actor.role)) is None:
+            return
+        try:
+            process.suspend()
+        except psutil.NoSuchProcess:
+            return
+        self._healing.wait(fault.length_s)
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+        self.survived.append(Survived(fault.kind, None))
+
+    def _kill_node(self, fault: Fault, member: Member) -> None:
+        # A restart would hide that the node had stopped by itself.
+        if member.has_quit() or not member.kill():
+            return
+        self._healing.wait(fault.length_s)
+        restarted_at = time.monotonic()
+        try:
+            member.start()
+        except TidelogError as error:
+            self._give_up(member, f"it did not start again: {error.code}: {error}")
+        else:
+            self.survived.append(Survived(fault.kind, time.monotonic() - restarted_at))
+
+    def _cut_link(self, fault: Fault, link: Link, cut: AbstractContextManager[None]) -> None:
+        member = self._cluster.members[link.dialler]
+        with cut:
+            self._healing.wait(fault.length_s)
+
+        def is_level() -> bool:
+            try:
+                member.bus.sync(link.listener, _SYNC_S)
+            except NodeUnavailableError:
+                return False
+            return True
+
+        self._await_recovery(fault, member, is_level, f"it never caught up with {link.listener}")
+
+    def _await_recovery(
+        self, fault: Fault, member: Member, has_recovered: Callable[[], bool], otherwise: str
+    ) -> None:
+        began_at = time.monotonic()
+        while not self._is_abandoned:
+            if has_recovered():
+                self.survived.append(Survived(fault.kind, time.monotonic() - began_at))
+                return
+            if time.monotonic() > self._deadline:
+                self._give_up(member, otherwise)
+                return
+            time.sleep(_POLL_S)
+
+    def _give_up(self, member: Member, detail: str) -> None:
+        self._violations.append(Violation(ViolationKind.NOT_RECOVERED, member.name, detail))

@@ -1,0 +1,112 @@
+"""The result of a run, for people and as JSON."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import median
+
+from msgspec import Struct
+
+from ..tables import print_table
+from ..terminal import printable
+from .history import Outcome, Publish, Violation, ViolationKind
+from .injector import Survived
+from .schedule import KILLS, FaultKind
+
+_EXAMPLES_PER_KIND = 5
+
+
+class Faults(Struct):
+    survived: int
+    median_recovery_s: float | None
+    worst_recovery_s: float | None
+
+
+class Report(Struct):
+    ok: bool
+    seed: int
+    nodes: int
+    duration_s: float
+    kills: Faults
+    """Of actors and of whole nodes together."""
+    faults: dict[FaultKind, Faults]
+    publishes: dict[Outcome, int]
+    republishes: int
+    errors: dict[str, int]
+    """Why publishes were not acknowledged."""
+    events_acknowledged: int
+    violation_counts: dict[ViolationKind, int]
+    violations: list[Violation]
+    """The first few of each kind."""
+    folder: str | None = None
+    """Kept only after a failure."""
+
+
+def make_report(
+    seed: int,
+    nodes: int,
+    duration_s: float,
+    survived: Sequence[Survived],
+    ledger: Sequence[Publish],
+    violations: Sequence[Violation],
+) -> Report:
+    outcomes = Counter(publish.outcome for publish in ledger)
+    acknowledged = {
+        (publish.publisher, publish.serial): len(publish.events)
+        for publish in ledger
+        if publish.outcome is Outcome.ACKNOWLEDGED
+    }
+    counts: Counter[ViolationKind] = Counter()
+    examples = []
+    for violation in violations:
+        counts[violation.kind] += 1
+        if counts[violation.kind] <= _EXAMPLES_PER_KIND:
+            examples.append(violation)
+    return Report(
+        ok=not violations,
+        seed=seed,
+        nodes=nodes,
+        duration_s=round(duration_s, 1),
+        kills=_summarise(survived, KILLS),
+        faults={kind: _summarise(survived, [kind]) for kind in FaultKind},
+        publishes={outcome: outcomes[outcome] for outcome in Outcome},
+        republishes=len(ledger) - len({(it.publisher, it.serial) for it in ledger}),
+        errors=dict(Counter(publish.error for publish in ledger if publish.error)),
+        events_acknowledged=sum(acknowledged.values()),
+        violation_counts=dict(counts),
+        violations=examples,
+    )
+
+
+def _summarise(survived: Iterable[Survived], kinds: Sequence[FaultKind]) -> Faults:
+    chosen = [fault for fault in survived if fault.kind in kinds]
+    if times := [fault.recovery_s for fault in chosen if fault.recovery_s is not None]:
+        return Faults(len(chosen), round(median(times), 3), round(max(times), 3))
+    return Faults(len(chosen), None, None)
+
+
+def print_report(report: Report) -> None:
+    rows = [(kind.replace("_", " "), faults) for kind, faults in report.faults.items()]
+    print_table(
+        ("fault", "survived", "median recovery", "worst recovery"),
+        [
+            (name, it.survived, _seconds(it.median_recovery_s), _seconds(it.worst_recovery_s))
+            for name, it in [*rows, ("all kills", report.kills)]
+        ],
+    )
+    outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in report.publishes.items())
+    print(f"\npublishes  {outcomes}; {report.republishes:,} repeated an earlier one")
+    print(f"events     {report.events_acknowledged:,} acknowledged")
+    print(f"seed       {report.seed}\n")
+    if report.ok:
+        print("No violations: every promise was kept.")
+        return
+    for kind, count in report.violation_counts.items():
+        print(f"violation: {kind} ({count:,})")
+        for violation in report.violations:
+            if violation.kind is kind:
+                print(printable(f"  {violation.node or 'all nodes'}: {violation.detail}"))
+    print(printable(f"\nFAILED. The nodes' directories and the ledger are in {report.folder}"))
+
+
+def _seconds(value: float | None) -> str | None:
+    return None if value is None else f"{value:.2f} s"

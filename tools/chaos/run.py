@@ -1,0 +1,131 @@
+"""One run from start to end: break, heal, check, report. However it ends, no process is left."""
+
+import secrets
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import msgspec
+
+from ..terminal import print_json, progress_bar, say
+from .checker import check
+from .cluster import Cluster
+from .history import Violation
+from .injector import Injector
+from .report import Report, make_report, print_report
+from .schedule import KILLS, make_schedule
+from .workload import Workload
+
+_TICK_S = 0.2
+_MOST_THREADS = 1000
+"""They are started as needed. Neither a client nor a fault should have to wait for one."""
+_ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+def run_chaos(nodes: int, duration_s: float, seed: int | None, as_json: bool) -> bool:
+    """Returns whether every promise was kept."""
+    seed = secrets.randbelow(1_000_000) if seed is None else seed
+    with _exit_on_signal():
+        folder = Path(tempfile.mkdtemp(prefix="tidelog-chaos-"))
+        report = None
+        try:
+            report = _Run(seed, nodes, duration_s, folder).perform()
+        finally:
+            if report is None or report.ok:
+                shutil.rmtree(folder, ignore_errors=True)
+    if as_json:
+        print_json(msgspec.to_builtins(report))
+    else:
+        print_report(report)
+    return report.ok
+
+
+class _Run:
+    def __init__(self, seed: int, nodes: int, duration_s: float, folder: Path) -> None:
+        self._seed, self._duration_s, self._folder = seed, duration_s, folder
+        self._schedule = make_schedule(seed, nodes, duration_s)
+        self._violations: list[Violation] = []
+        self._cluster = Cluster(self._schedule, folder)
+        self._workload = Workload(self._cluster.members.values(), self._violations)
+        self._injector = Injector(self._cluster, self._violations)
+        self._faults: list[Future[None]] = []
+
+    def perform(self) -> Report:
+        nodes, ledger = self._schedule.nodes, self._workload.ledger
+        with ExitStack() as stack:
+            threads = stack.enter_context(ThreadPoolExecutor(_MOST_THREADS))
+            stack.callback(self._cluster.stop)
+            stack.callback(self._injector.abandon)
+            stack.callback(self._workload.abandon)
+
+            say(f"Starting {', '.join(nodes)} with seed {self._seed}")
+            self._cluster.start()
+            self._workload.start(self._seed, threads)
+            say(f"Breaking things for {self._duration_s:g}s")
+            lasted_s = self._break_things(threads)
+            say("Healing, and waiting for the nodes to converge")
+            self._heal()
+            say("Checking every node")
+            histories = self._workload.histories()
+            violations = self._violations + check(ledger, histories)
+
+        survived = self._injector.survived
+        report = make_report(self._seed, len(nodes), lasted_s, survived, ledger, violations)
+        if not report.ok:
+            evidence = {"ledger": ledger, "histories": histories, "schedule": self._schedule}
+            for name, value in evidence.items():
+                (self._folder / f"{name}.json").write_bytes(msgspec.json.encode(value))
+            report.folder = str(self._folder)
+        return report
+
+    def _break_things(self, threads: Executor) -> float:
+        """Returns how long it went on. It ends early once the run has failed."""
+        waiting = self._schedule.faults[::-1]
+        began_at, now_s = time.monotonic(), 0.0
+        with progress_bar("chaos") as show:
+            while now_s < self._duration_s and not (self._violations or self._cluster.quitters()):
+                show(now_s, self._duration_s, self._progress())
+                next_s = waiting[-1].at_s if waiting else self._duration_s
+                time.sleep(max(0.0, min(_TICK_S, next_s - now_s)))
+                now_s = time.monotonic() - began_at
+                while waiting and waiting[-1].at_s <= now_s:
+                    self._faults.append(threads.submit(self._injector.inject, waiting.pop()))
+        return now_s
+
+    def _progress(self) -> str:
+        survived = self._injector.survived
+        kills = sum(fault.kind in KILLS for fault in survived)
+        publishes = len(self._workload.ledger)
+        return f"{len(survived):,} faults, {kills:,} kills, {publishes:,} publishes"
+
+    def _heal(self) -> None:
+        self._injector.heal()
+        self._workload.stop_publishing()
+        if self._violations or self._cluster.quitters():
+            self._injector.abandon()  # Some recoveries may never come.
+        for fault in self._faults:
+            fault.result()
+        self._violations += self._cluster.quitters() or self._cluster.converge()
+
+
+@contextmanager
+def _exit_on_signal() -> Iterator[None]:
+    """The first signal unwinds the run. Later ones must not interrupt its cleaning up."""
+
+    def exit_once(number: int, _: object) -> None:
+        for each in _ENDING_SIGNALS:
+            signal.signal(each, signal.SIG_IGN)
+        sys.exit(128 + number)
+
+    previous = {number: signal.signal(number, exit_once) for number in _ENDING_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
