@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test simulate lint install
 
 demo: install
 	$(BIN)/tidelog demo
@@ -10,6 +10,10 @@ demo: install
 test: install
 	$(BIN)/pytest -n 4 -m 'not alone'
 	$(BIN)/pytest -m alone
+
+SEEDS ?= 10000
+simulate: install
+	cd tests && ../$(BIN)/python -m simulation $(SEEDS)
 
 # The repository's root is the package, so mypy needs to see it under the package's name.
 lint: install

@@ -5,6 +5,7 @@ Commands import what they need when they run, so that the quick ones start quick
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, BinaryIO, NoReturn, TypeVar
 
@@ -12,7 +13,7 @@ import click
 
 from .model.errors import OutcomeUnknownError, TidelogError
 from .model.settings import OPTIONS
-from .model.units import parse_duration
+from .model.units import parse_duration, parse_moment
 from .model.version import VERSION
 from .tools.terminal import open_bus, print_json, say, silence_stdout
 from .transport.directory import NodeDirectory
@@ -311,6 +312,54 @@ def sync(name: str | None, timeout: float, directory: NodeDirectory) -> None:
         syncing.sync(bus, name, timeout)
 
 
+# Looking after the journal
+
+
+@tidelog.command(epilog=example("tidelog verify"))
+@dir_option
+def verify(directory: NodeDirectory) -> None:
+    """Check every stored byte, whether the node is running or not."""
+    from .tools import upkeep
+
+    say(upkeep.verify(directory))
+
+
+@tidelog.command(epilog=example("tidelog stop && tidelog repair && tidelog start"))
+@dir_option
+def repair(directory: NodeDirectory) -> None:
+    """Set damaged bytes aside and keep every good record. Peers then refill the gap."""
+    from .tools import upkeep
+
+    for line in upkeep.repair(directory):
+        say(line)
+
+
+@tidelog.command(epilog=example("tidelog backup /mnt/usb/monday"))
+@click.argument("dest", type=click.Path())
+@dir_option
+def backup(dest: str, directory: NodeDirectory) -> None:
+    """Copy the node, running or not, to a new directory that a node can run in."""
+    from .tools import upkeep
+
+    say(upkeep.backup(directory, NodeDirectory(dest)))
+
+
+@tidelog.command(epilog=example("tidelog trim --before 30d"))
+@click.option(
+    "--before",
+    required=True,
+    metavar="TIME",
+    type=lambda text: parse_moment(text, time.time()),
+    help="An age such as 30d, a date, or RFC 3339.",
+)
+@dir_option
+def trim(before: float, directory: NodeDirectory) -> None:
+    """Remove the segments whose events all arrived before a time. Works on a full disk."""
+    from .tools import upkeep
+
+    say(upkeep.trim(directory, before))
+
+
 # Seeing for yourself
 
 
@@ -321,6 +370,21 @@ def demo(directory: NodeDirectory) -> None:
     from .tools.demo import run_demo
 
     run_demo()
+
+
+@tidelog.command(epilog=example("tidelog chaos --nodes 5 --duration 10m --seed 7"))
+@click.option("--nodes", type=click.IntRange(1, 32), default=3, show_default=True, metavar="N")
+@duration_option("--duration", "How long to go on breaking things.", "30s")
+@click.option("--seed", type=int, metavar="N", help="Repeat an earlier run's faults.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@dir_option
+def chaos(
+    nodes: int, duration: float, seed: int | None, as_json: bool, directory: NodeDirectory
+) -> None:
+    """Kill, pause and cut off real nodes in a temporary folder, then check every promise."""
+    from .tools.chaos import run_chaos
+
+    sys.exit(0 if run_chaos(nodes, duration, seed, as_json) else EXIT_FAILED)
 
 
 def fail(code: str, message: str, status: int) -> NoReturn:

@@ -81,7 +81,7 @@ def join_broker(launch: Launch, pulse: Pulse, tick_s: float) -> Connection | Non
         except NodeUnavailableError:
             time.sleep(_REDIAL_S)
             continue
-        if connection.send(encode(0, Join(launch.role))):
+        if connection.send(encode(0, Join(launch.role, time.monotonic()))):
             return connection
         connection.close()
     return None

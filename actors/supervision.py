@@ -16,6 +16,7 @@ _SETTLED_S = 2.0
 _FREE_RESTARTS = 3
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.1, 5.0
 _PAUSE_S = 2.0
+_LONGEST_START_S = 300.0
 
 
 @dataclass(slots=True)
@@ -34,11 +35,16 @@ class _Actor:
 class Supervision:
     def __init__(self, now: float) -> None:
         self._actors = {role: _Actor() for role in ROLES}
-        self._checked_at = now
+        self._began_at = self._checked_at = now
 
     @property
     def all_running(self) -> bool:
         return all(actor.state == "running" for actor in self._actors.values())
+
+    def is_hopeless(self, now: float) -> bool:
+        """For a node that has never been ready. One that has been is never given up on."""
+        looping = any(actor.quick_deaths > 2 * _FREE_RESTARTS for actor in self._actors.values())
+        return looping or now - self._began_at > _LONGEST_START_S
 
     def due(self, now: float) -> list[Role]:
         return [role for role, a in self._actors.items() if a.pid is None and now >= a.start_at]

@@ -15,7 +15,7 @@ import msgspec
 import zmq
 
 from ..model.audit import AuditRecord, Detail
-from ..model.errors import TidelogError
+from ..model.errors import JournalWriteFailedError, NodeUnavailableError, TidelogError
 from ..model.settings import Settings
 from ..model.status import NodeStatus
 from ..model.version import VERSION
@@ -43,7 +43,7 @@ class Supervisor:
         self._socket = sockets.serve_locally(directory, "supervisor")
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
-        self._stopping = False
+        self._is_ready = self._stopping = False
         self._fatal: TidelogError | None = None
         self._watch_signals()
 
@@ -60,15 +60,11 @@ class Supervisor:
 
     def run(self, on_ready: Callable[[str | None], object], parent_pid: int | None) -> None:
         """Returns after a signal, or the end of `parent_pid`. Raises what no restart can mend."""
-        is_ready = False
         try:
             while not (self._stopping or self._fatal) and parent_pid in (None, os.getppid()):
                 self._keep_alive(time.monotonic())
-                if not is_ready and self._supervision.all_running:
-                    is_ready, listen = True, self._settings.listen
-                    where = f"listening on {listen}" if listen else "on no network port"
-                    self._audit("node_started", f"{self._settings.name} is ready, {where}")
-                    on_ready(listen)
+                if not self._is_ready:
+                    self._check_start(on_ready)
                 self._wait(self._supervision.next_start_at())
         finally:
             self._stop()
@@ -76,6 +72,18 @@ class Supervisor:
             self._log.add(AuditRecord(self._fatal.code, str(self._fatal)), is_printed=True)
             raise self._fatal
         self._audit("node_stopped", f"{self._settings.name} has stopped")
+
+    def _check_start(self, on_ready: Callable[[str | None], object]) -> None:
+        if self._supervision.all_running:
+            self._is_ready, listen = True, self._settings.listen
+            where = f"listening on {listen}" if listen else "on no network port"
+            self._audit("node_started", f"{self._settings.name} is ready, {where}")
+            on_ready(listen)
+        elif self._supervision.is_hopeless(now := time.monotonic()):
+            problems = "; ".join(self._supervision.report(now).problems)
+            self._fatal = NodeUnavailableError(
+                f"it did not start: {problems}. See `tidelog audit`."
+            )
 
     def _keep_alive(self, now: float) -> None:
         for role, how in self._reap():
@@ -138,6 +146,8 @@ class Supervisor:
                 if self._supervision.heard(body, time.monotonic()):
                     message = f"the {body.role} is waiting for the disk"
                     self._audit("actor_stalled", message, actor=body.role)
+            case AuditRecord(JournalWriteFailedError.code, message) if not self._is_ready:
+                self._fatal = JournalWriteFailedError(f"{message}. Mend the disk, or free space.")
             case AuditRecord():
                 self._log.add(body)
             case Fatal():
@@ -158,15 +168,15 @@ class Supervisor:
 
     def _stop(self) -> None:
         """The broker drains first, so the writer is there for it."""
+        if os.getpgrp() == os.getpid():
+            os.killpg(0, signal.SIGCONT)  # A paused process would never see its SIGTERM.
         for roles in _STOP_ORDER:
             deadline = time.monotonic() + _STOP_GRACE_S
             if "broker" in roles and not self._fatal:
                 deadline += self._settings.write_timeout
             self._reap()
             for role in self._processes.keys() & roles:
-                if pid := self._processes[role].pid:
-                    os.kill(pid, signal.SIGTERM)
-                    os.kill(pid, signal.SIGCONT)
+                self._processes[role].terminate()
             while self._processes.keys() & roles and time.monotonic() < deadline:
                 self._wait(deadline)
                 self._reap()

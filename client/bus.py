@@ -45,7 +45,7 @@ class Bus:
 
     def close(self) -> None:
         self._conversation.closed = True
-        self._driver.pool.close()
+        self._driver.close()
 
     def publish(
         self,
@@ -62,9 +62,9 @@ class Bus:
         expect: str | None = None,
     ) -> Receipt:
         """Returns once the event is on disk. `data` is any JSON value or bytes, or an `Event`."""
-        if not isinstance(data, Event):
-            data = Event(data, id, source, type, subject, time, datacontenttype, extensions or {})
-        return self._driver.run(operations.publish(self._conversation, channel, [data], expect))[0]
+        event = Event(data, id, source, type, subject, time, datacontenttype, extensions or {})
+        flow = operations.publish(self._conversation, channel, [operations.unwrap(event)], expect)
+        return self._driver.run(flow)[0]
 
     def publish_many(
         self, channel: str, events: Iterable[Event], *, expect: str | None = None

@@ -5,7 +5,7 @@ import os
 import time
 from typing import TypeVar
 
-from ..model.errors import NodeUnavailableError, TidelogError
+from ..model.errors import InvalidEventError, NodeUnavailableError, TidelogError
 from ..transport.connection import Connection, ConnectionLostError, Local, Target
 from ..transport.envelope import Body, encode
 from .protocol import Call, Flow, Pause
@@ -58,6 +58,13 @@ class Pool:
                 connection.close()
 
 
+def encode_request(id: int, call: Call) -> bytes:
+    try:
+        return encode(id, call.request)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidEventError(f"an argument cannot be sent: {error}.") from None
+
+
 def dial_deadline(call: Call) -> float:
     return max(call.deadline, time.monotonic() + _LEAST_DIAL_S)
 
@@ -77,6 +84,9 @@ def check_waiting(call: Call, connection: Connection) -> None:
 class Driver:
     def __init__(self, target: Target) -> None:
         self.pool = Pool(target)
+
+    def close(self) -> None:
+        self.pool.close()
 
     def run(self, flow: Flow[T]) -> T:
         try:
@@ -98,7 +108,7 @@ class Driver:
 
     def _call(self, call: Call) -> Body:
         id = next(self.pool.ids)
-        frame = encode(id, call.request)
+        frame = encode_request(id, call)
         connection = self.pool.take_and_send(call, frame)
         try:
             if connection is None:

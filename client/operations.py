@@ -46,6 +46,15 @@ def find_target(dir_or_url: PathLike | None, dir: PathLike | None) -> Target:
     return Local(NodeDirectory(dir_or_url or dir))
 
 
+def unwrap(event: Event) -> Event:
+    """`publish` takes either data and attributes, or a whole `Event` in place of the data."""
+    if not isinstance(event.data, Event):
+        return event
+    if event != Event(event.data):
+        raise InvalidEventError("an Event has its own attributes. Set them there.")
+    return event.data
+
+
 def publish(
     conversation: Conversation, channel: str, events: Iterable[Event], expected: str | None
 ) -> Flow[list[Receipt]]:

@@ -21,9 +21,7 @@ from .disk import Disk, publish, stage, write_whole
 from .notes import FENCE, MARK, Mark, read_fence, read_mark, reset_fence
 from .record import encode_group
 from .recovery import Group, read_headers, read_tail
-from .segment import FOLDER, Header, Segment, corrupt, list_segments, segment_name
-
-ASIDE = "damaged"
+from .segment import FOLDER, Header, Segment, corrupt, list_segments, segment_name, set_aside
 
 _RESERVE = "reserve"
 _RESERVE_BYTES = 128 * KIB
@@ -169,8 +167,7 @@ class Journal:
         kept: str | None = None
         if torn:
             with suppress(OSError):
-                write_whole(self._disk, aside := self._aside_name(end), torn)
-                kept = aside
+                kept = set_aside(self._disk, self._segment.number, end, torn)
         file.truncate(end)
         self._audit(
             AuditRecord(
@@ -179,9 +176,6 @@ class Journal:
                 {"file": name, "offset": end, "bytes": len(torn) or size - end, "kept_in": kept},
             )
         )
-
-    def _aside_name(self, offset: int) -> str:
-        return f"{ASIDE}/{self._segment.number:012d}-{offset}-{len(self._disk.list(ASIDE))}.tail"
 
     def _report_rebuilt(self, name: str) -> None:
         message = f"{name} was missing or damaged, and was rebuilt"

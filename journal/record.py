@@ -118,3 +118,30 @@ def find_header(file: File, salt: int, offset: int, end: int, flags: int = 0) ->
             at = chunk.find(_MAGIC, at + 1)
         offset += _CHUNK_BYTES
     return None
+
+
+def recover_salt(file: File, offset: int) -> int | None:
+    """Works out a segment's salt from its records, when its header is lost.
+
+    A checksum can be run backwards to the seed that it began with. The first record whose
+    body is intact is the one used.
+    """
+    chunk = file.read(offset, _CHUNK_BYTES)
+    at = chunk.find(_MAGIC)
+    while 0 <= at <= len(chunk) - _HEADER.size:
+        _, _, length, _, body_crc, header_crc = _HEADER.unpack_from(chunk, at)
+        start = offset + at + _HEADER.size
+        if 0 < length <= file.size() - start and crc32(file.read(start, length)) == body_crc:
+            return _seed(chunk[at : at + _FIELDS.size], header_crc) ^ (offset + at)
+        at = chunk.find(_MAGIC, at + 1)
+    return None
+
+
+def _seed(data: bytes, checksum: int) -> int:
+    """The value for which `crc32(data, value) == checksum`."""
+    register = checksum ^ 0xFFFFFFFF
+    for byte in reversed(data):
+        for _ in range(8):
+            register = (register ^ 0xEDB88320) << 1 | 1 if register >> 31 else register << 1
+        register ^= byte
+    return register ^ 0xFFFFFFFF

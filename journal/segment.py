@@ -16,7 +16,7 @@ from msgspec import Struct, structs
 from ..model.errors import JournalCorruptError, UnsupportedError
 from ..model.limits import KIB
 from ..model.state import JournalState
-from .disk import Disk, Mode
+from .disk import Disk, Mode, write_whole
 from .record import BadRecordError, Record, encode_group, read_records
 
 FOLDER = "journal"
@@ -57,6 +57,13 @@ def segment_name(number: int) -> str:
 
 def list_segments(disk: Disk) -> list[int]:
     return [int(match[1]) for match in map(_NAME.fullmatch, disk.list(FOLDER)) if match]
+
+
+def set_aside(disk: Disk, number: int, offset: int, data: bytes) -> str:
+    """Keeps bytes that are about to leave a segment. Returns where."""
+    name = f"damaged/{number:012d}-{offset}-{crc32(data):08x}"
+    write_whole(disk, name, data)
+    return name
 
 
 def corrupt(disk: Disk, name: str, offset: int, what: str) -> JournalCorruptError:

@@ -15,6 +15,7 @@ from .limits import (
     MAX_ATTRIBUTE_LENGTH,
     MAX_BATCH_BYTES,
     MAX_BATCH_EVENTS,
+    MAX_BATCH_IDS,
     MAX_JSON_DEPTH,
     MAX_NAME_LENGTH,
 )
@@ -40,6 +41,8 @@ def check_payload(encoded: bytes, count: int, max_event_size: int, max_batch_siz
             "Publish less at a time."
         )
     payload = _decode(encoded)
+    if count > MAX_BATCH_IDS and payload.id != ABSENT:
+        raise TooLargeError(f"a batch with given ids holds at most {MAX_BATCH_IDS:,} events.")
     try:
         if not payload.data.isascii():
             payload.data.decode()

@@ -79,11 +79,18 @@ def test_bad_channel_name_is_refused(shared, name):
         shared.bus.publish(name, 1)
 
 
+def test_attributes_beside_a_whole_event_are_refused_and_not_dropped(shared, channel):
+    with pytest.raises(InvalidEventError):
+        shared.bus.publish(channel, Event(1), id="x")
+
+
 def test_size_limits(shared, channel):
     shared.bus.publish(channel, bytes(2**20))
     for too_much in ([Event(bytes(2**20 + 1))], [Event("x" * 2**20)], [Event(bytes(2**20))] * 17):
         with pytest.raises(TooLargeError):
             shared.bus.publish_many(channel, too_much)
+    with pytest.raises(TooLargeError):
+        shared.bus.publish_many(channel, [Event(id="x")] * 100_001)
     assert len(shared.data(channel)) == 1
 
 

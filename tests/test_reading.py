@@ -139,7 +139,8 @@ def test_malformed_cursor_is_invalid(shared, cursor):
 
 
 @pytest.mark.parametrize(
-    "selection", [{"channel": "a b"}, {"type": ""}, {"type": 5}, {"subject": 5}]
+    "selection",
+    [{"channel": "a b"}, {"type": ""}, {"type": 5}, {"subject": 5}, {"subject": "\udcff"}],
 )
 def test_malformed_filter_is_refused(shared, selection):
     with pytest.raises(InvalidEventError):

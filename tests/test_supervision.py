@@ -4,12 +4,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from support import wait_for
+from support import tidelog, wait_for
 from support.nodes import ROLES, group_members, link, steady_load, stored, wait_for_progress
+from tidelog.actors.supervision import Supervision
 
 
 @pytest.mark.alone
@@ -71,3 +74,64 @@ os.kill(os.getpid(), 9)
 """
     result = subprocess.run([sys.executable, "-"], input=script, capture_output=True, text=True)
     wait_for(lambda: not group_members(int(result.stdout)))
+
+
+@pytest.mark.alone
+def test_actors_that_stop_answering_are_named_and_replaced_within_ten_seconds(start):
+    node = start()
+    pids = {role: node.pid(role) for role in ROLES}
+    for pid in pids.values():
+        os.kill(pid, signal.SIGSTOP)
+    stopped = time.monotonic()
+    wait_for(lambda: "the writer is unresponsive" in node.bus.status()["problems"])
+    for role, pid in pids.items():
+        node.wait_until_replaced(role, pid)
+    assert time.monotonic() - stopped < 10
+    assert len(node.audit("actor_hung")) == 4
+    node.bus.publish("c", 1)
+
+
+def test_actor_whose_loop_hangs_is_replaced(start):
+    node = start(faults=True)
+    node.wait_until_replaced("reader", node.kill_actor("reader", signal.SIGUSR1))
+
+
+def test_actor_that_keeps_dying_is_named_and_waits_longer_each_time():
+    supervision, delays = Supervision(0), []
+    for now in range(12):
+        supervision.started("reader", 1, now)
+        delays.append(supervision.exited("reader", "exited with status 1", now + 0.5))
+    assert delays == [0, 0, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 5, 5, 5, 5]
+    assert "reader" not in supervision.due(16) and "reader" in supervision.due(16.5)
+    problem = "the reader keeps dying; last time it exited with status 1"
+    assert problem in supervision.report(12).problems
+    supervision.started("reader", 1, 20)
+    assert supervision.exited("reader", "was killed by signal 9", 30) == 0
+
+
+def test_supervisor_that_was_itself_paused_blames_no_actor():
+    supervision = Supervision(0)
+    supervision.started("reader", 1, 0)
+    assert supervision.hung(1) == supervision.hung(600) == supervision.hung(601) == []
+
+
+def test_stop_drains_what_was_accepted(start):
+    node = start(faults=True, write_timeout="60s")
+    node.faults.set("before-sync.seg")
+    with ThreadPoolExecutor(4) as pool:
+        waiting = [pool.submit(node.bus.publish, "c", "x" * 1000) for _ in range(3)]
+        wait_for(lambda: node.bus.status()["queue_bytes"] > 3000)
+        link = node.pid("peer-link")
+        stop = pool.submit(tidelog, "stop", "--dir", node.dir)
+        wait_for(lambda: link not in group_members(node.process.pid))
+        node.faults.clear()
+        stop.result()
+    assert not group_members(node.process.pid)
+    assert sorted(node.restart().ids()) == sorted(publish.result().id for publish in waiting)
+
+
+def test_stop_ends_a_node_whose_processes_are_all_paused(start):
+    node = start()
+    os.killpg(node.process.pid, signal.SIGSTOP)
+    tidelog("stop", "--dir", node.dir)
+    assert not group_members(node.process.pid)

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterable
 from itertools import islice
 
-from ..client import Event, Subscription
+from ..client import Event, NodeUnavailableError, Subscription
 from ..client.reading import BULK_EVENTS, LONGEST_POLL_S
 from ..model.cloudevents import json_line, to_json
-from .terminal import printable
+from .terminal import printable, say
 
 
 def print_events(events: Iterable[Event], limit: int | None, data_only: bool) -> int:
@@ -35,9 +35,19 @@ def follow(
     """Prints events as they come, until `limit` or the timeout."""
     deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
     left = sys.maxsize if limit is None else limit
+    is_away = False
     while left:
-        wait_s = max(0.0, min(deadline - time.monotonic(), LONGEST_POLL_S))
-        page = subscription.poll(min(left, BULK_EVENTS), wait_s)
+        try:
+            wait_s = max(0.0, min(deadline - time.monotonic(), LONGEST_POLL_S))
+            page = subscription.poll(min(left, BULK_EVENTS), wait_s)
+        except NodeUnavailableError as error:
+            if time.monotonic() >= deadline:
+                raise
+            if not is_away:
+                say(f"waiting for the node: {error}")
+            is_away = True
+            continue
+        is_away = False
         left -= print_events(page.events, None, data_only)
-        if time.monotonic() >= deadline and not page.truncated:
+        if time.monotonic() >= deadline:
             return

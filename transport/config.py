@@ -102,7 +102,7 @@ def _edit(directory: NodeDirectory, change: Callable[[Any], object]) -> None:
         change(document)
         text = tomlkit.dumps(document)
         _roster(directory, _parse(directory, text))
-        replace_file(directory.config_file, text)
+        replace_file(directory.config_file, text.encode())
 
 
 def _read(directory: NodeDirectory) -> str:

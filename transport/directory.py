@@ -135,11 +135,11 @@ def _try_lock(path: Path, mode: int) -> int | None:
     return fd
 
 
-def replace_file(path: Path, text: str) -> None:
+def replace_file(path: Path, data: bytes) -> None:
     """A crash leaves either the old file or the new one. Only its owner can read it."""
     staged = path.with_name(path.name + ".tmp")
     with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(text.encode())
+        file.write(data)
         file.flush()
         os.fsync(file)
     staged.replace(path)

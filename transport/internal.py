@@ -19,6 +19,8 @@ class Join(Message, tag=40):
     """An actor's first message on a new connection to the broker."""
 
     role: Role
+    at: float
+    """By the machine's monotonic clock. A dead actor's message can arrive after its successor's."""
 
 
 # Broker and writer
@@ -182,6 +184,17 @@ class Backfill(Message, tag=63):
     controls: list[Control] = []
 
 
+# Broker and commands that read its files
+
+
+class GetCommitMark(Message, tag=65):
+    pass
+
+
+class CommitMark(Message, tag=66):
+    end: End
+
+
 # Actors and supervisor
 
 
@@ -219,6 +232,8 @@ InternalMessage = (
     | Follow
     | Feed
     | Backfill
+    | GetCommitMark
+    | CommitMark
     | AuditRecord
     | Beat
     | Fatal

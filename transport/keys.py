@@ -63,7 +63,8 @@ def replace_keys(directory: NodeDirectory) -> KeyPair:
 
 def _create_keys(directory: NodeDirectory) -> KeyPair:
     keys = KeyPair.generate()
-    replace_file(directory.key_file, f"{format_key(keys.public)}\n{format_key(keys.secret)}\n")
+    text = f"{format_key(keys.public)}\n{format_key(keys.secret)}\n"
+    replace_file(directory.key_file, text.encode())
     return keys
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ...model.batch import Change, Entry
 from ...model.cursor import Cursor
 from ...model.errors import JournalCorruptError, NodeUnavailableError
+from ...model.id_marks import MARK_BYTES
 from ...model.settings import Settings
 from ...model.state import End, JournalState
 from ...transport.envelope import Body
@@ -25,10 +26,11 @@ class Committed:
         self.window = Window(state.head, settings.cache_size, settings.cache_age)
         self.recent = RecentPublishes(state.head)
         self.ids = IdWindow(settings.dedup_ids)
-        self.has_ids = not settings.dedup_ids or state.head == floor.state.head
+        kept = (state.id_mark_bytes - floor.state.id_mark_bytes) // MARK_BYTES
+        self._load_ids = LoadIds(min(settings.dedup_ids, kept), state.head)
+        self.has_ids = not self._load_ids.count
         """Whether `ids` has been loaded. Until then, no event with a given id can be judged."""
         self.damage: str | None = None
-        self._load_ids = LoadIds(settings.dedup_ids, state.head)
         self._outbox = outbox
 
     def head(self) -> Cursor:

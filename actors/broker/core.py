@@ -12,12 +12,14 @@ from ...transport.envelope import Body, Envelope, refuse
 from ...transport.internal import (
     Appended,
     Backfill,
+    CommitMark,
     EventsRead,
     Fenced,
     Floor,
     FloorMoved,
     Follow,
     Found,
+    GetCommitMark,
     IdMarks,
     IndexRecent,
     Join,
@@ -114,8 +116,9 @@ class Broker:
     def _handle_actor(self, address: bytes, envelope: Envelope) -> bool:
         """Returns False if the message is a request instead."""
         match body := envelope.body:
-            case Join(role):
-                self._outbox.joined(role, address)
+            case Join(role, at):
+                if not self._outbox.joined(role, address, at):
+                    return True
                 if role == "writer":
                     self._path.open_term()
                 elif role == "peer-link" and self._services:
@@ -171,6 +174,8 @@ class Broker:
                 services.replication.backfill(caller, body, now)
             case Ask():
                 services.replication.serve(caller, body)
+            case GetCommitMark():
+                self._outbox.reply(caller, CommitMark(services.committed.end))
             case GetPeers() | Sync() | Trim():
                 self._pass_on(caller, body)
             case _:

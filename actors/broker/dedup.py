@@ -47,11 +47,11 @@ class IdWindow:
 class RecentPublishes:
     """Every local publish that was stored after `floor`, by its token."""
 
-    def __init__(self, floor: int, capacity: int = _RECENT_PUBLISHES) -> None:
+    def __init__(self, floor: int) -> None:
         self.floor = floor
-        self._capacity = capacity
         self._stored: dict[str, tuple[int, dict[int, int] | None]] = {}
         self._order: deque[tuple[str, int]] = deque()
+        self._weight = 0
 
     def find(self, token: str) -> tuple[int, dict[int, int] | None] | None:
         """The entry's `seq` and `left_out`."""
@@ -60,6 +60,8 @@ class RecentPublishes:
     def add(self, token: str, entry: Entry) -> None:
         self._stored[token] = entry.seq, entry.left_out or None
         self._order.append((token, entry.seq + entry.batch.count - 1))
-        if len(self._order) > self._capacity:
+        self._weight += 1 + len(entry.left_out)
+        while self._weight > _RECENT_PUBLISHES:
             token, self.floor = self._order.popleft()
-            self._stored.pop(token, None)
+            _, left_out = self._stored.pop(token)
+            self._weight -= 1 + len(left_out or ())

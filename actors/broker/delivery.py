@@ -81,7 +81,7 @@ class Delivery:
                 page.truncated |= until < goal
                 self._answer(caller, request, page)
             elif isinstance(page, FloorMoved):
-                self._answer(caller, request, EventsRead(_NO_SLICES, 0, after, True))
+                self._outbox.reply(caller, Events(_NO_SLICES, request.after, True, request.gaps))
             else:
                 self._outbox.reply(caller, page)
 

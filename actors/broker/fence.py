@@ -34,7 +34,8 @@ class FenceWriter:
         self._disk = disk
         self._groups: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._written: queue.SimpleQueue[File] = queue.SimpleQueue()
-        # A sync that stalls must not hold up the next write.
+        # One thread writes, so an old fence never lands on a newer one. Another syncs, so a
+        # stalled sync does not hold up the next write.
         for work in (self._write, self._sync):
             threading.Thread(target=work, name="fence", daemon=True).start()
 

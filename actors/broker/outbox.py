@@ -38,6 +38,7 @@ class Outbox:
         self._send = send
         self._clock = clock
         self._actors: dict[Role, bytes] = {}
+        self._joined_at: dict[Role, float] = {}
         self._requests: dict[int, _Request] = {}
         self._last_id = 0
 
@@ -73,11 +74,15 @@ class Outbox:
             del self._requests[id]
             request.then(body)
 
-    def joined(self, role: Role, address: bytes) -> None:
-        self._actors[role] = address
+    def joined(self, role: Role, address: bytes, at: float) -> bool:
+        """Returns False if a later connection has taken the role already."""
+        if at < self._joined_at.get(role, at):
+            return False
+        self._actors[role], self._joined_at[role] = address, at
         for id, request in self._requests.items():
             if request.role == role:
                 self._send(address, id, request.body)
+        return True
 
     def is_from(self, role: Role, address: bytes) -> bool:
         return self._actors.get(role) == address

@@ -7,7 +7,7 @@ reader. Where neither reaches back far enough, the answer is `outcome_unknown`.
 
 from collections.abc import Callable
 
-from ...model.errors import NodeUnavailableError, OutcomeUnknownError
+from ...model.errors import NodeUnavailableError, OutcomeUnknownError, UnsupportedError
 from ...model.filter import check_channel
 from ...model.grants import RemoteClient
 from ...model.id_marks import fingerprints, seqs_by_key
@@ -41,7 +41,9 @@ class PublishWrite(Write):
         self.request, self.payload, self._path = request, payload, path
         self._prints = fingerprints(request.channel, settings.name, payload)
         self.token, self.needs_ids = payload.token, bool(self._prints)
-        self.earlier_tokens = payload.earlier_tokens() if self._prints else set()
+        self.earlier_tokens = (
+            payload.earlier_tokens() if self._prints and settings.dedup_ids else set()
+        )
         self.generated: dict[bytes, int] = {}
         """Those of its ids that earlier publishes generated, as far as `looked_until`."""
         self.looked_until = 0
@@ -98,6 +100,8 @@ class Publishing:
         )
         if client:
             client.check_write(request.channel, payload)
+        if request.expect is not None:
+            raise UnsupportedError("this node cannot publish conditionally.")
         if waiting := self._path.queue.by_token.get(payload.token):
             waiting.callers[1:] = [caller]
             return
@@ -114,7 +118,7 @@ class Publishing:
         self._path.submit(write)
         if known < committed.recent.floor:
             self._look_back(write, FindPublish(request.channel, payload.token, known))
-        if write.earlier_tokens and settings.dedup_ids:
+        if write.earlier_tokens:
             self._look_for_generated(write)
 
     def _journal_reach(self) -> int:

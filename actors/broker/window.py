@@ -7,7 +7,8 @@ from operator import attrgetter
 from ...model.batch import Entry
 from ...model.paging import Pager
 
-_ENTRY_OVERHEAD_BYTES = 600
+_ENTRY_BYTES, _NUMBER_BYTES = 600, 100
+"""What Python's objects add."""
 _ENTRIES_PER_PAGE = 2000
 
 
@@ -55,4 +56,5 @@ class Window:
 
 
 def _size(entry: Entry) -> int:
-    return len(entry.batch.payload) + len(entry.id_marks) + _ENTRY_OVERHEAD_BYTES
+    numbers = len(entry.left_out) + len(entry.hidden)
+    return len(entry.batch.payload) + len(entry.id_marks) + _ENTRY_BYTES + numbers * _NUMBER_BYTES

@@ -1,11 +1,12 @@
 """Loaded into a node's processes through PYTHONPATH, to make its disk and clock misbehave.
 
 The product has no fault switches. This wraps the calls that it makes, and obeys files in
-$FAULT_RULES that are named POINT.TARGET, such as `before-sync.seg`.
+$FAULT_RULES that are named POINT.TARGET, such as `before-sync.seg`. SIGUSR1 hangs the main thread.
 """
 
 import errno
 import os
+import signal
 import time
 
 RULES = os.environ.get("FAULT_RULES")
@@ -45,7 +46,16 @@ def wrap(function, action):
     return wrapped
 
 
+def hang_when_told():
+    def spin(*_):
+        while True:
+            time.sleep(1)
+
+    signal.signal(signal.SIGUSR1, spin)
+
+
 if RULES:
+    hang_when_told()
     os.pwrite = wrap(os.pwrite, "write")
     os.fdatasync = wrap(os.fdatasync, "sync")
     real_time = time.time

@@ -1,0 +1,201 @@
+"""Makes a damaged journal whole again, keeping every good record. No writer may be running.
+
+Segments are replayed in order into a fresh state. One that is damaged, or whose checkpoint no
+longer agrees with that state, is written anew; damaged bytes are copied aside first. Lost sequence
+numbers become a `Gap`, so cursors across it expire, and lost events become holes for peers to fill.
+
+The mark says that a repair is under way until it is done, so no node starts on half of one, and a
+repair that was interrupted can simply be run again.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from ..model.batch import Change, Control, Entry, Gap, Holes
+from ..model.errors import JournalCorruptError
+from ..model.ranges import Inventory
+from ..model.state import End, JournalState
+from .disk import Disk, File, write_whole
+from .index import remove_indexes
+from .notes import MARK, Mark, read_fence, read_mark, reset_fence
+from .record import Record, encode_group, recover_salt
+from .recovery import kept_segments, read_tail
+from .segment import HEADER_BYTES, Header, Segment, segment_name, set_aside
+from .survey import Damage, survey
+from .verify import Progress
+
+
+@dataclass(slots=True)
+class Outcome:
+    gaps: list[Gap] = field(default_factory=list)
+    set_aside: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Remains:
+    """What is left of one segment."""
+
+    header: Header | None = None
+    checkpoint: JournalState | None = None
+    changes: list[Change] = field(default_factory=list)
+    size: int = 0
+    bad_bytes: list[tuple[int, bytes]] = field(default_factory=list)
+    is_whole: bool = False
+
+
+def repair(disk: Disk, progress: Progress) -> Outcome:
+    mark = read_mark(disk)
+    numbers = kept_segments(disk, mark, mark.end if mark else End(0, 0))
+    mark = mark or Mark(0, numbers[0], End(0, 0), 0, 0.0, 0.0, bytes(16))
+    # The durable end is an offset in the newest segment, so it is good only until a rewrite.
+    durable, mark = mark.end, replace(mark, end=End(numbers[-1], 0), repairing=True)
+    write_whole(disk, MARK, mark.encode())
+    rebuild = _Rebuild(disk)
+    remains = _read(disk, numbers[0], numbers[-1], durable)
+    for number in numbers:
+        progress(number - numbers[0], len(numbers))
+        following = _read(disk, number + 1, numbers[-1], durable) if number < numbers[-1] else None
+        rebuild.segment(number, remains, following, mark.head)
+        remains = following or remains
+    remove_indexes(disk)
+    reset_fence(disk)
+    end = End(numbers[-1], rebuild.size)
+    write_whole(disk, MARK, replace(mark, end=end, head=rebuild.head, repairing=False).encode())
+    return rebuild.outcome
+
+
+def _read(disk: Disk, number: int, newest: int, durable: End) -> _Remains:
+    remains = _Remains()
+    with suppress(FileNotFoundError), closing(disk.open(segment_name(number))) as file:
+        end = remains.size = file.size()
+        with suppress(JournalCorruptError), Segment(disk, number) as segment:
+            remains.header = segment.header
+            if number == newest:
+                tail = read_tail(segment, durable)
+                end = tail.undecided.end if tail.undecided else tail.end
+        salt = remains.header.salt if remains.header else recover_salt(file, HEADER_BYTES)
+        if remains.header is None:
+            remains.bad_bytes.append((0, file.read(0, end if salt is None else HEADER_BYTES)))
+        if salt is not None:
+            fenced = read_fence(disk) if number == newest else set()
+            _take_records(file, survey(file, salt, HEADER_BYTES, end), fenced, remains)
+        if torn := file.read(end, remains.size - end).rstrip(b"\0"):
+            remains.bad_bytes.append((end, torn))
+        remains.is_whole = not remains.bad_bytes and end == remains.size
+    return remains
+
+
+def _take_records(
+    file: File, found: Iterator[Record | Damage], fenced: set[int], remains: _Remains
+) -> None:
+    for item in found:
+        if isinstance(item, Damage):
+            remains.bad_bytes.append((item.start, file.read(item.start, item.end - item.start)))
+        elif isinstance(item.body, JournalState):
+            remains.checkpoint = item.body
+        elif item.group and item.group in fenced:
+            remains.bad_bytes.append((item.offset, b""))  # It was rejected, so it is not kept.
+        elif item.body is not None:
+            remains.changes.append(item.body)
+
+
+class _Rebuild:
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self._state: JournalState | None = None
+        self._arrival_ms = 0
+        self._opened_s = 0.0
+        self.size = 0
+        self.outcome = Outcome()
+
+    @property
+    def head(self) -> int:
+        return self._state.head if self._state else 0
+
+    def segment(
+        self, number: int, remains: _Remains, following: _Remains | None, head: int
+    ) -> None:
+        """`head` is the last sequence number that the mark knows of."""
+        old = remains.header
+        if self._state is None:
+            self._state = (remains.checkpoint or _first_state(remains, following)).copy()
+            if old:
+                self.size, self._arrival_ms = old.previous_size, old.previous_arrival_ms
+        state = self._state
+        self._opened_s = old.opened_s if old else self._opened_s
+        header = Header(number, state.head, self.size, self._arrival_ms, self._opened_s)
+        start, agrees = header.with_checkpoint(state), remains.checkpoint == state
+        changes = list(self._replay(remains.changes))
+        changes += self._replay(_losses(state, following, head))
+        arrivals = (change.arrival_ms for change in changes if isinstance(change, Entry))
+        self._arrival_ms, self.size = max(arrivals, default=0), remains.size
+        if remains.is_whole and agrees and header == old and changes == remains.changes:
+            return
+        for offset, data in remains.bad_bytes:
+            if data.strip(b"\0"):
+                self.outcome.set_aside.append(set_aside(self._disk, number, offset, data))
+        whole = bytearray(start)
+        for change in changes:
+            whole += encode_group([change], 0, header.salt, len(whole))
+        write_whole(self._disk, segment_name(number), bytes(whole))
+        self.size = len(whole)
+
+    def _replay(self, changes: list[Change]) -> Iterator[Change]:
+        """Applies and yields `changes`, with a gap wherever their numbers jump."""
+        state = self._state
+        assert state
+        for change in changes:
+            found: list[Change] = [change]
+            if isinstance(change, Entry):
+                found[:0] = _skipped(state, change)
+            for one in found:
+                state.apply(one)
+                if isinstance(one, Gap):
+                    self.outcome.gaps.append(one)
+                yield one
+
+
+def _skipped(state: JournalState, entry: Entry) -> list[Change]:
+    return [Gap(state.head + 1, entry.seq - 1)] if entry.seq > state.head + 1 else []
+
+
+def _first_state(remains: _Remains, following: _Remains | None) -> JournalState:
+    """Stands in for the oldest segment's lost checkpoint."""
+    first = next((change for change in remains.changes if isinstance(change, Entry)), None)
+    known = following.checkpoint if following else None
+    head = remains.header.head if remains.header else 0
+    state = JournalState(head)
+    if head and first and not known:
+        state.epochs = [(1, first.epoch)]
+    if head:
+        # What retention removed is no longer known, so cursors from before it must expire.
+        state.gaps = [Gap(1, head)]
+        state.epochs = [pair for pair in known.epochs if pair[0] <= head] if known else state.epochs
+    return state
+
+
+def _losses(state: JournalState, following: _Remains | None, marked_head: int) -> list[Change]:
+    """What the next checkpoint, or at the very end the mark, shows to be missing from `state`."""
+    known = following.checkpoint if following else None
+    if following is None:
+        head = marked_head
+    else:
+        head = following.header.head if following.header else known.head if known else 0
+    losses: list[Change] = [Gap(state.head + 1, head)] if head > state.head else []
+    missing = Inventory()
+    for channel, origin, start, _ in state.held:
+        if start > 1:
+            missing.add(channel, origin, 1, start)  # Every origin's numbers are dense.
+    if known:
+        missing.update(known.held)
+        missing.update(known.holes)
+        for table in known.controls.keys() | state.controls.keys():
+            ours, theirs = state.controls.get(table, {}), known.controls.get(table, {})
+            changed = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+            losses += [Control(table, key, theirs.get(key)) for key in changed]
+    if missing := missing.minus(state.held).minus(state.holes):
+        losses.append(Holes(missing))
+    return losses

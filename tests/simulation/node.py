@@ -1,0 +1,240 @@
+"""A node whose actors are the real state machines, in simulated shells."""
+
+import errno
+import itertools
+
+from simulation.disk import SimulatedDisk, failure
+from simulation.world import End, Killed, Process, join
+from tidelog.actors.broker.core import Broker
+from tidelog.actors.broker.fence import write_fence
+from tidelog.actors.broker.outbox import FENCE, SUPERVISOR
+from tidelog.actors.broker.write_path import Clocks
+from tidelog.actors.reader import Reader
+from tidelog.actors.writer import Writer
+from tidelog.journal.clock import Uptime
+from tidelog.journal.journal import Journal
+from tidelog.transport.envelope import PROTOCOL, Envelope
+from tidelog.transport.internal import Append, Fenced, Join
+
+LOCAL_LATENCY = 0.001
+
+
+class Actor(Process):
+    def __init__(self, node):
+        super().__init__(node.world)
+        self.node = node
+
+    def run(self, action, *arguments):
+        self.node.running = self
+        super().run(action, *arguments)
+
+
+class BrokerShell(Actor):
+    def __init__(self, node):
+        super().__init__(node)
+        self._addresses, self._numbers = {}, itertools.count()
+        clocks = Clocks(self.world.clock, lambda: self.world.now + node.clock_error)
+        self.core = Broker(node.settings, self.world.random.getrandbits(63), self._send, clocks)
+        self._tick_at, self._fence_at = float("inf"), 0.0
+        self._plan_tick()
+
+    def accept(self, other):
+        address = b"%d" % next(self._numbers)
+        self._addresses[address] = end = End(
+            self,
+            lambda envelope: self._handle(address, envelope),
+            lambda: self._addresses.pop(address),
+            LOCAL_LATENCY,
+        )
+        join(end, other)
+
+    def _handle(self, address, envelope):
+        self.core.handle(address, envelope)
+        self._plan_tick()
+
+    def _plan_tick(self):
+        at = self.world.now + self.core.tick_s(self.world.now)
+        if at < self._tick_at:
+            self._tick_at = at
+            self.world.at(at, self.run, self._tick, at)
+
+    def _tick(self, at):
+        if at == self._tick_at:
+            self._tick_at = float("inf")
+            self.core.tick(self.world.now)
+            self._plan_tick()
+
+    def _send(self, address, id, body):
+        if address is SUPERVISOR:
+            self.node.audit.append(body)
+        elif address is FENCE:
+            self._fence_at = max(self._fence_at, self.world.now + self.node.disk_delay())
+            self.world.at(self._fence_at, self.run, self._write_fence, body.group)
+        elif end := self._addresses.get(address):
+            if isinstance(body, Append):
+                self.node.groups[body.group] = body.changes
+            end.send(id, body)
+
+    def _write_fence(self, group):
+        self.node.unsynced_fence = group
+        file = write_fence(self.node.disk, group)
+        self._handle(FENCE, Envelope(PROTOCOL, 0, Fenced(group, file is not None)))
+        if file:
+            self.after(self.node.disk_delay(), self._sync_fence, file, group)
+
+    def _sync_fence(self, file, group):
+        try:
+            file.sync()
+        except OSError:
+            return
+        if self.node.unsynced_fence == group:
+            self.node.unsynced_fence = None
+
+
+class Member(Actor):
+    """An actor that joins the broker, and joins again when it loses it."""
+
+    role = None
+
+    def __init__(self, node):
+        super().__init__(node)
+        self.broker = None
+        self.after(0, self._join)
+
+    def _join(self):
+        self.broker = self.node.dial(self, self.on_message, self._lost)
+        if self.broker:
+            self.broker.send(0, Join(self.role, self.world.now))
+            self.on_join()
+        else:
+            self.after(0.05, self._join)
+
+    def _lost(self):
+        self.broker = None
+        self.on_lost()
+        self._join()
+
+    def send(self, id, body, client=None):
+        if self.broker:
+            self.broker.send(id, body, client)
+
+    def on_join(self):
+        pass
+
+    def on_lost(self):
+        self.core.broker_lost()
+
+
+class WriterShell(Member):
+    role = "writer"
+
+    def __init__(self, node):
+        super().__init__(node)
+        uptime = Uptime(node.boots.to_bytes(16), self.world.clock)
+
+        def open_journal(known):
+            return Journal(node.disk, node.settings, uptime, node.audit.append, known)
+
+        self.core = Writer(open_journal, self.send, node.audit.append)
+        self.after(0.2, self._tick)
+
+    def on_message(self, envelope):
+        self.core.handle(envelope.id, envelope.body)
+
+    def _tick(self):
+        self.after(0.2, self._tick)
+        self.core.tick()
+
+
+class ReaderShell(Member):
+    role = "reader"
+
+    def __init__(self, node):
+        super().__init__(node)
+        self.core = Reader(node.disk, self.send)
+
+    def on_message(self, envelope):
+        self.core.handle(envelope.id, envelope.body)
+        self._work()
+
+    def _work(self):
+        if self.core.busy:
+            self.core.work()
+            self.after(LOCAL_LATENCY, self._work)
+
+
+class Node:
+    shells = {"broker": BrokerShell, "writer": WriterShell, "reader": ReaderShell}
+
+    def __init__(self, world, settings):
+        self.world, self.settings, self.name = world, settings, settings.name
+        self.disk = SimulatedDisk(world.random, self._disk_step)
+        self.actors = {}
+        self.running = None
+        self.boots = 0
+        self.clock_error = 0.0
+        self.audit = []
+        self.steps = 0
+        self.crashes = {}
+        """For a disk step's number, the crash that comes just before it."""
+        self.crash_chance = self.error_chance = self.stall_chance = 0.0
+        self.groups = {}
+        self.unsynced_fence = None
+        self.beyond_promise = []
+        """The changes of groups whose fence met a power cut before it was synced."""
+
+    def start(self):
+        for role in self.shells:
+            self._start(role)
+        return self
+
+    def _start(self, role):
+        if role not in self.actors or not self.actors[role].alive:
+            self.actors[role] = self.shells[role](self)
+
+    def dial(self, process, on_message, on_close):
+        broker = self.actors["broker"]
+        if not broker.alive:
+            return None
+        end = End(process, on_message, on_close, LOCAL_LATENCY)
+        broker.accept(end)
+        return end
+
+    def disk_delay(self):
+        return self.world.random.random() * (1.0 if self.world.chance(self.stall_chance) else 0.002)
+
+    def kill(self, role, down_s=None):
+        self.actors[role].kill()
+        self.world.after(down_s or self.world.random.uniform(0.01, 0.3), self._start, role)
+
+    def kill_all(self, down_s=None):
+        for role in self.shells:
+            self.kill(role, down_s)
+
+    def cut_power(self, down_s=None):
+        self.kill_all(down_s)
+        self.beyond_promise += self.groups.get(self.unsynced_fence, [])
+        self.unsynced_fence = None
+        self.boots += 1
+        self.disk.cut_power()
+
+    def crash(self, kind):
+        """A kind is `power`, `all`, or one role."""
+        {"power": self.cut_power, "all": self.kill_all}.get(kind, lambda: self.kill(kind))()
+
+    def _disk_step(self, operation, name):
+        actor = self.running
+        if not actor.alive:
+            raise Killed  # A dead process runs no `finally`.
+        self.steps += 1
+        kind = self.crashes.pop(self.steps, None)
+        if kind is None and self.world.chance(self.crash_chance):
+            kind = self.world.random.choice(("power", "all", "self"))
+        if kind:
+            role = next(role for role, other in self.actors.items() if other is actor)
+            actor.kill()
+            # What the step itself half did must be on the disk before the power goes.
+            self.world.at(self.world.now - 1e-9, self.crash, role if kind == "self" else kind)
+            raise Killed
+        if self.world.chance(self.error_chance):
+            raise failure(errno.EIO if operation == "sync" else errno.ENOSPC)

@@ -1,0 +1,46 @@
+"""The simulation, in the amount that CI has time for. `make simulate` runs it for long."""
+
+from unittest import mock
+
+import pytest
+
+from simulation import one_node
+from simulation.disk import SimulatedFile
+
+
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_promises_hold_under_random_faults(first):
+    for seed in range(first, first + 100):
+        print("seed", seed)
+        one_node.run(seed)
+
+
+@pytest.mark.parametrize("kind", ["self", "all", "power"])
+def test_promises_hold_after_a_crash_at_every_step_and_another_during_recovery(kind):
+    happened = one_node.run(1, crashes={})
+    assert happened["revoked"] and happened["disk steps"] > 40
+    for step in range(1, happened["disk steps"] + 1):
+        for later in (None, 1, 2, 3, 4, 5):
+            print("crash at", step, "and", later, "steps later")
+            one_node.run(1, {step: kind} | ({step + later: "power"} if later else {}))
+
+
+def test_one_seed_gives_one_history():
+    assert one_node.run(7) == one_node.run(7)
+
+
+SABOTAGE = {
+    "no sync": mock.patch.object(SimulatedFile, "sync", lambda self: None),
+    "fence ignored": mock.patch("tidelog.journal.journal.read_fence", lambda disk: {0}),
+    "ids forgotten": mock.patch("tidelog.actors.broker.dedup.IdWindow.find", lambda *_: None),
+    "retries forgotten": mock.patch(
+        "tidelog.actors.broker.dedup.RecentPublishes.find", lambda *_: None
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SABOTAGE)
+def test_simulation_notices_a_broken_mechanism(name):
+    with SABOTAGE[name], pytest.raises(Exception, match=r"was|is wrong|\.seg at offset|history"):
+        for seed in range(500):
+            one_node.run(seed)
