@@ -143,7 +143,7 @@ def _find_generated(replay: Replay, query: FindGenerated) -> Task:
         elif (batch := entry.batch).channel == query.channel:
             payload = decode_payload(batch.payload)
             if payload.token in query.tokens:
-                payload.id = tuple(payload.ids(batch.count))
+                payload = payload.with_ids(batch.count)
                 prints = fingerprints(batch.channel, batch.origin_name, payload)
                 marks += [make_mark(print, entry.seq + offset) for offset, print in prints]
     return IdMarks(b"".join(marks))

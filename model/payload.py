@@ -100,6 +100,10 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
             return [f"{stem}{position}" for position in positions]
         return [id or f"{stem}{position}" for id, position in zip(cycle(self.id), positions)]
 
+    def with_ids(self, count: int) -> Self:
+        """The same events, as if their generated ids had been given."""
+        return msgspec.structs.replace(self, id=tuple(self.ids(count)))
+
     def earlier_tokens(self) -> set[str]:
         """The tokens in given ids that look generated, as those from `outcome_unknown` do."""
         return {match[1] for id in self.id if id and (match := _GENERATED_ID.fullmatch(id))}

@@ -112,7 +112,7 @@ def test_any_other_file_deleted_zeroed_or_flipped_is_rebuilt_or_refused(start):
 
     for harm in (lambda data: None, lambda data: bytes(len(data)), flipped):
         for group in ([path for path in others if path not in apart], *zip(apart)):
-            saved = {path: path.read_bytes() for path in group}
+            saved = {path: path.read_bytes() for path in group if path.exists()}
             for path, data in saved.items():
                 path.unlink() if harm(data) is None else path.write_bytes(harm(data))
             try:

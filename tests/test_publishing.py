@@ -3,11 +3,19 @@
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
 
+from support import wait_for
 from tidelog.client import Event, InvalidEventError, TooLargeError
+from tidelog.model.cursor import Cursor
+from tidelog.model.payload import Payload
+from tidelog.transport.connection import Connection, Local
+from tidelog.transport.directory import NodeDirectory
+from tidelog.transport.envelope import encode
+from tidelog.transport.messages import Publish
 
 
 def nested(depth):
@@ -153,3 +161,17 @@ def test_client_works_on_both_sides_of_a_fork(shared, channel):
     shared.bus.publish(channel, "parent")
     assert shared.data(channel) == ["before", "child", "parent"]
     assert len(set(shared.ids(channel))) == 3
+
+
+@pytest.mark.parametrize("is_retry", [False, True])
+def test_try_that_arrives_after_its_ids_were_published_again_is_a_duplicate(start, is_retry):
+    node = start()
+    payload = Payload.of([Event(1), Event(2)], "0" * 21, "2001-01-01T00:00:00Z")
+    delayed = Publish("c", 2, payload.encode(), Cursor(0, 0), is_retry)
+    node.bus.publish("c", 1, id=payload.ids(2)[0])
+    if is_retry:
+        node.restart()
+    with closing(Connection(Local(NodeDirectory(node.dir))).dial()) as connection:
+        connection.send(encode(1, delayed))
+        assert list(wait_for(connection.receive).body.duplicates) == [0]
+    assert node.ids() == payload.ids(2)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Collection
 
 from ...model.batch import Entry
 from ...model.id_marks import MARK_BYTES, seq_at
@@ -49,19 +50,29 @@ class RecentPublishes:
 
     def __init__(self, floor: int) -> None:
         self.floor = floor
+        self.superseded: dict[str, str] = {}
+        """Tokens whose generated ids were given again, and the token of the publish that did."""
         self._stored: dict[str, tuple[int, dict[int, int] | None]] = {}
-        self._order: deque[tuple[str, int]] = deque()
+        self._order: deque[tuple[str, int, Collection[str]]] = deque()
         self._weight = 0
 
     def find(self, token: str) -> tuple[int, dict[int, int] | None] | None:
         """The entry's `seq` and `left_out`."""
         return self._stored.get(token)
 
-    def add(self, token: str, entry: Entry) -> None:
+    def add(self, token: str, entry: Entry, earlier_tokens: Collection[str]) -> None:
         self._stored[token] = entry.seq, entry.left_out or None
-        self._order.append((token, entry.seq + entry.batch.count - 1))
-        self._weight += 1 + len(entry.left_out)
+        self._order.append((token, entry.seq + entry.batch.count - 1, earlier_tokens))
+        for earlier in earlier_tokens:
+            self.superseded[earlier] = token
+        self._weight += 1 + len(entry.left_out) + len(earlier_tokens)
         while self._weight > _RECENT_PUBLISHES:
-            token, self.floor = self._order.popleft()
-            _, left_out = self._stored.pop(token)
-            self._weight -= 1 + len(left_out or ())
+            self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
+        token, self.floor, earlier_tokens = self._order.popleft()
+        _, left_out = self._stored.pop(token)
+        for earlier in earlier_tokens:
+            if self.superseded[earlier] == token:
+                del self.superseded[earlier]
+        self._weight -= 1 + len(left_out or ()) + len(earlier_tokens)

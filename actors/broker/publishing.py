@@ -5,7 +5,7 @@ stored, it was stored after that head, so the broker looks there: in its memory,
 reader. Where neither reaches back far enough, the answer is `outcome_unknown`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ...model.errors import NodeUnavailableError, OutcomeUnknownError, UnsupportedError
 from ...model.filter import check_channel
@@ -39,11 +39,12 @@ class PublishWrite(Write):
     ) -> None:
         super().__init__(caller, len(request.payload), now, settings.write_timeout)
         self.request, self.payload, self._path = request, payload, path
+        self._name = settings.name
         self._prints = fingerprints(request.channel, settings.name, payload)
-        self.token, self.needs_ids = payload.token, bool(self._prints)
-        self.earlier_tokens = (
-            payload.earlier_tokens() if self._prints and settings.dedup_ids else set()
-        )
+        self.token, self.needs_ids = payload.token, request.retry or bool(self._prints)
+        self.earlier_tokens: Collection[str] = ()
+        if self._prints and settings.dedup_ids:
+            self.earlier_tokens = payload.earlier_tokens() or ()
         self.generated: dict[bytes, int] = {}
         """Those of its ids that earlier publishes generated, as far as `looked_until`."""
         self.looked_until = 0
@@ -52,7 +53,11 @@ class PublishWrite(Write):
         request, committed, counters = self.request, draft.committed, self._path.counters
         if self.earlier_tokens and self._is_overtaken(committed):
             return Failure.of(NodeUnavailableError("an earlier try with these ids is undecided."))
-        left_out = draft.duplicates(self._prints, self.generated) if self._prints else {}
+        prints = self._prints
+        if request.retry or self.token in committed.recent.superseded:
+            # This try may have been so long on its way that its ids were given again meanwhile.
+            prints = fingerprints(request.channel, self._name, self.payload.with_ids(request.count))
+        left_out = draft.duplicates(prints, self.generated) if prints else {}
         entry = None
         if len(left_out) < request.count:
             entry = draft.publish(request, self.payload, self._prints, left_out)
@@ -61,7 +66,7 @@ class PublishWrite(Write):
             counters.published += request.count - len(left_out)
             counters.duplicates += len(left_out)
             if entry:
-                committed.recent.add(self.payload.token, entry)
+                committed.recent.add(self.payload.token, entry, self.earlier_tokens)
             return _receipt(committed, entry.seq if entry else None, left_out)
 
         # A duplicate of something in this group shares its fate.
@@ -150,5 +155,5 @@ class Publishing:
         write.lookups += 1
         write.looked_until = self._committed.state.head
         after = write.looked_until - _GENERATED_REACH
-        query = FindGenerated(write.request.channel, write.earlier_tokens, after)
+        query = FindGenerated(write.request.channel, set(write.earlier_tokens), after)
         self._committed.read(query, answered)
