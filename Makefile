@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test simulate lint install
+.PHONY: demo test simulate bench-mesh lint install
 
 demo: install
 	$(BIN)/tidelog demo
@@ -14,6 +14,10 @@ test: install
 SEEDS ?= 10000
 simulate: install
 	cd tests && ../$(BIN)/python -m simulation $(SEEDS)
+	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 50)) --scenario mesh
+
+bench-mesh: install
+	$(BIN)/python benchmarks/mesh.py
 
 # The repository's root is the package, so mypy needs to see it under the package's name.
 lint: install

@@ -300,6 +300,51 @@ def peer_remove(name: str, directory: NodeDirectory) -> None:
     say(f"removed peer {name}")
 
 
+@tidelog.group(cls=Commands, epilog=example("tidelog client list"))
+def client() -> None:
+    """List the keys that may publish and read from other machines."""
+
+
+@client.command("add", epilog=example("tidelog client add wall --key KEY --read 'readings.*'"))
+@click.argument("name")
+@click.option("--key", required=True, help="What `tidelog key` prints on the client.")
+@patterns_option("--read", "Let it read these channels.")
+@patterns_option("--write", "Let it publish to these channels.")
+@click.option("--subject", help="Let it read and publish only this subject's events.")
+@dir_option
+def client_add(directory: NodeDirectory, **fields: Any) -> None:
+    """Add a remote client, or replace the one with that name. It has only the rights given."""
+    from .model.grants import RemoteClient
+    from .transport.config import add_party
+
+    add_party(directory, RemoteClient(**fields))
+    rights = "" if fields["read"] or fields["write"] else ", with no rights. Use --read and --write"
+    say(f"added client {fields['name']}{rights}")
+
+
+@client.command("list", epilog=example("tidelog client list"))
+@dir_option
+def client_list(directory: NodeDirectory) -> None:
+    """Show each client's key and grants."""
+    from .tools.tables import print_table
+    from .transport.config import load_roster
+
+    directory.require()
+    rows = [(c.name, c.read, c.write, c.subject, c.key) for c in load_roster(directory).clients]
+    print_table(("client", "read", "write", "subject", "key"), rows)
+
+
+@client.command("remove", epilog=example("tidelog client remove wall"))
+@click.argument("name")
+@dir_option
+def client_remove(name: str, directory: NodeDirectory) -> None:
+    """Take away a client's rights, on open connections too."""
+    from .transport.config import remove_party
+
+    remove_party(directory, "clients", name)
+    say(f"removed client {name}")
+
+
 @tidelog.command(epilog=example("tidelog sync --peer hub --timeout 10m"))
 @click.option("--peer", "name", metavar="NAME", help="Only this peer.  [default: every peer]")
 @duration_option("--timeout", "Give up after this long.", "60s")

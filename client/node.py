@@ -12,6 +12,7 @@ from typing import Self
 import msgspec
 
 from ..model.errors import NodeUnavailableError
+from ..model.grants import RemoteClient
 from ..model.settings import parse_settings
 from ..transport.config import add_party, load_settings, make_peer, remove_party
 from ..transport.directory import NodeDirectory
@@ -139,6 +140,22 @@ class Node:
 
     def remove_peer(self, name: str) -> None:
         remove_party(self._directory, "peers", name)
+
+    def add_client(
+        self,
+        name: str,
+        key: str,
+        *,
+        read: Patterns = (),
+        write: Patterns = (),
+        subject: str | None = None,
+    ) -> None:
+        """Like `tidelog client add`."""
+        client = RemoteClient(name, key, _patterns(read), _patterns(write), subject)
+        add_party(self._directory, client)
+
+    def remove_client(self, name: str) -> None:
+        remove_party(self._directory, "clients", name)
 
     def stop(self) -> None:
         """Drains the node, and returns when every process is gone."""

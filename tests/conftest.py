@@ -1,9 +1,11 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
 from support.nodes import Faults, Node
+from tidelog.tools.chaos.proxy import Proxy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,6 +34,19 @@ def start(tmp_path):
         node.bus.close()
         if node.process:
             node.kill()
+
+
+@pytest.fixture
+def proxy():
+    """Puts a relay in front of a node, which can watch, slow or silence what passes."""
+    with ExitStack() as stack:
+
+        def proxy(node, tap=len):
+            relay = Proxy(lambda: node.address, tap)
+            stack.callback(relay.stop)
+            return relay
+
+        yield proxy
 
 
 @pytest.fixture(scope="module")

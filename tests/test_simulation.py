@@ -3,9 +3,11 @@
 from unittest import mock
 
 import pytest
+from msgspec.msgpack import encode as pack
 
-from simulation import one_node
+from simulation import mesh, one_node
 from simulation.disk import SimulatedFile
+from tidelog.model.paging import BatchPager
 
 
 @pytest.mark.parametrize("first", range(0, 300, 100))
@@ -44,3 +46,22 @@ def test_simulation_notices_a_broken_mechanism(name):
     with SABOTAGE[name], pytest.raises(Exception, match=r"was|is wrong|\.seg at offset|history"):
         for seed in range(500):
             one_node.run(seed)
+
+
+@pytest.mark.parametrize("forgetful", [0, 20])
+def test_hundred_nodes_converge_in_order(forgetful):
+    happened = mesh.run(1, size=100, forgetful=forgetful)
+    assert happened["acknowledged"] > 50 and happened["events delivered"] > 10_000
+    assert bool(happened["hole"]) == bool(forgetful)
+
+
+def test_small_meshes_converge_in_order():
+    for seed in range(10):
+        print("seed", seed)
+        mesh.run(seed)
+
+
+def test_mesh_simulation_notices_pages_out_of_order():
+    backwards = mock.patch.object(BatchPager, "encode", lambda self: pack(self.items[::-1]))
+    with backwards, pytest.raises(AssertionError, match=r"order was lost|reply came before"):
+        mesh.run(1, forgetful=0)

@@ -64,7 +64,11 @@ def make_peer(
 def add_party(directory: NodeDirectory, party: Party) -> None:
     """Lists a peer or a client, in place of any that has the same name."""
     table = "peers" if isinstance(party, Peer) else "clients"
-    fields = {key: value for key, value in msgspec.structs.asdict(party).items() if value}
+    fields = {
+        key: value
+        for key, value in msgspec.structs.asdict(party).items()
+        if value not in (None, ())
+    }
     del fields["name"]
     _party(type(party), party.name, fields, "as given")
     directory.create()
@@ -163,6 +167,8 @@ def _party(kind: type[Party], name: str, fields: dict[str, Any], where: str) -> 
                 _check_dialable(party.address)
         else:
             patterns = party.read + party.write
+            if party.subject == "":  # As from an unset shell variable. It must not mean "any".
+                raise ValueError("its subject is empty")
         if len(patterns) > MAX_PATTERNS:
             raise ValueError(f"it has more than {MAX_PATTERNS} patterns")
         for pattern in patterns:

@@ -91,6 +91,10 @@ class Network:
         for connection in list(self._wires):
             self.close(connection)
 
+    def has_knock(self) -> bool:
+        """Whether a key is waiting to be admitted."""
+        return self._listener is not None and sockets.is_readable(self._gate.socket)
+
     def receive(self) -> None:
         if self._listener:
             self._gate.answer()

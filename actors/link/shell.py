@@ -106,6 +106,8 @@ class _Shell:
                 if isinstance(envelope.body, GetPeers | Sync):
                     self._reload(link)  # Whoever just edited the roster expects it to count.
                 link.from_broker(envelope.id, envelope.body)
+        if self._network.has_knock():
+            self._reload(link)
         self._network.receive()
 
     def _reload(self, link: Link) -> None:

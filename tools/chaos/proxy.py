@@ -12,9 +12,12 @@ _TICK_S = 0.2
 
 
 class Proxy:
-    def __init__(self, destination: Callable[[], str | None]) -> None:
-        """`destination` is asked for each connection, as a restarted node has a new port."""
-        self._destination = destination
+    def __init__(
+        self, destination: Callable[[], str | None], tap: Callable[[bytes], object] = len
+    ) -> None:
+        """`destination` is asked for each connection, as a restarted node has a new port. `tap` is
+        shown all that passes, in either direction, and may take its time."""
+        self._destination, self._tap = destination, tap
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.settimeout(_TICK_S)
         self.address = join_address(*self._listener.getsockname())
@@ -81,6 +84,7 @@ class Proxy:
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             while chunk := source.recv(_CHUNK_BYTES):
+                self._tap(chunk)
                 self._flowing.wait()
                 sink.sendall(chunk)
         self._flowing.wait()
