@@ -124,9 +124,7 @@ def main() -> None:
         print("| Single events, one publisher, flat out |", copies(mesh, 1, 1, 2000), "|")
         print("| Single events, all five, flat out |", copies(mesh, 5, 1, 400), "|")
         print("| Single events, 5 a second |", copies(mesh, 1, 1, 25, 0.2), "|")
-    print(
-        "\n| Origins | Reconnect, bytes | One live event, bytes | Its delay, ms |\n|---|---|---|---|"
-    )
+    print("\n| Origins | Reconnect, bytes | Live event, bytes | Its delay, ms |\n|---|---|---|---|")
     for origins in (10, 10_000):
         print("|", with_origins(origins), "|")
     with full_mesh(2) as mesh:

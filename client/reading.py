@@ -58,7 +58,7 @@ class Reading:
         self.truncated = True
         self._closed = False
         self._fetched = OLDEST
-        self._gaps = 0
+        self._repairs = 0
         self._until: int | None = None
 
     @property
@@ -73,7 +73,7 @@ class Reading:
 
     def open(self, history_only: bool = False) -> Flow[None]:
         located = yield from self._conversation.request(self._start, Located)
-        self._gaps = located.gaps
+        self._repairs = located.repairs
         if history_only:
             self._until = located.head
         # To a reader of history, "0" is whatever is oldest when the first page is read.
@@ -83,7 +83,7 @@ class Reading:
     def fetch(self, max_events: int, wait_s: float) -> Flow[None]:
         """Asks for one page. It may be empty, and still move the cursor."""
         wait_s = max(0.0, min(wait_s, LONGEST_POLL_S))
-        poll = Poll(self.filter, self._fetched, max_events, wait_s, self._gaps, self._until)
+        poll = Poll(self.filter, self._fetched, max_events, wait_s, self._repairs, self._until)
         try:
             page = yield from self._conversation.request(poll, Events, wait_s, self.is_closed)
         except NodeUnavailableError:
@@ -92,7 +92,7 @@ class Reading:
         for part in decode_slices(page.slices):
             self.buffer += part.events(self._parse)
         self.handed, self._fetched = self._fetched, page.cursor
-        self._gaps, self.truncated = page.gaps, page.truncated
+        self._repairs, self.truncated = page.repairs, page.truncated
 
     def poll(self, max_events: int, timeout_s: float) -> Flow[Page]:
         self._check_open()

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from ..model.batch import Change, Control, Entry, Gap, Holes
 from ..model.errors import JournalCorruptError
+from ..model.limits import MAX_NUMBER
 from ..model.ranges import Inventory
 from ..model.state import End, JournalState
 from .disk import Disk, File, write_whole
@@ -23,7 +24,7 @@ from .index import remove_indexes
 from .notes import MARK, Mark, read_fence, read_mark, reset_fence
 from .record import Record, encode_group, recover_salt
 from .recovery import kept_segments, read_tail
-from .segment import HEADER_BYTES, Header, Segment, segment_name, set_aside
+from .segment import HEADER_BYTES, Header, Segment, has_intact_header, segment_name, set_aside
 from .survey import Damage, survey
 from .verify import Progress
 
@@ -32,6 +33,8 @@ from .verify import Progress
 class Outcome:
     gaps: list[Gap] = field(default_factory=list)
     set_aside: list[str] = field(default_factory=list)
+    kept_undecided: bool = False
+    """The fence was lost, so the last write was kept without knowing that it was accepted."""
 
 
 @dataclass(slots=True)
@@ -44,6 +47,7 @@ class _Remains:
     size: int = 0
     bad_bytes: list[tuple[int, bytes]] = field(default_factory=list)
     is_whole: bool = False
+    is_undecided: bool = False
 
 
 def repair(disk: Disk, progress: Progress) -> Outcome:
@@ -53,18 +57,30 @@ def repair(disk: Disk, progress: Progress) -> Outcome:
     # The durable end is an offset in the newest segment, so it is good only until a rewrite.
     durable, mark = mark.end, replace(mark, end=End(numbers[-1], 0), repairing=True)
     write_whole(disk, MARK, mark.encode())
-    rebuild = _Rebuild(disk)
+    rebuild = _Rebuild(disk, _count_repairs(disk, numbers, durable) + 1)
     remains = _read(disk, numbers[0], numbers[-1], durable)
     for number in numbers:
         progress(number - numbers[0], len(numbers))
         following = _read(disk, number + 1, numbers[-1], durable) if number < numbers[-1] else None
         rebuild.segment(number, remains, following, mark.head)
         remains = following or remains
+    rebuild.outcome.kept_undecided = remains.is_undecided and not read_fence(disk)
     remove_indexes(disk)
     reset_fence(disk)
     end = End(numbers[-1], rebuild.size)
     write_whole(disk, MARK, replace(mark, end=end, head=rebuild.head, repairing=False).encode())
     return rebuild.outcome
+
+
+def _count_repairs(disk: Disk, numbers: range, durable: End) -> int:
+    gaps: list[Gap] = []
+    for number in reversed(numbers):
+        remains = _read(disk, number, numbers[-1], durable)
+        gaps += [change for change in remains.changes if isinstance(change, Gap)]
+        if remains.checkpoint:
+            gaps += remains.checkpoint.gaps
+            break
+    return JournalState(gaps=gaps).repairs()
 
 
 def _read(disk: Disk, number: int, newest: int, durable: End) -> _Remains:
@@ -76,8 +92,11 @@ def _read(disk: Disk, number: int, newest: int, durable: End) -> _Remains:
             if number == newest:
                 tail = read_tail(segment, durable)
                 end = tail.undecided.end if tail.undecided else tail.end
-        salt = remains.header.salt if remains.header else recover_salt(file, HEADER_BYTES)
+                remains.is_undecided = tail.undecided is not None
+        salt = remains.header.salt if remains.header else None
         if remains.header is None:
+            if not has_intact_header(file):  # Else it is another segment, under the wrong name.
+                salt = recover_salt(file, HEADER_BYTES)
             remains.bad_bytes.append((0, file.read(0, end if salt is None else HEADER_BYTES)))
         if salt is not None:
             fenced = read_fence(disk) if number == newest else set()
@@ -103,8 +122,8 @@ def _take_records(
 
 
 class _Rebuild:
-    def __init__(self, disk: Disk) -> None:
-        self._disk = disk
+    def __init__(self, disk: Disk, serial: int) -> None:
+        self._disk, self._serial = disk, serial
         self._state: JournalState | None = None
         self._arrival_ms = 0
         self._opened_s = 0.0
@@ -121,7 +140,9 @@ class _Rebuild:
         """`head` is the last sequence number that the mark knows of."""
         old = remains.header
         if self._state is None:
-            self._state = (remains.checkpoint or _first_state(remains, following)).copy()
+            self._state = (
+                remains.checkpoint or _first_state(remains, following, self._serial)
+            ).copy()
             if old:
                 self.size, self._arrival_ms = old.previous_size, old.previous_arrival_ms
         state = self._state
@@ -129,7 +150,7 @@ class _Rebuild:
         header = Header(number, state.head, self.size, self._arrival_ms, self._opened_s)
         start, agrees = header.with_checkpoint(state), remains.checkpoint == state
         changes = list(self._replay(remains.changes))
-        changes += self._replay(_losses(state, following, head))
+        changes += self._replay(_losses(state, following, head, self._serial))
         arrivals = (change.arrival_ms for change in changes if isinstance(change, Entry))
         self._arrival_ms, self.size = max(arrivals, default=0), remains.size
         if remains.is_whole and agrees and header == old and changes == remains.changes:
@@ -149,42 +170,53 @@ class _Rebuild:
         assert state
         for change in changes:
             found: list[Change] = [change]
-            if isinstance(change, Entry):
-                found[:0] = _skipped(state, change)
+            if isinstance(change, Entry) and change.seq > state.head + 1:
+                found.insert(0, Gap(state.head + 1, change.seq - 1, self._serial))
             for one in found:
                 state.apply(one)
-                if isinstance(one, Gap):
+                if isinstance(one, Gap) and one.repair == self._serial:
                     self.outcome.gaps.append(one)
                 yield one
 
 
-def _skipped(state: JournalState, entry: Entry) -> list[Change]:
-    return [Gap(state.head + 1, entry.seq - 1)] if entry.seq > state.head + 1 else []
-
-
-def _first_state(remains: _Remains, following: _Remains | None) -> JournalState:
-    """Stands in for the oldest segment's lost checkpoint."""
-    first = next((change for change in remains.changes if isinstance(change, Entry)), None)
-    known = following.checkpoint if following else None
+def _first_state(remains: _Remains, following: _Remains | None, serial: int) -> JournalState:
+    """Works out the oldest segment's lost checkpoint, which says what retention had removed."""
     head = remains.header.head if remains.header else 0
-    state = JournalState(head)
-    if head and first and not known:
-        state.epochs = [(1, first.epoch)]
-    if head:
-        # What retention removed is no longer known, so cursors from before it must expire.
-        state.gaps = [Gap(1, head)]
-        state.epochs = [pair for pair in known.epochs if pair[0] <= head] if known else state.epochs
+    if not head:
+        return JournalState()
+    entries = [change for change in remains.changes if isinstance(change, Entry)]
+    known = following.checkpoint if following else None
+    if known is None or known.head != head + sum(entry.batch.count for entry in entries):
+        # Too much is lost to tell. Numbers are dense, so what precedes a survivor has been held.
+        state = JournalState(head, gaps=[Gap(1, head, serial)])
+        for entry in reversed(entries):
+            channel, origin, start, _ = entry.batch.span
+            state.held.discard(channel, origin, 1, MAX_NUMBER)
+            if start > 1:
+                state.held.add(channel, origin, 1, start)
+        return state
+    state = known.copy()
+    state.head = head
+    state.epochs = [pair for pair in known.epochs if pair[0] <= head]
+    state.gaps = [gap for gap in known.gaps if gap.last <= head]
+    for entry in entries:
+        state.held.discard(*entry.batch.span)
+        state.id_mark_bytes -= len(entry.id_marks)
+        tally = state.channels[entry.batch.channel]
+        tally.last, tally.events = head, tally.events - entry.batch.count + len(entry.hidden)
     return state
 
 
-def _losses(state: JournalState, following: _Remains | None, marked_head: int) -> list[Change]:
+def _losses(
+    state: JournalState, following: _Remains | None, marked_head: int, serial: int
+) -> list[Change]:
     """What the next checkpoint, or at the very end the mark, shows to be missing from `state`."""
     known = following.checkpoint if following else None
     if following is None:
         head = marked_head
     else:
         head = following.header.head if following.header else known.head if known else 0
-    losses: list[Change] = [Gap(state.head + 1, head)] if head > state.head else []
+    losses: list[Change] = [Gap(state.head + 1, head, serial)] if head > state.head else []
     missing = Inventory()
     for channel, origin, start, _ in state.held:
         if start > 1:

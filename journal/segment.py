@@ -16,7 +16,7 @@ from msgspec import Struct, structs
 from ..model.errors import JournalCorruptError, UnsupportedError
 from ..model.limits import KIB
 from ..model.state import JournalState
-from .disk import Disk, Mode, write_whole
+from .disk import Disk, File, Mode, write_whole
 from .record import BadRecordError, Record, encode_group, read_records
 
 FOLDER = "journal"
@@ -59,6 +59,11 @@ def list_segments(disk: Disk) -> list[int]:
     return [int(match[1]) for match in map(_NAME.fullmatch, disk.list(FOLDER)) if match]
 
 
+def has_intact_header(file: File) -> bool:
+    data = file.read(0, HEADER_BYTES)
+    return data[_FIELDS.size :] == crc32(data[: _FIELDS.size]).to_bytes(4, "little")
+
+
 def set_aside(disk: Disk, number: int, offset: int, data: bytes) -> str:
     """Keeps bytes that are about to leave a segment. Returns where."""
     name = f"damaged/{number:012d}-{offset}-{crc32(data):08x}"
@@ -97,11 +102,9 @@ class Segment:
         self.file.close()
 
     def _read_header(self) -> Header:
-        data = self.file.read(0, HEADER_BYTES)
-        fields, checksum = data[: _FIELDS.size], int.from_bytes(data[_FIELDS.size :], "little")
-        if len(data) < HEADER_BYTES or crc32(fields) != checksum:
+        if not has_intact_header(self.file):
             raise self.corrupt(0, "the segment's header is damaged")
-        _, version, *values = _FIELDS.unpack(fields)
+        _, version, *values = _FIELDS.unpack(self.file.read(0, _FIELDS.size))
         if version != FORMAT_VERSION:
             raise UnsupportedError(
                 f"{self._disk.describe(segment_name(self.number))} has format {version}, "

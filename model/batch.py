@@ -1,6 +1,6 @@
 """What a journal holds: batches of events, and the few changes that are not events."""
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from .ranges import Inventory, Span
 
@@ -21,6 +21,12 @@ class Batch(Struct, array_like=True, omit_defaults=True, gc=False):
     codec: int = PLAIN
     extras: dict[str, bytes] = {}
     """Optional fields of later releases, such as a signature. They are relayed untouched."""
+
+    @property
+    def size(self) -> int:
+        """About as many bytes as it takes in a message."""
+        size = len(self.payload) + len(self.channel) + len(self.origin_name) + 32
+        return size + len(msgpack.encode(self.extras)) if self.extras else size
 
     @property
     def span(self) -> Span:
@@ -65,6 +71,8 @@ class Gap(Struct, tag=4, array_like=True, frozen=True, gc=False):
 
     first: int
     last: int
+    repair: int
+    """Which repair found it, counting from 1."""
 
 
 Change = Entry | Control | Holes | Gap

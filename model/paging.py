@@ -115,10 +115,10 @@ class BatchPager:
     def offer(self, entry: Entry) -> bool:
         batch = entry.batch
         if self._wanted.has_any(*batch.span):
-            if self.items and len(batch.payload) > self._bytes_left:
+            if self.items and batch.size > self._bytes_left:
                 return False
             self.items.append(batch)
-            self._bytes_left -= len(batch.payload)
+            self._bytes_left -= batch.size
         self.position = entry.last
         return True
 

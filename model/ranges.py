@@ -6,6 +6,8 @@ from itertools import pairwise
 
 from msgspec import Struct
 
+from .limits import MAX_NUMBER
+
 
 class RangeSet(Struct, array_like=True, gc=False):
     """A set of integers, kept as the rising bounds of half-open ranges."""
@@ -13,8 +15,11 @@ class RangeSet(Struct, array_like=True, gc=False):
     bounds: list[int] = []
 
     def __post_init__(self) -> None:
-        if len(self.bounds) % 2 or any(low >= high for low, high in pairwise(self.bounds)):
-            raise ValueError("range bounds must come in rising pairs")
+        if self.bounds and (
+            len(self.bounds) % 2
+            or any(low >= high for low, high in pairwise([0, *self.bounds, MAX_NUMBER + 1]))
+        ):
+            raise ValueError("range bounds must be event numbers, in rising pairs")
 
     def add(self, start: int, stop: int) -> None:
         bounds = self.bounds
@@ -114,4 +119,4 @@ class Inventory(Struct, array_like=True):
         ).copy()
 
     def count(self) -> int:
-        return sum(stop - start for _, _, start, stop in self)
+        return min(sum(stop - start for _, _, start, stop in self), MAX_NUMBER)

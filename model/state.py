@@ -10,6 +10,7 @@ from msgspec import Struct
 from .batch import Change, Control, Entry, Gap, Holes
 from .cursor import Cursor
 from .errors import InvalidCursorError
+from .filter import Filter
 from .ranges import Inventory
 
 
@@ -73,6 +74,14 @@ class JournalState(Struct, tag=0, array_like=True):
     def copy(self) -> "JournalState":
         return msgspec.msgpack.decode(msgspec.msgpack.encode(self), type=JournalState)
 
+    def repairs(self) -> int:
+        return max((gap.repair for gap in self.gaps), default=0)
+
+    def last_seq(self, filter: Filter) -> int:
+        """The last sequence number in any of the filter's channels."""
+        names = self.channels if "*" in filter.channel else self.channels.keys() & {filter.channel}
+        return max((self.channels[name].last for name in names if filter.covers(name)), default=0)
+
     def cursor(self, seq: int) -> Cursor:
         index = bisect_right(self.epochs, seq, key=itemgetter(0))
         return Cursor(seq, self.epochs[index - 1][1] if index else 0)
@@ -84,7 +93,8 @@ class JournalState(Struct, tag=0, array_like=True):
     def resolve(self, text: str) -> int:
         """The sequence number of a cursor from this history."""
         cursor = Cursor.parse(text)
-        if self.knows(cursor):
+        # The epochs of a gap may have been lost with it.
+        if self.knows(cursor) or any(gap.first <= cursor.seq <= gap.last for gap in self.gaps):
             return cursor.seq
         lasts = [first - 1 for first, _ in self.epochs[1:]] + [self.head]
         for (_, epoch), last in zip(self.epochs, lasts, strict=False):

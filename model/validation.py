@@ -16,8 +16,10 @@ from .limits import (
     MAX_BATCH_BYTES,
     MAX_BATCH_EVENTS,
     MAX_BATCH_IDS,
+    MAX_EXTRAS_BYTES,
     MAX_JSON_DEPTH,
     MAX_NAME_LENGTH,
+    MAX_NUMBER,
 )
 from .payload import ABSENT, Payload, decode_payload, each
 from .units import format_size
@@ -29,7 +31,6 @@ _TIME = re.compile(
 )
 _EXTENSION_NAME = re.compile(rf"[a-z0-9]{{1,{MAX_NAME_LENGTH}}}")
 _ATTRIBUTES = ("specversion", "id", "source", "type", "subject", "time", "datacontenttype", "data")
-_MAX_NUMBER = 1 << 62
 
 
 def check_payload(encoded: bytes, count: int, max_event_size: int, max_batch_size: int) -> Payload:
@@ -71,8 +72,13 @@ def check_batch(batch: Batch) -> None:
     if batch.codec != PLAIN:
         raise UnsupportedError(f"the batch has codec {batch.codec}. Upgrade this node.")
     check_channel(batch.channel)
-    if not 0 < batch.first < _MAX_NUMBER or not 0 < len(batch.origin_name) <= MAX_NAME_LENGTH:
+    if (
+        not 0 < batch.first < MAX_NUMBER - batch.count
+        or not 0 < len(batch.origin_name) <= MAX_NAME_LENGTH
+    ):
         raise InvalidEventError("the batch has no valid origin or number.")
+    if batch.size > len(batch.payload) + MAX_EXTRAS_BYTES:
+        raise TooLargeError("the batch's optional fields are too large.")
     check_payload(batch.payload, batch.count, MAX_BATCH_BYTES, MAX_BATCH_BYTES)
 
 

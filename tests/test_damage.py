@@ -96,6 +96,26 @@ def test_repair_keeps_good_records_expires_cursors_across_the_gap_and_a_peer_ref
     assert peer.data() == intact
 
 
+def test_reader_is_told_of_a_later_repair_and_not_of_an_earlier_one(start):
+    node = start()
+    for data in ("one", "second victim", "three", "first victim", "five"):
+        node.bus.publish("c", data)
+
+    def destroy(text):
+        node.stop()
+        spoil(node.segments()[0], text)
+        tidelog("repair", "--dir", node.dir)
+        node.start()
+
+    destroy(b"first victim")
+    subscription = node.bus.subscribe("c", after="0")
+    destroy(b"second victim")
+    assert [event.data for event in subscription.poll().events] == ["one"]
+    with pytest.raises(CursorExpiredError):
+        subscription.poll()
+    assert node.data() == ["one", "three", "five"]
+
+
 def test_any_other_file_deleted_zeroed_or_flipped_is_rebuilt_or_refused(start):
     node = start(segment_size="4KiB")
     node.bus.publish_many("c", [Event(n, id=str(n)) for n in range(100)])

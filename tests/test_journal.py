@@ -15,6 +15,7 @@ from tidelog.journal.replay import Replay, Search
 from tidelog.journal.segment import Segment
 from tidelog.journal.verify import verify
 from tidelog.model.batch import Batch, Control, Entry
+from tidelog.model.cursor import Cursor
 from tidelog.model.errors import JournalCorruptError, UnsupportedError
 from tidelog.model.event import Event
 from tidelog.model.payload import Payload
@@ -172,7 +173,7 @@ def test_undecided_group_is_not_guessed_at_when_the_fence_is_lost(tmp_path):
     (store.path / "fence").unlink()
     with pytest.raises(JournalCorruptError, match="fence"):
         store.open()
-    store.repair()
+    assert store.repair().kept_undecided
     assert store.read() == [1, 2]
 
 
@@ -237,3 +238,25 @@ def test_time_stopped_counts_towards_retention_but_a_reboot_does_not(tmp_path):
     store.uptime_s += 101
     store.write(1)
     assert store.read() == [3, 4]
+
+
+def test_lost_oldest_checkpoint_does_not_turn_what_expired_into_holes(tmp_path):
+    store = Store(tmp_path / "d", segment_size=1, retention_size=1000)
+    store.write(*[1] * 12)
+    with closing(store.open()) as journal:
+        state, floor = journal.state, journal.floor
+    assert 0 < floor.head < 11
+    flip(store.segments()[0], 85)
+    assert store.repair().gaps == []
+    with closing(store.open()) as journal:
+        assert (journal.state, journal.floor) == (state, floor)
+
+
+def test_segment_under_the_wrong_name_is_set_aside_and_its_cursors_still_resolve(tmp_path):
+    store = Store(tmp_path / "d", segment_size=300)
+    store.write(3, 3, 3)
+    shutil.copy(store.segments()[1], store.segments()[0])
+    store.repair()
+    assert store.read() == [4, 5, 6, 7, 8, 9]
+    with closing(store.open()) as journal:
+        assert journal.state.resolve(str(Cursor(2, 7))) == 2

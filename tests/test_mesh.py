@@ -284,6 +284,7 @@ GOOD = Payload.of([Event("good")], "t", "2001-01-01T00:00:00Z").encode()
         (Batch("shared.bad", 1, "x", 1, 2, GOOD), "invalid_event"),
         (Batch("shared.bad", 1, "x", 1, 1, GOOD, codec=9), "unsupported"),
         (Batch("shared.bad", 2, "x", 1, 1, GOOD), "not asked for"),
+        (Batch("shared.bad", 1, "x", 1, 1, GOOD, extras={"x": bytes(70_000)}), "too_large"),
         ("not a batch", "malformed"),
     ],
 )
@@ -321,3 +322,28 @@ def test_bad_page_is_refused_and_audited_and_nothing_else_stops(start, bad, faul
         peer.send(encode(5, Ask(everything, 0, 9, 1000)))
         assert msgspec.msgpack.decode(receive(Batches).body.batches) == []
     assert status["healthy"] and not any(actor["restarts"] for actor in status["actors"].values())
+
+
+@pytest.mark.parametrize(
+    "bounds", [[-(2**63), 2**64 - 1], [0, 1], [5, 1], [1], [1, 2**62]], ids=str
+)
+def test_notice_with_wild_numbers_ends_no_actor(start, bounds):
+    node, keys = start(listen=True), KeyPair.generate()
+    node.process.add_peer("odd", format_key(keys.public))
+    wild = [{"c": dict.fromkeys(range(9), [bounds]), "not a name": {1: [[1, 2]]}}]
+    with closing(Connection(Remote(node.address, parse_key(node.key), keys)).dial()) as peer:
+        peer.send(encode(0, Greet("9.0", 1, ("*",), ("*",))))
+        for _ in range(2):
+            peer.send(msgspec.msgpack.encode([1, 0, [31, 3, 0, None, 0, wild, wild]]))
+        wait_for(lambda: node.audit("message_refused") or node.audit("hole"))
+        status = node.bus.status()
+    assert {hole["channel"] for hole in status["holes"]} <= {"c"}
+    assert status["healthy"] and not any(actor["restarts"] for actor in status["actors"].values())
+
+
+def test_sync_warns_of_own_events_on_a_channel_that_only_flows_inwards(start):
+    hub, edge = start("hub", listen=True), start("edge")
+    link(edge, hub, receive="*")
+    hub.bus.publish("commands", 1)
+    edge.bus.publish("readings", 1)
+    assert edge.bus.sync()["unshared"] == edge.restart().bus.sync()["unshared"] == ["readings"]

@@ -54,6 +54,10 @@ def repair(directory: NodeDirectory) -> list[str]:
         outcome = repairing.repair(disk, progress)
         lost = sum(gap.last - gap.first + 1 for gap in outcome.gaps)
         summary = f"repaired the journal; {lost:,} events are lost to damage"
+        if outcome.kept_undecided:
+            summary += (
+                "; the last write was kept, though with the fence lost it may be a rejected one"
+            )
         with _audit(directory) as audit:
             audit(AuditRecord("repaired", summary, {"events": lost}))
     lines = [f"set damaged bytes aside in {disk.describe(name)}" for name in outcome.set_aside]

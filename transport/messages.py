@@ -93,8 +93,8 @@ class Locate(Message, tag=7):
 class Located(Message, tag=8):
     cursor: str
     head: Count
-    gaps: Count
-    """How many of the journal's repaired gaps are older than this reader, and so no loss to it."""
+    repairs: Count
+    """How many repairs are older than this reader. What they set aside is no loss to it."""
 
 
 class Poll(Message, tag=9):
@@ -103,7 +103,7 @@ class Poll(Message, tag=9):
     max_events: Count
     """A hint: the page ends with the batch that reaches it."""
     wait_s: Seconds = 0.0
-    gaps: Count = 0
+    repairs: Count = 0
     until: Count | None = None
 
 
@@ -111,7 +111,7 @@ class Events(Message, tag=10):
     slices: bytes
     cursor: str
     truncated: bool
-    gaps: Count = 0
+    repairs: Count = 0
 
 
 class GetStatus(Message, tag=11):

@@ -12,7 +12,6 @@ from ...model.cursor import OLDEST
 from ...model.errors import CursorExpiredError, TidelogError
 from ...model.filter import Filter
 from ...model.paging import EventPager
-from ...model.state import Tally
 from ...transport.envelope import Body
 from ...transport.internal import EventsRead, FindLast, FindSince, FloorMoved, Found, ReadEvents
 from ...transport.messages import Events, Locate, Located, Poll
@@ -47,33 +46,33 @@ class Delivery:
         filter.check()
         head = state.head
 
-        def answer(seq: int, gaps: int) -> None:
-            self._outbox.reply(caller, Located(str(state.cursor(seq)), head, gaps))
+        def answer(seq: int, repairs: int) -> None:
+            self._outbox.reply(caller, Located(str(state.cursor(seq)), head, repairs))
 
         def found(reply: Body) -> None:
             if isinstance(reply, Found):
-                answer(reply.seq - 1 if reply.seq else head, len(state.gaps))
+                answer(reply.seq - 1 if reply.seq else head, state.repairs())
             else:
                 self._outbox.reply(caller, as_failure(reply))
 
         if request.after is not None:
-            answer(*self._start(filter, request.after, 0))
+            answer(*self.start(filter, request.after, 0))
         elif request.since_ms is not None:
             self._committed.read(FindSince(request.since_ms, head), found)
         elif request.last:
             self._committed.read(FindLast(filter, request.last, head), found)
         else:
-            answer(head, len(state.gaps))
+            answer(head, state.repairs())
 
     def poll(self, caller: Caller, request: Poll) -> None:
         committed, filter = self._committed, request.filter
         filter.check()
-        after, request.gaps = self._start(filter, request.after, request.gaps)
+        after, request.repairs = self.start(filter, request.after, request.repairs)
         goal = committed.state.head
         if request.until is not None:
             goal = max(after, min(goal, request.until))
         # A page stops at a gap, so that the next poll can name it.
-        gaps = committed.state.gaps[request.gaps :]
+        gaps = [gap for gap in committed.state.gaps if gap.repair > request.repairs]
         until = min([goal] + [gap.first - 1 for gap in gaps if gap.first > after])
 
         def answer(page: Body) -> None:
@@ -81,11 +80,11 @@ class Delivery:
                 page.truncated |= until < goal
                 self._answer(caller, request, page)
             elif isinstance(page, FloorMoved):
-                self._outbox.reply(caller, Events(_NO_SLICES, request.after, True, request.gaps))
+                self._outbox.reply(caller, Events(_NO_SLICES, request.after, True, request.repairs))
             else:
                 self._outbox.reply(caller, page)
 
-        if after == until or _last_seq(committed.state.channels, filter) <= after:
+        if after == until or committed.state.last_seq(filter) <= after:
             answer(EventsRead(_NO_SLICES, 0, until, False))
         elif after >= committed.window.floor:
             pager = EventPager(filter, after, request.max_events)
@@ -94,22 +93,22 @@ class Delivery:
         else:
             committed.read(ReadEvents(filter, after, until, request.max_events), answer)
 
-    def _start(self, filter: Filter, after: str, gaps_seen: int) -> tuple[int, int]:
-        """Where reading starts, and how many gaps are no loss to this reader."""
+    def start(self, filter: Filter, after: str, repairs: int) -> tuple[int, int]:
+        """Where reading starts, and how many repairs are older than this reader."""
         state, floor = self._committed.state, self._committed.floor.state
         if after == OLDEST:
-            return floor.head, len(state.gaps)
-        seq = state.resolve(after)
+            return floor.head, state.repairs()
+        seq, gaps = state.resolve(after), [gap for gap in state.gaps if gap.repair > repairs]
         if seq < floor.head:
-            if _last_seq(floor.channels, filter) > seq:
+            if floor.last_seq(filter) > seq:
                 raise self._expired(filter, after, floor.head, "retention has removed events")
-            if any(seq < gap.last <= floor.head for gap in state.gaps[gaps_seen:]):
+            if any(seq < gap.last <= floor.head for gap in gaps):
                 raise self._expired(filter, after, floor.head, "damage has destroyed events")
             seq = floor.head
-        for gap in state.gaps[gaps_seen:]:
+        for gap in gaps:
             if gap.first - 1 <= seq < gap.last:
                 raise self._expired(filter, after, gap.last, "damage has destroyed events")
-        return seq, gaps_seen
+        return seq, repairs
 
     def _expired(self, filter: Filter, after: str, seq: int, cause: str) -> TidelogError:
         oldest = str(self._committed.state.cursor(seq))
@@ -128,7 +127,7 @@ class Delivery:
                 )
                 return
         cursor = str(state.cursor(page.position))
-        self._outbox.reply(caller, Events(page.slices, cursor, page.truncated, request.gaps))
+        self._outbox.reply(caller, Events(page.slices, cursor, page.truncated, request.repairs))
 
     # Waiting polls
 
@@ -144,7 +143,7 @@ class Delivery:
             del self._waiting[key]
         self._waiting_count -= 1
         cursor = str(self._committed.state.cursor(position))
-        self._outbox.reply(waiter.caller, Events(slices, cursor, truncated, waiter.request.gaps))
+        self._outbox.reply(waiter.caller, Events(slices, cursor, truncated, waiter.request.repairs))
 
     def on_commit(self, changes: list[Change]) -> None:
         if not self._waiting:
@@ -178,9 +177,3 @@ class Delivery:
 
 def _group(filter: Filter) -> str:
     return _ANY if _ANY in filter.channel else filter.channel
-
-
-def _last_seq(channels: dict[str, Tally], filter: Filter) -> int:
-    """The last sequence number in any of the filter's channels."""
-    names = channels if _ANY in filter.channel else channels.keys() & {filter.channel}
-    return max((channels[name].last for name in names if filter.covers(name)), default=0)

@@ -40,7 +40,7 @@ class BackfillWrite(Write):
         now: float,
         timeout_s: float,
     ) -> None:
-        size = sum(len(batch.payload) for batch in request.batches) + 1
+        size = sum(batch.size for batch in request.batches) + 1
         super().__init__(caller, size, now, timeout_s)
         self._request, self._stored = request, stored
         self._prints = [

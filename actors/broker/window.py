@@ -57,4 +57,4 @@ class Window:
 
 def _size(entry: Entry) -> int:
     numbers = len(entry.left_out) + len(entry.hidden)
-    return len(entry.batch.payload) + len(entry.id_marks) + _ENTRY_BYTES + numbers * _NUMBER_BYTES
+    return entry.batch.size + len(entry.id_marks) + _ENTRY_BYTES + numbers * _NUMBER_BYTES

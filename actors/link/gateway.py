@@ -10,7 +10,8 @@ from ...transport.messages import Failure, GetStatus, Hello, Locate, Poll, Publi
 from .ports import Ports
 
 _ALLOWED = (Hello, Publish, Locate, Poll, GetStatus)
-_MAX_OPEN_PER_CLIENT = 1024
+_MAX_OPEN = 2048
+"""Well below what the socket to the broker holds, so that no reply on it is ever dropped."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -31,8 +32,8 @@ class Gateway:
         if not isinstance(body, _ALLOWED):
             error = ForbiddenError("only the node's owner may do that, on the node's own machine.")
             self._ports.send(connection, id, Failure.of(error))
-        elif self._open_by_key[client.key] >= _MAX_OPEN_PER_CLIENT:
-            busy = NodeUnavailableError("this client has too many requests open.")
+        elif len(self._open) >= _MAX_OPEN or self._open_by_key[client.key] >= _MAX_OPEN // 2:
+            busy = NodeUnavailableError("too many requests are open. Try again.")
             self._ports.send(connection, id, Failure.of(busy))
         else:
             request = _Request(connection, id, client, isinstance(body, Publish))

@@ -5,6 +5,8 @@ catch-up are the same pull. Peers that offer the same events take turns, so an e
 node about once; peers that offer different ones are pulled side by side.
 """
 
+from itertools import chain
+
 from ...model.errors import NodeUnavailableError
 from ...model.grants import Peer
 from ...model.ranges import Inventory
@@ -25,6 +27,7 @@ _ASK_RETRY_S = 1.0
 _RECORD_INTERVAL_S = 5.0
 _LONGEST_WAIT_S = 5 * TURN_S
 _MAX_ASKS_SERVED = 4
+_MAX_HOLES = 200_000
 
 
 class Mesh:
@@ -81,7 +84,13 @@ class Mesh:
         session.on_notice(notice, holdings.held, clock())
 
     def _found_holes(self, missing: Inventory) -> None:
-        self.new_holes.update(missing.minus(self.holdings.held).minus(self.holdings.holes))
+        if not (holes := missing.minus(self.holdings.held).minus(self.holdings.holes)):
+            return
+        # Every checkpoint holds every hole, so no peer may add them without end.
+        if sum(1 for _ in chain(holes, self.new_holes, self.holdings.holes)) > _MAX_HOLES:
+            self._ports.audit_rarely("hole", "there are more holes than can be recorded")
+        else:
+            self.new_holes.update(holes)
 
     # Answering
 
@@ -172,7 +181,7 @@ class Mesh:
         if not self.book.pages and self.holdings.is_known and now < self._record_at:
             return self._record_at
         pause_s = _FEED_PAUSE_S if self.sessions else _LONELY_FEED_PAUSE_S
-        wake_at = min(self.holdings.tick(now, pause_s), self._ask_in_turn(now))
+        wake_at = self.holdings.tick(now, pause_s)
         for session in list(self.sessions.values()):
             if now >= session.notice_at:
                 self._ports.send(session.connection, 0, session.notice(self.holdings.head, now))
@@ -183,7 +192,7 @@ class Mesh:
             wake_at = min(wake_at, session.notice_at)
         if self.holdings.is_known and not self._is_recording:
             self._record(now)
-        return wake_at
+        return min(wake_at, self._ask_in_turn(now))
 
     def _record(self, now: float) -> None:
         """Journals new holes at once, and what is known of each peer now and then."""

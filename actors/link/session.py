@@ -6,7 +6,7 @@ A session keeps nothing that matters once it ends. The next one starts by offeri
 from collections.abc import Callable
 from functools import lru_cache
 
-from ...model.filter import matches_any
+from ...model.filter import is_name, matches_any
 from ...model.grants import Peer
 from ...model.ranges import Inventory
 from ...transport.internal import Feed
@@ -23,7 +23,9 @@ _PROGRESS_DELAY_S = 0.05
 
 
 def _both(ours: tuple[str, ...], theirs: tuple[str, ...]) -> Callable[[str], bool]:
-    return lru_cache(4096)(lambda name: matches_any(ours, name) and matches_any(theirs, name))
+    return lru_cache(4096)(
+        lambda name: is_name(name) and matches_any(ours, name) and matches_any(theirs, name)
+    )
 
 
 class Session:
@@ -38,6 +40,10 @@ class Session:
         self.their_last: Notice | None = None
         self._offer = Inventory()
         self._gone = Inventory()
+        self._ours_alone = Inventory()
+        """On channels that only flow this way: what we hold, and the peer has not shown to."""
+        self._shown = Inventory()
+        """What the peer offered before this session had started."""
         self._offered = 0
         self._flush = self.flush_asked = self._flushed = 0
         self._told: tuple[int, int | None] | None = None
@@ -53,12 +59,22 @@ class Session:
             return None
         return max(0, last.lacking + self._offered - last.seen) + self._offer.count()
 
+    def has_all_of(self, channel: str) -> bool:
+        """Whether being level means that the peer has all that we have on `channel`."""
+        if self.sends(channel):
+            return True
+        return self.sink.flows(channel) and channel not in self._ours_alone.channels
+
+    def _only_receives(self, channel: str) -> bool:
+        return self.sink.flows(channel) and not self.sends(channel)
+
     def start(self, holdings: Holdings, now: float) -> None:
         expired = holdings.floor.held.on(self.sends)
         self._offer = holdings.held.on(self.sends).minus(expired)
         self._gone = holdings.holes.on(self.sends)
         self._gone.update(expired)
-        self.is_started = True
+        self._ours_alone = holdings.held.on(self._only_receives).minus(self._shown)
+        self.is_started, self._shown = True, Inventory()
         self.hurry(now)
 
     def on_feed(self, feed: Feed, relayed: bool, now: float) -> None:
@@ -67,6 +83,7 @@ class Session:
             if news := feed.held.on(self.sends).minus(self.sink.wanted):
                 self._offer.update(news)
                 self.hurry(now + _RELAY_DELAY_S * relayed)
+            self._ours_alone.update(feed.held.on(self._only_receives).minus(self.sink.wanted))
             if feed.holes:
                 self._gone.update(feed.holes.on(self.sends))
                 self.hurry(now + _RELAY_DELAY_S)
@@ -75,6 +92,12 @@ class Session:
 
     def on_notice(self, notice: Notice, held: Inventory, now: float) -> None:
         self._offer.subtract(notice.offered)
+        for theirs in (notice.offered, notice.gone):
+            if self.is_started:
+                self._ours_alone.subtract(theirs)
+            else:
+                self._shown.update(theirs)
+        self.sink.check_overdue(now)
         self.sink.on_offer(notice.offered, notice.head, held)
         notice.offered = notice.gone = Inventory()
         self.their_last = notice

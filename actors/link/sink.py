@@ -12,7 +12,7 @@ import msgspec
 
 from ...model.batch import Batch
 from ...model.errors import TidelogError
-from ...model.limits import KIB, MIB
+from ...model.limits import KIB, MAX_NUMBER, MIB
 from ...model.paging import decode_batches
 from ...model.ranges import Inventory
 from ...model.validation import check_batch
@@ -22,6 +22,7 @@ TURN_S = 1.0
 """A peer that takes longer than this for a page no longer makes others wait."""
 
 _REASK_S = 60.0
+_OVERDUE_S = 90.0
 _SMALLEST_PAGE, _FIRST_PAGE, _LARGEST_PAGE = 32 * KIB, 128 * KIB, 2 * MIB
 
 
@@ -57,10 +58,10 @@ class Sink:
         self._last_id = 0
 
     def lacking(self) -> int:
-        return self.wanted.count() + self._refused.count()
+        return min(self.wanted.count() + self._refused.count(), MAX_NUMBER)
 
     def on_offer(self, offered: Inventory, head: int, held: Inventory) -> None:
-        self.seen = (self.seen or 0) + offered.count()
+        self.seen = min((self.seen or 0) + offered.count(), MAX_NUMBER)
         self.their_head = head
         for span in offered.minus(held).on(self.flows) if offered else ():
             (self._refused if span[0] in self._refused.channels else self.wanted).add(*span)
@@ -152,6 +153,11 @@ class Sink:
             self.problem = None
         self._settle()
         return lost
+
+    def check_overdue(self, now: float) -> None:
+        """Call it on a notice, which would have queued behind a page that was merely slow."""
+        if self.pull and self.pull.page is None and now > self.pull.asked_at + _OVERDUE_S:
+            self.on_failure("it did not answer an ask", now)
 
     def on_failure(self, problem: str | None, retry_at: float) -> None:
         self.pull, self.problem, self.retry_at = None, problem, retry_at

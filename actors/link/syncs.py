@@ -82,7 +82,7 @@ class Syncs:
         unshared = [
             channel
             for channel in sorted(mesh.holdings.held.minus(mesh.holdings.floor.held).channels)
-            if not any(s.sends(channel) or s.sink.flows(channel) for s in wait.level.values())
+            if not any(session.has_all_of(channel) for session in wait.level.values())
             and not any(matches_any(peer.send + peer.receive, channel) for peer in waiting)
         ]
         return Synced(list(wait.level), unreached, unshared)
