@@ -330,7 +330,7 @@ def test_bad_page_is_refused_and_audited_and_nothing_else_stops(start, bad, faul
 def test_notice_with_wild_numbers_ends_no_actor(start, bounds):
     node, keys = start(listen=True), KeyPair.generate()
     node.process.add_peer("odd", format_key(keys.public))
-    wild = [{"c": dict.fromkeys(range(9), [bounds]), "not a name": {1: [[1, 2]]}}]
+    wild = [{"c": {origin: [bounds] for origin in range(9)}, "not a name": {1: [[1, 2]]}}]
     with closing(Connection(Remote(node.address, parse_key(node.key), keys)).dial()) as peer:
         peer.send(encode(0, Greet("9.0", 1, ("*",), ("*",))))
         for _ in range(2):

@@ -116,6 +116,7 @@ def _describe(page: Page, sessions: list[Session]) -> PeerStatus:
         status.problem = "two nodes use this key. Run `tidelog key --new` on one of them"
     unsent = [count for session in current if (count := session.unsent()) is not None]
     if len(unsent) == len(current):
-        status.behind = max(session.sink.lacking() for session in current)
         status.unsent = max(unsent)
+    if all(session.is_started and session.their_last for session in current):
+        status.behind = max(session.sink.lacking() for session in current)
     return status

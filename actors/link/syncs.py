@@ -74,7 +74,7 @@ class Syncs:
                 continue
             if status is None:
                 unreached[name] = "it is no longer listed"
-            elif status.problem or status.behind is None:
+            elif status.problem or status.behind is None or status.unsent is None:
                 unreached[name] = status.problem or "it has not answered yet"
             else:
                 unreached[name] = f"{status.behind:,} events behind, {status.unsent:,} unsent"
