@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, BinaryIO, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import click
 
@@ -22,6 +22,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 EXIT_FAILED, EXIT_USAGE, EXIT_UNKNOWN, EXIT_INTERRUPTED = 1, 2, 3, 130
 
+ONE_EVENT_OPTIONS = "data", "text", "subject", "id", "ext", "expect"
+FILE_OPTIONS = "format", "id_field", "type_field", "subject_field", "time_field"
+
 dir_option = click.option(
     "--dir",
     "directory",
@@ -32,6 +35,7 @@ dir_option = click.option(
 url_option = click.option(
     "--url", metavar="URL", help="Reach tidelog://HOST:PORT/NODEKEY, using the key in --dir."
 )
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def duration_option(name: str, help: str, default: str | None = None) -> Callable[[F], F]:
@@ -128,7 +132,7 @@ def stop(directory: NodeDirectory) -> None:
 
 
 @tidelog.command(epilog=example("tidelog status --json | jq .peers"))
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_option
 @url_option
 @dir_option
 def status(as_json: bool, url: str | None, directory: NodeDirectory) -> None:
@@ -167,37 +171,48 @@ def audit(follow: bool, directory: NodeDirectory) -> None:
 @click.argument("channel")
 @click.argument("data", required=False)
 @click.option("--text", is_flag=True, help="Take DATA as text, even if it is JSON.")
-@click.option("--type", default="event", show_default=True, help="The event's type.")
+@click.option("--type", help="The event's type.  [default: event]")
 @click.option("--subject", help="What the event is about.")
 @click.option("--id", help="Publishing one id twice stores it once.  [default: generated]")
 @click.option("--source", help="Who publishes it.  [default: the node's name]")
 @click.option("--ext", metavar="NAME=VALUE", multiple=True, help="An extension. May be repeated.")
-@click.option("--file", type=click.File("rb"), help="Publish each row of a file, or of - (stdin).")
+@click.option(
+    "--expect", metavar="CURSOR", help='Store only after this event of the subject, or "0".'
+)
+@click.option(
+    "--file",
+    type=click.Path(allow_dash=True),
+    help="Publish each row of a file, or of - (standard input).",
+)
+@click.option(
+    "--format",
+    type=click.Choice(["jsonl", "json", "csv", "cloudevents"]),
+    help="The file's format.  [default: detected]",
+)
+@click.option("--id-field", metavar="FIELD", help="Take each event's id from this field.")
+@click.option("--type-field", metavar="FIELD", help="Take its type from this field.")
+@click.option("--subject-field", metavar="FIELD", help="Take its subject from this field.")
+@click.option("--time-field", metavar="FIELD", help="Take its time from this field.")
 @url_option
 @dir_option
 def publish(
-    channel: str,
-    data: str | None,
-    text: bool,
-    ext: tuple[str, ...],
-    file: BinaryIO | None,
-    url: str | None,
-    directory: NodeDirectory,
-    **attributes: Any,
+    channel: str, file: str | None, url: str | None, directory: NodeDirectory, **options: Any
 ) -> None:
     """Store an event, and print its receipt. DATA is JSON if it parses, otherwise text."""
-    from .tools.arguments import parse_data, parse_extensions
-
-    if file and (data is not None or text or ext or attributes["id"] or attributes["subject"]):
-        raise click.UsageError("DATA, --text, --id, --subject and --ext do not go with --file.")
+    for name in ONE_EVENT_OPTIONS if file else FILE_OPTIONS:
+        if options.pop(name) not in (None, False, ()):
+            flag = "DATA" if name == "data" else "--" + name.replace("_", "-")
+            raise click.UsageError(f"{flag} {'does not go with' if file else 'needs'} --file.")
     with open_bus(directory, url) as bus:
         if file:
-            from .tools.importing import import_file
+            from .tools.importing import Options, import_file
 
-            print_json(import_file(bus, channel, file, attributes["type"], attributes["source"]))
+            print_json(import_file(bus, channel, file, Options(**options)))
         else:
-            value, extensions = parse_data(data, text), parse_extensions(ext)
-            print_json(bus.publish(channel, value, extensions=extensions, **attributes))
+            from .tools.arguments import make_event
+
+            expect = options.pop("expect")
+            print_json(bus.publish(channel, make_event(**options), expect=expect))
 
 
 @tidelog.command(epilog=example("tidelog read 'orders.*' --type order.placed --follow --data"))
@@ -210,6 +225,9 @@ def publish(
 @click.option("--limit", metavar="N", type=click.IntRange(0), help="End after N events.")
 @click.option("--follow", is_flag=True, help="Keep printing new events.")
 @duration_option("--timeout", "Follow, but for no longer than this.")
+@click.option(
+    "--consumer", metavar="NAME", help="Go on where this name left off, and save its place."
+)
 @click.option("--data", "data_only", is_flag=True, help="Print each event's data alone.")
 @url_option
 @dir_option
@@ -218,6 +236,7 @@ def read(
     limit: int | None,
     follow: bool,
     timeout: float | None,
+    consumer: str | None,
     data_only: bool,
     url: str | None,
     directory: NodeDirectory,
@@ -232,10 +251,143 @@ def read(
     if not starts:
         selection["after"] = "0"
     with open_bus(directory, url) as bus:
-        if follow or timeout is not None:
-            output.follow(bus.subscribe(channel, raw=True, **selection), limit, timeout, data_only)
+        if follow and timeout is None:
+            timeout = float("inf")
+        if consumer is not None or timeout is not None:
+            subscription = bus.subscribe(channel, consumer=consumer, raw=True, **selection)
+            output.follow(subscription, limit, timeout, data_only, commits=consumer is not None)
         else:
             output.print_events(bus.read(channel, raw=True, **selection), limit, data_only)
+
+
+# Consumers and the catalog
+
+
+@tidelog.command(
+    epilog=example(
+        "tidelog work orders --consumer mailer --handler shop.mail:send",
+        "tidelog work orders --consumer archive -- ./archive.sh",
+    )
+)
+@click.argument("channel")
+@click.argument("command", nargs=-1)
+@click.option("--consumer", metavar="NAME", required=True, help="Whose position the pool keeps.")
+@click.option("--handler", metavar="MODULE:FUNCTION", help="Call this with each event.")
+@patterns_option("--type", "Only events of this type.")
+@click.option("--subject", help="Only events with exactly this subject.")
+@click.option("--processes", type=click.IntRange(1), metavar="N", help="[default: one per core]")
+@click.option("--attempts", type=click.IntRange(1), metavar="N", default=5, show_default=True)
+@duration_option("--backoff", "The wait after a first failure. It doubles.", "1s")
+@url_option
+@dir_option
+def work(
+    channel: str,
+    command: tuple[str, ...],
+    handler: str | None,
+    url: str | None,
+    directory: NodeDirectory,
+    **job: Any,
+) -> None:
+    """Handle each event at least once, in a pool of processes.
+
+    COMMAND gets the event on standard input, and acknowledges it by exiting 0. An event that fails
+    every attempt goes to the channel dead.NAME.
+    """
+    from .tools import handlers
+
+    if bool(command) == bool(handler):
+        raise click.UsageError("give either --handler MODULE:FUNCTION or -- COMMAND.")
+    with open_bus(directory, url) as bus:
+        handlers.work(bus, channel, handler, command, **job)
+
+
+@tidelog.group(cls=Commands, epilog=example("tidelog consumer list"))
+def consumer() -> None:
+    """See and move the positions of named consumers."""
+
+
+@consumer.command("list", epilog=example("tidelog consumer list --json"))
+@json_option
+@dir_option
+def consumer_list(as_json: bool, directory: NodeDirectory) -> None:
+    """Show each consumer's filter and position, and how many events wait for it."""
+    from .tools.tables import print_listing
+
+    with open_bus(directory) as bus:
+        columns = "name", "channel", "types", "subject", "lag", "cursor", "problem"
+        print_listing(columns, bus.consumers(), as_json)
+
+
+@consumer.command("reset", epilog=example("tidelog consumer reset billing --after 0"))
+@click.argument("name")
+@click.option("--after", metavar="CURSOR", required=True, help="0 is the oldest event kept.")
+@dir_option
+def consumer_reset(name: str, after: str, directory: NodeDirectory) -> None:
+    """Move a consumer, back or on. Stop whatever reads with it first."""
+    from .tools.registry import reset_consumer
+
+    reset_consumer(directory, name, after)
+    say(f"{name} goes on after {after}")
+
+
+@consumer.command("remove", epilog=example("tidelog consumer remove billing"))
+@click.argument("name")
+@dir_option
+def consumer_remove(name: str, directory: NodeDirectory) -> None:
+    """Forget a consumer's filter and position."""
+    from .tools.registry import reset_consumer
+
+    reset_consumer(directory, name, None)
+    say(f"removed consumer {name}")
+
+
+@tidelog.group(cls=Commands, epilog=example("tidelog catalog list"))
+def catalog() -> None:
+    """List event types, with their owners and versions."""
+
+
+@catalog.command("add", epilog=example("tidelog catalog add order.placed --owner shop --version 2"))
+@click.argument("type")
+@click.option("--owner", required=True, help="Who answers for this type.")
+@click.option("--version", required=True, help="The version of its data.")
+@click.option(
+    "--status",
+    type=click.Choice(["draft", "active", "deprecated"]),
+    default="active",
+    show_default=True,
+    help="Only an active type can be published.",
+)
+@dir_option
+def catalog_add(type: str, directory: NodeDirectory, **entry: Any) -> None:
+    """Add a type, or replace it. Its events then carry the owner and version."""
+    from .model.registry import EventType
+    from .tools.registry import set_type
+
+    set_type(directory, type, EventType(**entry))
+    say(f"added type {type}")
+
+
+@catalog.command("list", epilog=example("tidelog catalog list"))
+@json_option
+@dir_option
+def catalog_list(as_json: bool, directory: NodeDirectory) -> None:
+    """Show each type, and the consumers that would get it."""
+    from .tools.registry import list_types
+    from .tools.tables import print_listing
+
+    columns = "type", "owner", "version", "status", "consumers"
+    print_listing(columns, list_types(directory), as_json)
+
+
+@catalog.command("remove", epilog=example("tidelog catalog remove order.placed"))
+@click.argument("type")
+@dir_option
+def catalog_remove(type: str, directory: NodeDirectory) -> None:
+    """Take a type out of the catalog. Its events stay."""
+    from .tools.registry import set_type
+
+    set_type(directory, type, None)
+    say(f"removed type {type}")
 
 
 # Peers
@@ -421,7 +573,7 @@ def demo(directory: NodeDirectory) -> None:
 @click.option("--nodes", type=click.IntRange(1, 32), default=3, show_default=True, metavar="N")
 @duration_option("--duration", "How long to go on breaking things.", "30s")
 @click.option("--seed", type=int, metavar="N", help="Repeat an earlier run's faults.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_option
 @dir_option
 def chaos(
     nodes: int, duration: float, seed: int | None, as_json: bool, directory: NodeDirectory

@@ -4,7 +4,6 @@ import gc
 import importlib
 import os
 import signal
-import sys
 import time
 import traceback
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from ..transport.connection import Connection, Local
 from ..transport.directory import NodeDirectory
 from ..transport.envelope import encode
 from ..transport.internal import Join, Role
-from ..transport.launch import EXIT_FATAL
+from ..transport.launch import EXIT_FATAL, die_with_parent
 from .pulse import Pulse
 
 _SHELLS = {
@@ -25,7 +24,6 @@ _SHELLS = {
     "reader": ".reader",
     "peer-link": ".link.shell",
 }
-_PR_SET_PDEATHSIG = 1
 _REDIAL_S = 0.02
 
 
@@ -41,7 +39,7 @@ class Launch:
 
 
 def main(launch: Launch) -> None:
-    _die_with_supervisor(launch.supervisor_pid)
+    die_with_parent(launch.supervisor_pid)
     pulse = Pulse(launch.directory, launch.role, launch.supervisor_pid)
     signal.signal(signal.SIGTERM, lambda *_: setattr(pulse, "stopping", True))
     status = 0
@@ -60,16 +58,6 @@ def main(launch: Launch) -> None:
         status = 1
     pulse.close()
     os._exit(status)
-
-
-def _die_with_supervisor(supervisor_pid: int) -> None:
-    # The pulse thread also watches, but cannot act in a process that is stopped.
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != supervisor_pid:
-        os._exit(1)
 
 
 def join_broker(launch: Launch, pulse: Pulse, tick_s: float) -> Connection | None:

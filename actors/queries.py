@@ -12,6 +12,8 @@ from ..model.paging import BatchPager, EventPager, Pager, matching_offsets
 from ..model.payload import decode_payload
 from ..transport.envelope import Body
 from ..transport.internal import (
+    Counted,
+    CountEvents,
     EventsRead,
     FindGenerated,
     FindLast,
@@ -46,6 +48,8 @@ def answer(replay: Replay, query: Query) -> Task:
             )
             more = yield from _fill(batches, replay, search, query.until)
             return Batches(batches.encode(), batches.position, more)
+        case CountEvents():
+            return (yield from _count(replay, query))
         case FindLast():
             return (yield from _find_last(replay, query))
         case FindSince():
@@ -100,6 +104,16 @@ def _until(entries: Iterator[Entry | None], until: int) -> Iterator[Entry | None
         yield entry
         if entry is not None and entry.last == until:
             return
+
+
+def _count(replay: Replay, query: CountEvents) -> Task:
+    count = 0
+    for entry in _until(replay.forward(query.after, _search(query.filter)), query.until):
+        if entry is None:
+            yield
+        else:
+            count += len(matching_offsets(entry, query.filter, query.after))
+    return Counted(count)
 
 
 def _find_last(replay: Replay, query: FindLast) -> Task:

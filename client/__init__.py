@@ -1,5 +1,7 @@
 """tidelog's Python API. What this module exports keeps working in every later release."""
 
+from typing import TYPE_CHECKING
+
 from ..model.errors import (
     ConflictError,
     CursorExpiredError,
@@ -23,8 +25,15 @@ from ..model.errors import (
 from ..model.event import Event, Page, Receipt
 from .bus import Bus, Subscription, connect
 from .node import Node, start_node
+from .publisher import Publisher
+
+if TYPE_CHECKING:
+    from .async_bus import AsyncBus, AsyncPublisher, AsyncSubscription, connect_async
 
 __all__ = [
+    "AsyncBus",
+    "AsyncPublisher",
+    "AsyncSubscription",
     "Bus",
     "ConflictError",
     "CursorExpiredError",
@@ -41,6 +50,7 @@ __all__ = [
     "NodeUnavailableError",
     "OutcomeUnknownError",
     "Page",
+    "Publisher",
     "Receipt",
     "Subscription",
     "SubscriptionNotFoundError",
@@ -50,5 +60,16 @@ __all__ = [
     "UnsupportedError",
     "WriterQueueFullError",
     "connect",
+    "connect_async",
     "start_node",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # Importing asyncio would slow down every command.
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import async_bus
+
+        return getattr(async_bus, name)

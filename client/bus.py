@@ -1,20 +1,22 @@
 """The blocking client."""
 
-import logging
-import time
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+import functools
+from collections.abc import Callable, Iterator
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
-from ..model.cursor import OLDEST
-from ..model.errors import NodeUnavailableError, SubscriptionNotFoundError
-from ..model.event import DEFAULT_TYPE, Event, Extensions, Page, Receipt
-from . import operations
+from ..model.event import Event, Page
+from ..transport.connection import Target
+from .batching import Batching
 from .driver import Driver
-from .operations import Duration, PathLike, seconds
-from .protocol import Conversation
-from .reading import BULK_EVENTS, LONGEST_POLL_S, Moment, Reading, Types, make_filter, make_start
+from .flows import Duration, Flows, PathLike, find_target, seconds
+from .pool.job import Job, make_job
+from .protocol import Flow
+from .publisher import Publisher
+from .reading import BULK_EVENTS, Reading
 
-log = logging.getLogger("tidelog")
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def connect(
@@ -25,17 +27,33 @@ def connect(
     It connects on first use. Calls reconnect and retry by themselves until `timeout`. For a URL,
     `dir` is the directory that holds this client's own key.
     """
-    return Bus(dir_or_url, timeout, dir)
+    return Bus(find_target(dir_or_url, dir), timeout)
 
 
-class Bus:
+C = TypeVar("C", bound="Client")
+
+
+class Client:
+    _flows: Flows
+
+
+def method(
+    begin: Callable[Concatenate[Flows, P], T], finish: Callable[[C, T], R]
+) -> Callable[Concatenate[C, P], R]:
+    """A client's method, with the signature and documentation of the shared part that begins it."""
+
+    @functools.wraps(begin)
+    def call(self: C, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return finish(self, begin(self._flows, *args, **kwargs))
+
+    return call
+
+
+class Bus(Client):
     """Threads may share one, and it keeps working after `fork`."""
 
-    def __init__(
-        self, dir_or_url: PathLike | None, timeout: Duration, dir: PathLike | None
-    ) -> None:
-        self._driver = Driver(operations.find_target(dir_or_url, dir))
-        self._conversation = Conversation(seconds("timeout", timeout), time.monotonic)
+    def __init__(self, target: Target, timeout: Duration) -> None:
+        self._flows, self._driver = Flows(target, timeout), Driver(target)
 
     def __enter__(self) -> Self:
         return self
@@ -44,82 +62,42 @@ class Bus:
         self.close()
 
     def close(self) -> None:
-        self._conversation.closed = True
+        """Also ends this client's subscriptions and `work`, from any thread."""
+        self._flows.conversation.closed = True
         self._driver.close()
 
-    def publish(
-        self,
-        channel: str,
-        data: Any = None,
-        *,
-        type: str = DEFAULT_TYPE,
-        subject: str | None = None,
-        id: str | None = None,
-        source: str | None = None,
-        time: str | None = None,
-        datacontenttype: str | None = None,
-        extensions: Extensions | None = None,
-        expect: str | None = None,
-    ) -> Receipt:
-        """Returns once the event is on disk. `data` is any JSON value or bytes, or an `Event`."""
-        event = Event(data, id, source, type, subject, time, datacontenttype, extensions or {})
-        flow = operations.publish(self._conversation, channel, [operations.unwrap(event)], expect)
-        return self._driver.run(flow)[0]
+    def _run(self, flow: Flow[T]) -> T:
+        return self._driver.run(flow)
 
-    def publish_many(
-        self, channel: str, events: Iterable[Event], *, expect: str | None = None
-    ) -> list[Receipt]:
-        """Stores all of the events or none, here and on every peer."""
-        return self._driver.run(operations.publish(self._conversation, channel, events, expect))
-
-    def subscribe(
-        self,
-        channel: str,
-        *,
-        type: Types = None,
-        subject: str | None = None,
-        after: str | None = None,
-        since: Moment | None = None,
-        last: int | None = None,
-        raw: bool = False,
-    ) -> "Subscription":
-        """Starts from now, unless told otherwise. The start is fixed before this returns."""
-        start = make_start(make_filter(channel, type, subject), after, since, last)
-        reading = Reading(self._conversation, start, raw)
-        self._driver.run(reading.open())
-        return Subscription(self._driver, reading)
-
-    def read(
-        self,
-        channel: str,
-        *,
-        type: Types = None,
-        subject: str | None = None,
-        after: str | None = None,
-        since: Moment | None = None,
-        last: int | None = None,
-        raw: bool = False,
-    ) -> Iterator[Event]:
-        """The events stored by now, from the oldest kept unless told otherwise."""
-        if after is None and since is None and last is None:
-            after = OLDEST
-        start = make_start(make_filter(channel, type, subject), after, since, last)
-        return self._history(Reading(self._conversation, start, raw))
+    def _subscription(self, opening: Flow[Reading]) -> "Subscription":
+        return Subscription(self._driver, self._run(opening))
 
     def _history(self, reading: Reading) -> Iterator[Event]:
-        self._driver.run(reading.open(history_only=True))
+        self._run(reading.open(history_only=True))
         while reading.truncated:
-            self._driver.run(reading.fetch(BULK_EVENTS, 0))
+            self._run(reading.fetch(BULK_EVENTS, 0))
             yield from reading.buffer
             reading.buffer.clear()
 
-    def status(self) -> dict[str, Any]:
-        """What `tidelog status --json` prints."""
-        return self._driver.run(operations.status(self._conversation, self._driver.pool.target))
+    def _work(self, job: Job) -> None:
+        from .pool.launcher import PoolProcess
 
-    def sync(self, peer: str | None = None, timeout: Duration = 60.0) -> dict[str, Any]:
-        """Returns once this node and `peer`, or every peer, hold all that the other had."""
-        return self._driver.run(operations.sync(self._conversation, peer, timeout))
+        with PoolProcess(job) as pool:
+            while not (self._flows.conversation.closed or pool.has_ended(0.1)):
+                pass
+
+    publish = method(Flows.publish, _run)
+    publish_many = method(Flows.publish_many, _run)
+    subscribe = method(Flows.subscribe, _subscription)
+    read = method(Flows.read, _history)
+    work = method(make_job, _work)
+    status = method(Flows.status, _run)
+    consumers = method(Flows.consumers, _run)
+    sync = method(Flows.sync, _run)
+
+    def publisher(self, channel: str) -> Publisher:
+        """Batches and pipelines what it is sent, in order. All of it is on disk on exit."""
+        return Publisher(self._driver, Batching(self._flows.conversation, channel))
 
 
 class Subscription:
@@ -146,18 +124,13 @@ class Subscription:
         """Returns as soon as there are events, or an empty page at the timeout."""
         return self._driver.run(self._reading.poll(max_events, seconds("timeout", timeout)))
 
+    def commit(self, cursor: str | None = None) -> None:
+        """Durably moves the consumer on to `cursor`, or to the last event handed out."""
+        self._driver.run(self._reading.commit(cursor))
+
     def __iter__(self) -> Iterator[Event]:
         """Follows until closed, and waits for a node that is away."""
         reading = self._reading
         while not reading.is_closed():
-            if reading.buffer:
-                event = reading.buffer.popleft()
-                reading.handed = event.cursor
-                yield event
-                continue
-            try:
-                self._driver.run(reading.fetch(BULK_EVENTS, LONGEST_POLL_S))
-            except SubscriptionNotFoundError:
-                return
-            except NodeUnavailableError as error:
-                log.warning("still waiting to read %s: %s", reading.filter.channel, error)
+            yield from reading.hand_out()
+            self._driver.run(reading.follow())

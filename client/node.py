@@ -18,7 +18,7 @@ from ..transport.config import add_party, load_settings, make_peer, remove_party
 from ..transport.directory import NodeDirectory
 from ..transport.keys import format_key, load_keys
 from ..transport.launch import Orders, Report, is_supervisor
-from .operations import PathLike
+from .flows import PathLike
 
 Patterns = str | Iterable[str]
 

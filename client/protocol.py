@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from ..model.cursor import Cursor, format_cursors
+from ..model.cursor import OLDEST, Cursor, format_cursors
 from ..model.errors import (
     ConflictError,
     InvalidEventError,
@@ -107,10 +107,17 @@ class Conversation:
         raise error
 
     def publish(
-        self, channel: str, payload: Payload, count: int, expected: str | None = None
+        self,
+        channel: str,
+        payload: Payload,
+        count: int,
+        expected: str | None = None,
+        is_dead: bool = False,
     ) -> Flow[Stored]:
         """Reports a rejection only if every try that was sent was rejected."""
         check_channel(channel)
+        if expected is not None and expected != OLDEST:
+            Cursor.parse(expected)
         encoded = payload.encode()
         if len(encoded) > MAX_BATCH_BYTES:
             raise TooLargeError(f"no node takes a batch of {format_size(len(encoded))}. Send less.")
@@ -118,7 +125,7 @@ class Conversation:
         if not self._is_greeted:
             self._head = (yield from self.request(Hello(VERSION), Welcome)).head
             self._is_greeted = True
-        request = Publish(channel, count, encoded, self._head, False, expected)
+        request = Publish(channel, count, encoded, self._head, False, expected, is_dead)
         cause: TidelogError = NodeUnavailableError("the node keeps restarting.")
         for attempt in itertools.count(1):
             try:

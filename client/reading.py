@@ -2,10 +2,10 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 
-from ..model.cursor import OLDEST
+from ..model.cursor import OLDEST, Cursor
 from ..model.errors import (
     InvalidConfigError,
     InvalidCursorError,
@@ -16,7 +16,8 @@ from ..model.event import Event, Page
 from ..model.filter import Filter
 from ..model.paging import decode_slices
 from ..model.units import parse_moment
-from ..transport.messages import Events, Locate, Located, Poll
+from ..transport.messages import Done, Events, Locate, Located, Poll
+from ..transport.registry import Commit, OpenConsumer
 from .protocol import Conversation, Flow
 
 Types = str | Iterable[str] | None
@@ -33,9 +34,13 @@ def make_filter(channel: str, type: Types, subject: str | None) -> Filter:
     return filter
 
 
-def make_start(filter: Filter, after: str | None, since: Moment | None, last: int | None) -> Locate:
+def make_start(
+    filter: Filter, after: str | None, since: Moment | None, last: int | None, default: str | None
+) -> Locate:
     if [after, since, last].count(None) < 2:
         raise InvalidConfigError("after, since and last each say where to start. Give only one.")
+    if [after, since, last].count(None) == 3:
+        after = default
     if after is not None and not isinstance(after, str):
         raise InvalidCursorError(f'{after!r} is not a cursor. A cursor is a string, such as "0".')
     if last is not None and not (isinstance(last, int) and 0 <= last < 1 << 62):
@@ -48,10 +53,12 @@ def make_start(filter: Filter, after: str | None, since: Moment | None, last: in
 
 
 class Reading:
-    def __init__(self, conversation: Conversation, start: Locate, raw: bool) -> None:
+    def __init__(
+        self, conversation: Conversation, start: Locate, raw: bool, consumer: str | None = None
+    ) -> None:
         """With `raw`, JSON data is not parsed: it stays `msgspec.Raw`, exactly as written."""
-        self._conversation, self._start, self._parse = conversation, start, not raw
-        self.filter = start.filter
+        self.conversation, self._start, self._parse = conversation, start, not raw
+        self.filter, self._consumer = start.filter, consumer
         self.buffer: deque[Event] = deque()
         """Fetched, and not handed out yet."""
         self.handed: str | None = None
@@ -69,15 +76,18 @@ class Reading:
         self._closed = True
 
     def is_closed(self) -> bool:
-        return self._closed or self._conversation.closed
+        return self._closed or self.conversation.closed
 
     def open(self, history_only: bool = False) -> Flow[None]:
-        located = yield from self._conversation.request(self._start, Located)
+        located = yield from self.conversation.request(self._start, Located)
+        if self._consumer is not None:
+            opening = OpenConsumer(self._consumer, self.filter, located.cursor, located.repairs)
+            located = yield from self.conversation.request(opening, Located)
         self._repairs = located.repairs
         if history_only:
             self._until = located.head
         # To a reader of history, "0" is whatever is oldest when the first page is read.
-        if not (history_only and self._start.after == OLDEST):
+        if self._consumer or not (history_only and self._start.after == OLDEST):
             self._fetched = located.cursor
 
     def fetch(self, max_events: int, wait_s: float) -> Flow[None]:
@@ -85,7 +95,7 @@ class Reading:
         wait_s = max(0.0, min(wait_s, LONGEST_POLL_S))
         poll = Poll(self.filter, self._fetched, max_events, wait_s, self._repairs, self._until)
         try:
-            page = yield from self._conversation.request(poll, Events, wait_s, self.is_closed)
+            page = yield from self.conversation.request(poll, Events, wait_s, self.is_closed)
         except NodeUnavailableError:
             self._check_open()
             raise
@@ -94,11 +104,35 @@ class Reading:
         self.handed, self._fetched = self._fetched, page.cursor
         self._repairs, self.truncated = page.repairs, page.truncated
 
+    def follow(self) -> Flow[None]:
+        """Like `fetch`, for a reader that waits out an absent node and ends when closed."""
+        try:
+            self._check_open()
+            yield from self.fetch(BULK_EVENTS, LONGEST_POLL_S)
+        except SubscriptionNotFoundError:
+            pass
+        except NodeUnavailableError as error:
+            import logging
+
+            logging.getLogger("tidelog").warning("waiting for the node: %s", error)
+
+    def hand_out(self) -> Iterator[Event]:
+        while self.buffer and not self._closed:
+            event = self.buffer.popleft()
+            self.handed = event.cursor
+            yield event
+
+    def commit(self, cursor: str | None) -> Flow[None]:
+        if self._consumer is None:
+            raise InvalidConfigError("consumer: only a subscription that names one can commit.")
+        cursor = str(Cursor.parse(self.cursor if cursor is None else cursor))
+        yield from self.conversation.request(Commit(self._consumer, cursor), Done)
+
     def poll(self, max_events: int, timeout_s: float) -> Flow[Page]:
         self._check_open()
         if not isinstance(max_events, int) or max_events < 1:
             raise InvalidConfigError(f"max_events: {max_events!r} is not a positive count.")
-        clock, buffer = self._conversation.clock, self.buffer
+        clock, buffer = self.conversation.clock, self.buffer
         deadline = clock() + timeout_s
         while not buffer:
             yield from self.fetch(min(max_events, 1 << 30), deadline - clock())

@@ -79,6 +79,10 @@ class SegmentIndex(Struct, array_like=True):
             head, arrival_ms = entry.last, max(arrival_ms, entry.arrival_ms)
         if entries and self.damaged:
             self.heads[-1] = entries[0].seq - 1  # So a cursor past the damage can read on.
+        # Frequent reads of the newest segment would otherwise leave it in splinters.
+        if len(self.offsets) > 1 and start - self.offsets[-2] < _BLOCK_BYTES and not self.damaged:
+            del self.offsets[-1], self.heads[-1], self.key_offsets[-1]
+            arrival_ms = max(arrival_ms, self.arrivals_ms.pop())
         self.keys += b"".join([_hash(key) for key in keys if key is not None])
         self.offsets.append(offset)
         self.heads.append(head)
@@ -93,6 +97,8 @@ class SegmentIndex(Struct, array_like=True):
             first -= 1  # A block without events cannot say where damage before it ends.
         found = set(range(first, count))
         for alternatives in needs:
+            if not found:
+                break
             found &= set(self._having(set(map(_hash, alternatives)), first))
         return sorted(found.union(block for block in self.damaged if block >= first))
 

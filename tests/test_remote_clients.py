@@ -88,6 +88,17 @@ def test_status_shows_nothing_beyond_the_grants(remote):
     assert "hidden" not in str(status) and (status["pid"], status["actors"]) == (None, {})
 
 
+def test_clients_consumers_are_its_own(remote):
+    remote.grant(read="c")
+    remote.node.fill("c", 3)
+    remote.node.bus.subscribe("c", consumer="x")
+    with remote.bus.subscribe("c", consumer="x") as subscription:
+        subscription.commit(subscription.poll().cursor)
+    assert [(c["name"], c["lag"]) for c in remote.node.bus.consumers()] == [("app/x", 0), ("x", 3)]
+    with pytest.raises(ForbiddenError):
+        remote.bus.consumers()
+
+
 def test_removal_reaches_a_poll_that_is_already_waiting(remote):
     remote.grant(read="c")
     subscription = remote.bus.subscribe("c")

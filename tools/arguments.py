@@ -1,14 +1,22 @@
-"""Turns what was typed on a command line into an event's parts."""
+"""Turns what was typed on a command line into an event."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
 from ..model.errors import InvalidEventError
-from ..model.event import Extensions
+from ..model.event import DEFAULT_TYPE, Event, Extensions
 
 
-def parse_data(text: str | None, as_text: bool) -> object:
+def make_event(
+    data: str | None, text: bool, type: str | None, ext: Iterable[str], **attributes: Any
+) -> Event:
+    type = DEFAULT_TYPE if type is None else type
+    return Event(_data(data, text), type=type, extensions=_extensions(ext), **attributes)
+
+
+def _data(text: str | None, as_text: bool) -> object:
     """JSON if it parses, kept as it was written; otherwise text."""
     if text is None or as_text:
         return text
@@ -18,7 +26,7 @@ def parse_data(text: str | None, as_text: bool) -> object:
         return text
 
 
-def parse_extensions(pairs: Iterable[str]) -> Extensions:
+def _extensions(pairs: Iterable[str]) -> Extensions:
     extensions: Extensions = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from itertools import islice
 
-from ..client import Event, NodeUnavailableError, Subscription
+from ..client import Event, Subscription, TidelogError
 from ..client.reading import BULK_EVENTS, LONGEST_POLL_S
 from ..model.cloudevents import json_line, to_json
 from .terminal import printable, say
@@ -30,24 +30,31 @@ def _payload(event: Event) -> bytes:
 
 
 def follow(
-    subscription: Subscription, limit: int | None, timeout_s: float | None, data_only: bool
+    subscription: Subscription,
+    limit: int | None,
+    timeout_s: float | None,
+    data_only: bool,
+    commits: bool,
 ) -> None:
-    """Prints events as they come, until `limit` or the timeout."""
-    deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+    """Prints events as they come, until `limit` or the timeout. With none, until caught up."""
+    deadline = time.monotonic() + (timeout_s or 0.0)
     left = sys.maxsize if limit is None else limit
-    is_away = False
+    committed, is_away = subscription.cursor, False
     while left:
         try:
             wait_s = max(0.0, min(deadline - time.monotonic(), LONGEST_POLL_S))
             page = subscription.poll(min(left, BULK_EVENTS), wait_s)
-        except NodeUnavailableError as error:
-            if time.monotonic() >= deadline:
+            left -= print_events(page.events, None, data_only)
+            if commits and page.cursor != committed:
+                subscription.commit(page.cursor)
+                committed = page.cursor
+        except TidelogError as error:
+            if not error.retryable or not left or time.monotonic() >= deadline:
                 raise
             if not is_away:
                 say(f"waiting for the node: {error}")
             is_away = True
             continue
         is_away = False
-        left -= print_events(page.events, None, data_only)
-        if time.monotonic() >= deadline:
+        if time.monotonic() >= deadline and not (timeout_s is None and page.truncated):
             return

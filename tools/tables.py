@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from msgspec import to_builtins
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from ..model.units import format_size
-from .terminal import printable
+from .terminal import print_json, printable
 
 _MAX_ROWS = 50
 
@@ -23,6 +24,13 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     console = Console()
     # In a pipe, a folded key or name could not be searched for.
     (console if console.is_terminal else Console(width=10_000)).print(table)
+
+
+def print_listing(columns: Sequence[str], records: Sequence[object], as_json: bool) -> None:
+    if as_json:
+        print_json(records)
+    else:
+        print_table(columns, [[row[name] for name in columns] for row in to_builtins(records)])
 
 
 def _cell(value: object) -> Text:

@@ -17,15 +17,20 @@ _STARTING_GRACE_S = 1.0
 """A node that was started in the background a moment ago has not taken its lock yet."""
 
 
-def open_bus(directory: NodeDirectory, url: str | None = None) -> "Bus":
+def await_node(directory: NodeDirectory) -> None:
     """Unlike a program, a person wants to hear at once that no node is running."""
-    from ..client import connect
-
     deadline = time.monotonic() + _STARTING_GRACE_S
-    while not (url or directory.is_locked()):
+    while not directory.is_locked():
         if time.monotonic() > deadline:
             raise directory.not_running()
         time.sleep(0.02)
+
+
+def open_bus(directory: NodeDirectory, url: str | None = None) -> "Bus":
+    from ..client import connect
+
+    if not url:
+        await_node(directory)
     return connect(url, dir=directory.path)
 
 

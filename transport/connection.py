@@ -72,10 +72,12 @@ class Connection:
         """When the last part of an incomplete message arrived."""
         self._used_at = time.monotonic()
 
-    def dialling(self) -> Iterator[None]:
+    def dialling(self, deadline: float) -> Iterator[None]:
         """Connects. Each time it yields, wait a moment, or until the socket can be written to."""
         target = self._target
-        deadline = time.monotonic() + (_REMOTE_DIAL_S if self._joiner else _LOCAL_DIAL_S)
+        deadline = min(
+            deadline, time.monotonic() + (_REMOTE_DIAL_S if self._joiner else _LOCAL_DIAL_S)
+        )
         ending = None
         with ExitStack() as stack:
             if isinstance(target, Remote):
@@ -95,9 +97,7 @@ class Connection:
 
     def dial(self, deadline: float = float("inf")) -> Self:
         try:
-            for _ in self.dialling():
-                if time.monotonic() > deadline:
-                    raise self._unreachable("unreachable")
+            for _ in self.dialling(deadline):
                 self.socket.poll(5, zmq.POLLOUT)
         except BaseException:
             self.close()

@@ -10,10 +10,11 @@ from ..model.grants import RemoteClient
 from .internal import InternalMessage
 from .messages import ClientMessage, Failure
 from .peering import PeerMessage
+from .registry import RegistryMessage
 
 PROTOCOL = 1
 
-Body = ClientMessage | PeerMessage | InternalMessage
+Body = ClientMessage | RegistryMessage | PeerMessage | InternalMessage
 
 
 class Envelope(Struct, array_like=True, omit_defaults=True, gc=False):

@@ -95,6 +95,16 @@ class EventsRead(Message, tag=51):
     truncated: bool
 
 
+class CountEvents(Message, tag=67):
+    filter: Filter
+    after: int
+    until: int
+
+
+class Counted(Message, tag=68):
+    count: int
+
+
 class FindLast(Message, tag=52):
     """Finds the `count`th last event that matches, or the first of them if there are fewer."""
 
@@ -145,7 +155,15 @@ class FloorMoved(Message, tag=59):
 
 
 Query = (
-    ReadEvents | Ask | FindLast | FindSince | FindPublish | FindGenerated | LoadIds | IndexRecent
+    ReadEvents
+    | CountEvents
+    | Ask
+    | FindLast
+    | FindSince
+    | FindPublish
+    | FindGenerated
+    | LoadIds
+    | IndexRecent
 )
 
 
@@ -225,6 +243,7 @@ InternalMessage = (
     | Fence
     | Fenced
     | EventsRead
+    | Counted
     | Found
     | IdMarks
     | FloorMoved

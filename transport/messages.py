@@ -65,6 +65,8 @@ class Publish(Message, tag=4):
     retry: bool = False
     """Whether an earlier try may have been stored."""
     expect: str | None = None
+    is_dead: bool = False
+    """An event that was stored once, and is being set aside. No setting may refuse it now."""
 
 
 class Stored(Message, tag=5):

@@ -13,6 +13,7 @@ from ...transport.internal import (
     Appended,
     Backfill,
     CommitMark,
+    Counted,
     EventsRead,
     Fenced,
     Floor,
@@ -42,10 +43,12 @@ from ...transport.messages import (
     Welcome,
 )
 from ...transport.peering import Ask, Batches
+from ...transport.registry import RegistryRequest
 from .committed import Committed
 from .delivery import Delivery
 from .outbox import Caller, Outbox
 from .publishing import Publishing
+from .registry import Registry
 from .replication import Replication
 from .report import report
 from .write_path import Clocks, WritePath
@@ -55,7 +58,7 @@ IDLE_TICK_S = 0.25
 
 _HOUSEKEEPING_S = 1.0
 _MAX_EARLY_REQUESTS = 4096
-_REPLIES = (Done, Failure, EventsRead, Batches, Found, IdMarks, FloorMoved, Status, Synced)
+_REPLIES = (Done, Failure, Counted, EventsRead, Batches, Found, IdMarks, FloorMoved, Status, Synced)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +69,7 @@ class _Services:
     publishing: Publishing
     delivery: Delivery
     replication: Replication
+    registry: Registry
 
 
 class Broker:
@@ -167,6 +171,7 @@ class Broker:
             case Poll():
                 services.delivery.poll(caller, body)
             case Locate():
+                services.publishing.catalog.check_filter(body.filter)
                 services.delivery.locate(caller, body)
             case Follow() if self._outbox.is_from("peer-link", caller.address):
                 services.replication.follow(caller, body)
@@ -178,6 +183,8 @@ class Broker:
                 self._outbox.reply(caller, CommitMark(services.committed.end))
             case GetPeers() | Sync() | Trim():
                 self._pass_on(caller, body)
+            case _ if isinstance(body, RegistryRequest):
+                services.registry.handle(caller, body, client)
             case _:
                 self._outbox.reply(caller, refuse(body))
 
@@ -218,11 +225,13 @@ class Broker:
         if self._services:
             self._on_floor(floor)
             return
+        delivery = Delivery(committed, outbox, self._clock)
         self._services = _Services(
             committed,
             Publishing(self._settings, committed, path, outbox),
-            Delivery(committed, outbox, self._clock),
+            delivery,
             Replication(self._settings, committed, path, outbox),
+            Registry(self._settings, committed, path, delivery, outbox, self._clock),
         )
         self._prepare_reads(committed)
         while self._early:
@@ -232,6 +241,7 @@ class Broker:
 
     def _on_commit(self, changes: list[Change]) -> None:
         assert self._services
+        self._services.publishing.on_commit(changes)
         self._services.delivery.on_commit(changes)
         self._services.replication.on_commit(changes)
 

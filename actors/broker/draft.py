@@ -5,7 +5,7 @@ A draft changes nothing outside itself, so a group that is revoked leaves no tra
 are free again.
 """
 
-from ...model.batch import Batch, Change, Entry
+from ...model.batch import Batch, Change, Control, Entry
 from ...model.id_marks import KEY_BYTES, make_mark
 from ...model.payload import Payload
 from ...model.ranges import Inventory
@@ -23,8 +23,17 @@ class Draft:
         self._epoch, self._name, self._arrival_ms = epoch, name, arrival_ms
         self._next_numbers: dict[str, int] = {}
         self._backfilled = Inventory()
+        self._controls: dict[tuple[str, str], bytes | None] = {}
         self._ids: dict[bytes, int] = {}
         """The group's own marks, under both their key and their whole fingerprint."""
+
+    def control(self, table: str, key: str) -> bytes | None:
+        committed = self.committed.state.controls.get(table, {}).get(key)
+        return self._controls.get((table, key), committed)
+
+    def set_control(self, control: Control) -> None:
+        self._controls[control.table, control.key] = control.value
+        self.changes.append(control)
 
     def duplicates(self, prints: Fingerprints, generated: dict[bytes, int]) -> dict[int, int]:
         """For each event of a local publish whose id is taken: the `seq` of the original."""

@@ -7,18 +7,23 @@ reader. Where neither reaches back far enough, the answer is `outcome_unknown`.
 
 from collections.abc import Callable, Collection
 
-from ...model.errors import NodeUnavailableError, OutcomeUnknownError, UnsupportedError
+from ...model.batch import Change
+from ...model.errors import NodeUnavailableError, OutcomeUnknownError
 from ...model.filter import check_channel
 from ...model.grants import RemoteClient
 from ...model.id_marks import fingerprints, seqs_by_key
+from ...model.limits import MAX_BATCH_BYTES
 from ...model.payload import Payload
+from ...model.registry import DEAD_PREFIX
 from ...model.settings import Settings
 from ...model.validation import check_payload
 from ...transport.envelope import Body
-from ...transport.internal import FindGenerated, FindPublish, Found, IdMarks
+from ...transport.internal import FindGenerated, FindLast, FindPublish, Found, IdMarks
 from ...transport.messages import Failure, Publish, Stale, Stored
+from .catalog import Catalog
 from .committed import Committed, as_failure
 from .draft import Draft
+from .expectation import Expectation
 from .outbox import Caller, Outbox
 from .queue import Write
 from .write_path import WritePath
@@ -48,6 +53,7 @@ class PublishWrite(Write):
         self.generated: dict[bytes, int] = {}
         """Those of its ids that earlier publishes generated, as far as `looked_until`."""
         self.looked_until = 0
+        self.expectation: Expectation | None = None
 
     def join(self, draft: Draft) -> Callable[[], Body] | Body:
         request, committed, counters = self.request, draft.committed, self._path.counters
@@ -60,6 +66,8 @@ class PublishWrite(Write):
         left_out = draft.duplicates(prints, self.generated) if prints else {}
         entry = None
         if len(left_out) < request.count:
+            if self.expectation and (conflict := self.expectation.judge(draft)):
+                return conflict
             entry = draft.publish(request, self.payload, self._prints, left_out)
 
         def stored() -> Stored:
@@ -94,19 +102,20 @@ class Publishing:
     ) -> None:
         self._settings, self._committed, self._path = settings, committed, path
         self._outbox = outbox
+        self.catalog = Catalog(committed.state, settings.catalog == "strict")
+        self._expecting: list[PublishWrite] = []
 
     def publish(
         self, caller: Caller, request: Publish, client: RemoteClient | None, arrived_at: float
     ) -> None:
         settings, committed, since = self._settings, self._committed, request.since
         check_channel(request.channel)
-        payload = check_payload(
-            request.payload, request.count, settings.max_event_size, settings.max_batch_size
-        )
+        limits = settings.max_event_size, settings.max_batch_size
+        if is_dead := request.is_dead and request.channel.startswith(DEAD_PREFIX):
+            limits = MAX_BATCH_BYTES, MAX_BATCH_BYTES
+        payload = check_payload(request.payload, request.count, *limits)
         if client:
             client.check_write(request.channel, payload)
-        if request.expect is not None:
-            raise UnsupportedError("this node cannot publish conditionally.")
         if waiting := self._path.queue.by_token.get(payload.token):
             waiting.callers[1:] = [caller]
             return
@@ -119,8 +128,17 @@ class Publishing:
             return
         if known < min(committed.recent.floor, self._journal_reach()):
             raise OutcomeUnknownError(_OUT_OF_REACH)
+        if not is_dead and self.catalog.stamp(payload):
+            request.payload = payload.encode()
+            check_payload(request.payload, request.count, MAX_BATCH_BYTES, MAX_BATCH_BYTES)
         write = PublishWrite(caller, request, payload, self._path, settings, arrived_at)
+        if request.expect is not None:
+            write.expectation = Expectation(
+                request.channel, payload, request.expect, committed.state
+            )
         self._path.submit(write)
+        if write.expectation:
+            self._look_for_last(write, write.expectation)
         if known < committed.recent.floor:
             self._look_back(write, FindPublish(request.channel, payload.token, known))
         if write.earlier_tokens:
@@ -157,3 +175,22 @@ class Publishing:
         after = write.looked_until - _GENERATED_REACH
         query = FindGenerated(write.request.channel, set(write.earlier_tokens), after)
         self._committed.read(query, answered)
+
+    def _look_for_last(self, write: PublishWrite, expectation: Expectation) -> None:
+        def answered(reply: Body) -> None:
+            write.lookups -= 1
+            if isinstance(reply, Found):
+                expectation.last = max(expectation.last, reply.seq or 0)
+            else:
+                self._path.answer(write, as_failure(reply))
+
+        write.lookups += 1
+        self._expecting = [write, *(other for other in self._expecting if not other.answered)]
+        self._committed.read(FindLast(expectation.filter, 1, self._committed.state.head), answered)
+
+    def on_commit(self, changes: list[Change]) -> None:
+        if self._expecting:
+            self._expecting = [write for write in self._expecting if not write.answered]
+            for write in self._expecting:
+                assert write.expectation
+                write.expectation.last = write.expectation.last_after(changes)

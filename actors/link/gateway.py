@@ -7,9 +7,10 @@ from ...model.errors import ForbiddenError, NodeUnavailableError, OutcomeUnknown
 from ...model.grants import RemoteClient, Roster
 from ...transport.envelope import Body
 from ...transport.messages import Failure, GetStatus, Hello, Locate, Poll, Publish
+from ...transport.registry import Commit, Hold, OpenConsumer
 from .ports import Ports
 
-_ALLOWED = (Hello, Publish, Locate, Poll, GetStatus)
+_ALLOWED = (Hello, Publish, Locate, Poll, GetStatus, OpenConsumer, Commit, Hold)
 _MAX_OPEN = 2048
 """Well below what the socket to the broker holds, so that no reply on it is ever dropped."""
 

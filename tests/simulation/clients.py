@@ -127,7 +127,7 @@ def follower(client, seen, channel="*"):
     """Adds to `seen` each event, and for each expiry the cursors that it jumps between."""
     after = f"1{0:015d}-{0:016x}"
     while True:
-        start = make_start(make_filter(channel, None, None), after, None, None)
+        start = make_start(make_filter(channel, None, None), after, None, None, None)
         reading = Reading(client.conversation, start, raw=False)
         try:
             yield from reading.open()
@@ -144,7 +144,7 @@ def follower(client, seen, channel="*"):
 
 def history(client):
     while True:
-        start = make_start(make_filter("*", None, None), "0", None, None)
+        start = make_start(make_filter("*", None, None), "0", None, None, None)
         reading = Reading(client.conversation, start, raw=False)
         try:
             yield from reading.open(history_only=True)

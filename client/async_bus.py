@@ -1,0 +1,194 @@
+"""The asyncio client: the same API and the same protocol logic, awaited."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from ..model.event import Event, Page
+from ..transport.connection import Target
+from .async_driver import AsyncDriver
+from .batching import Batching, freeze
+from .bus import Client, method
+from .flows import Duration, Flows, PathLike, find_target, seconds
+from .pool.job import Job, make_job
+from .protocol import Flow
+from .publisher import Progress
+from .reading import BULK_EVENTS, Reading
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def connect_async(
+    dir_or_url: PathLike | None = None, timeout: Duration = 10.0, *, dir: PathLike | None = None
+) -> "AsyncBus":
+    """Like `connect`, for asyncio. A publish that is cancelled may or may not be stored."""
+    return AsyncBus(find_target(dir_or_url, dir), timeout)
+
+
+class AsyncBus(Client):
+    def __init__(self, target: Target, timeout: Duration) -> None:
+        self._flows, self._driver = Flows(target, timeout), AsyncDriver(target)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        self._flows.conversation.closed = True
+        self._driver.pool.close()
+
+    async def _run(self, flow: Flow[T]) -> T:
+        return await self._driver.run(flow)
+
+    def _subscription(self, opening: Flow[Reading]) -> "AsyncSubscription":
+        return AsyncSubscription(self._driver, opening)
+
+    async def _history(self, reading: Reading) -> AsyncIterator[Event]:
+        await self._run(reading.open(history_only=True))
+        while reading.truncated:
+            await self._run(reading.fetch(BULK_EVENTS, 0))
+            for event in reading.hand_out():
+                yield event
+
+    async def _work(self, job: Job) -> None:
+        from .pool.launcher import PoolProcess
+
+        pool = PoolProcess(job)
+        try:
+            while not (self._flows.conversation.closed or pool.has_ended(0)):
+                await asyncio.sleep(0.1)
+        finally:
+            await asyncio.to_thread(pool.stop)
+
+    publish = method(Flows.publish, _run)
+    publish_many = method(Flows.publish_many, _run)
+    subscribe = method(Flows.subscribe, _subscription)
+    read = method(Flows.read, _history)
+    work = method(make_job, _work)
+    status = method(Flows.status, _run)
+    consumers = method(Flows.consumers, _run)
+    sync = method(Flows.sync, _run)
+
+    def publisher(self, channel: str) -> "AsyncPublisher":
+        """Batches and pipelines what it is sent, in order. All of it is on disk on exit."""
+        return AsyncPublisher(self._driver, Batching(self._flows.conversation, channel))
+
+
+class AsyncSubscription:
+    """Its start is fixed when it is awaited or entered. A cancelled poll loses no event."""
+
+    _reading: Reading
+
+    def __init__(self, driver: AsyncDriver, opening: Flow[Reading]) -> None:
+        self._driver = driver
+        self._opening: Flow[Reading] | None = opening
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        if self._opening:
+            opening, self._opening = self._opening, None
+            self._reading = await self._driver.run(opening)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        (await self)._reading.close()
+
+    @property
+    def cursor(self) -> str:
+        return self._reading.cursor
+
+    async def poll(self, max_events: int = 100, timeout: Duration = 1.0) -> Page:
+        reading = (await self)._reading
+        return await self._driver.run(reading.poll(max_events, seconds("timeout", timeout)))
+
+    async def commit(self, cursor: str | None = None) -> None:
+        await self._driver.run((await self)._reading.commit(cursor))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        # Not a generator: cancelling one step of a generator would end it for good.
+        reading = (await self)._reading if self._opening else self._reading
+        while not reading.is_closed():
+            for event in reading.hand_out():
+                return event
+            await self._driver.run(reading.follow())
+        raise StopAsyncIteration
+
+
+def _sending(
+    make: Callable[P, Event],
+) -> Callable[Concatenate["AsyncPublisher", P], Coroutine[Any, Any, None]]:
+    async def send(self: "AsyncPublisher", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        event, batching = make(*args, **kwargs), self._batching
+        await self._wait(lambda: not batching.is_full or batching.closed)
+        self._check_open()
+        batching.add(event)
+        self._task = self._task or asyncio.create_task(self._store())
+
+    send.__doc__ = make.__doc__
+    return send
+
+
+class AsyncPublisher(Progress):
+    """A failure is raised by the next `send`, by `flush` and on exit."""
+
+    def __init__(self, driver: AsyncDriver, batching: Batching) -> None:
+        self._driver, self._batching = driver, batching
+        self._task: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        is_interrupted = isinstance(error, asyncio.CancelledError | KeyboardInterrupt)
+        if is_interrupted or (error and error is self._batching.failure):
+            self._end()
+        else:
+            await self.close()
+
+    send = _sending(freeze)
+
+    async def flush(self) -> None:
+        """Returns once everything sent is on disk."""
+        await self._wait(lambda: self._task is None)
+        self._batching.check()
+
+    async def close(self) -> None:
+        try:
+            await self.flush()
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        self._batching.closed = True
+        if self._task:
+            self._task.cancel()
+
+    async def _wait(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def _store(self) -> None:
+        batching = self._batching
+        try:
+            while batching.waiting:
+                flow = batching.take()
+                self._changed.set()
+                await self._driver.run(flow)
+        except Exception as error:
+            batching.failure, batching.closed = error, True
+        finally:
+            self._task = None
+            self._changed.set()

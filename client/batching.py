@@ -1,0 +1,123 @@
+"""The state of `bus.publisher`, free of I/O and of threads.
+
+One batch is on its way while the next fills, so batches grow with the load, and nothing can
+overtake. After a failure nothing more is sent: what was stored is exactly the first
+`published + duplicates` events.
+"""
+
+import time as clock
+from typing import Any
+
+from msgspec import Raw
+
+from ..model.cursor import Cursor
+from ..model.data import BINARY, encode_data
+from ..model.errors import TidelogError, WriterQueueFullError
+from ..model.event import DEFAULT_TYPE, Event, Extensions
+from ..model.filter import check_channel
+from ..model.limits import MIB
+from ..model.payload import Payload
+from ..model.units import format_time
+from ..transport.messages import Stored
+from .flows import unwrap
+from .protocol import Conversation, Flow
+
+_BATCH_BYTES = 2 * MIB
+_EVENT_BYTES = 64
+
+
+def freeze(
+    data: Any = None,
+    *,
+    type: str = DEFAULT_TYPE,
+    subject: str | None = None,
+    id: str | None = None,
+    source: str | None = None,
+    time: str | None = None,
+    datacontenttype: str | None = None,
+    extensions: Extensions | None = None,
+) -> Event:
+    """Takes what `publish` takes. It waits only while a full batch is already waiting.
+
+    The data is encoded at once, so changing it afterwards changes nothing.
+    """
+    if isinstance(data, Event):
+        e = unwrap(Event(data, id, source, type, subject, time, datacontenttype, extensions or {}))
+        data, id, source, type, subject = e.data, e.id, e.source, e.type, e.subject
+        time, datacontenttype, extensions = e.time, e.datacontenttype, e.extensions
+    frozen = bytes(data) if isinstance(data, BINARY) else Raw(encode_data(data))
+    own = dict(extensions) if extensions else {}
+    return Event(frozen, id, source, type, subject, time, datacontenttype, own)
+
+
+class Batching:
+    def __init__(self, conversation: Conversation, channel: str) -> None:
+        check_channel(channel)
+        self._conversation, self._channel = conversation, channel
+        self.waiting: list[Event] = []
+        self.is_full = False
+        self.published = self.duplicates = 0
+        self.cursor: str | None = None
+        self.failure: BaseException | None = None
+        self.closed = False
+        self._sent = self._bytes = 0
+        self._began = 0.0
+
+    def add(self, event: Event) -> None:
+        if not self.waiting:
+            self._began = clock.time()
+        self.waiting.append(event)
+        self._sent += 1
+        self._bytes += len(event.data) + _EVENT_BYTES
+        if event.extensions:
+            self._bytes += len(str(event.extensions))
+        self.is_full = self._bytes >= _BATCH_BYTES
+
+    def is_settled(self) -> bool:
+        return self.failure is not None or self.published + self.duplicates == self._sent
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    def take(self) -> Flow[None]:
+        """Takes what is waiting, and returns the flow that stores it."""
+        events, self.waiting = self.waiting, []
+        self._bytes, self.is_full = 0, False
+        return self._store_all(events, format_time(self._began))
+
+    def _store_all(self, events: list[Event], now: str) -> Flow[None]:
+        try:
+            yield from self._store(events, now)
+        except TidelogError as error:
+            done = self.published + self.duplicates
+            error.add_note(f"The publisher stored its first {done:,} events, and then stopped.")
+            raise
+
+    def _store(self, events: list[Event], now: str) -> Flow[None]:
+        try:
+            stored = yield from self._publish(
+                Payload.of(events, self._conversation.token(), now), len(events)
+            )
+        except TidelogError as error:
+            if error.retryable or len(events) == 1:
+                raise
+            # Either the batch is too large for this node, or one event is at fault.
+            yield from self._store(events[: len(events) // 2], now)
+            yield from self._store(events[len(events) // 2 :], now)
+            return
+        new, first = len(events) - len(stored.duplicates), stored.first
+        last = stored.duplicates.get(len(events) - 1)
+        self.cursor = str(last or (first and Cursor(first.seq + new - 1, first.epoch)))
+        self.duplicates += len(stored.duplicates)
+        self.published += new
+
+    def _publish(self, payload: Payload, count: int) -> Flow[Stored]:
+        conversation, attempt = self._conversation, 0
+        deadline = conversation.clock() + conversation.timeout_s
+        while True:
+            try:
+                return (yield from conversation.publish(self._channel, payload, count))
+            except WriterQueueFullError:
+                if not (yield from conversation.pause(attempt := attempt + 1, deadline)):
+                    raise

@@ -1,0 +1,147 @@
+"""What a client can do. The blocking and asyncio clients each wrap these, signatures and all."""
+
+import os
+import time as clock
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from ..model.cursor import OLDEST
+from ..model.errors import InvalidConfigError, InvalidEventError, NodeUnavailableError
+from ..model.event import DEFAULT_TYPE, Event, Extensions, Receipt
+from ..model.payload import Payload
+from ..model.units import format_time, parse_duration
+from ..transport.connection import URL_SCHEME, Local, Remote, Target
+from ..transport.directory import NodeDirectory
+from ..transport.keys import load_keys
+from ..transport.messages import Sync, Synced
+from ..transport.registry import Consumers, GetConsumers
+from .protocol import Conversation, Flow, receipts
+from .reading import Moment, Reading, Types, make_filter, make_start
+from .status import gather_status
+
+Duration = float | str
+PathLike = str | os.PathLike[str]
+
+
+def seconds(name: str, value: Duration) -> float:
+    try:
+        return min(parse_duration(value), 1e9)
+    except ValueError as error:
+        raise InvalidConfigError(f"{name}: {error}.") from None
+
+
+def find_target(dir_or_url: PathLike | None, dir: PathLike | None) -> Target:
+    if isinstance(dir_or_url, str) and "://" in dir_or_url:
+        if not dir_or_url.startswith(URL_SCHEME):
+            raise InvalidConfigError(f"url: a node's URL is {URL_SCHEME}HOST:PORT/NODEKEY.")
+        return Remote.parse(dir_or_url, load_keys(NodeDirectory(dir)))
+    return Local(NodeDirectory(dir_or_url or dir))
+
+
+def unwrap(event: Event) -> Event:
+    """`publish` takes either data and attributes, or a whole `Event` in place of the data."""
+    if not isinstance(event.data, Event):
+        return event
+    if event != Event(event.data):
+        raise InvalidEventError("an Event has its own attributes. Set them there.")
+    return event.data
+
+
+class Flows:
+    def __init__(self, target: Target, timeout: Duration) -> None:
+        self.target = target
+        self.conversation = Conversation(seconds("timeout", timeout), clock.monotonic)
+
+    def publish(
+        self,
+        channel: str,
+        data: Any = None,
+        *,
+        type: str = DEFAULT_TYPE,
+        subject: str | None = None,
+        id: str | None = None,
+        source: str | None = None,
+        time: str | None = None,
+        datacontenttype: str | None = None,
+        extensions: Extensions | None = None,
+        expect: str | None = None,
+    ) -> Flow[Receipt]:
+        """Returns once the event is on disk. `data` is any JSON value or bytes, or an `Event`.
+
+        With `expect`, it is stored only if that cursor is the last event of this channel and
+        subject on this node, or for `"0"` if there is none.
+        """
+        event = Event(data, id, source, type, subject, time, datacontenttype, extensions or {})
+        return (yield from self.publish_many(channel, [unwrap(event)], expect=expect))[0]
+
+    def publish_many(
+        self, channel: str, events: Iterable[Event], *, expect: str | None = None
+    ) -> Flow[list[Receipt]]:
+        """Stores all of the events or none, here and on every peer."""
+        events = events if isinstance(events, list) else list(events)
+        if not events:
+            return []
+        try:
+            payload = Payload.of(events, self.conversation.token(), format_time(clock.time()))
+        except AttributeError:
+            raise InvalidEventError("publish_many takes Events, as in Event(data).") from None
+        stored = yield from self.conversation.publish(channel, payload, len(events), expect)
+        return receipts(payload.ids(len(events)), stored)
+
+    def subscribe(
+        self,
+        channel: str,
+        *,
+        type: Types = None,
+        subject: str | None = None,
+        after: str | None = None,
+        since: Moment | None = None,
+        last: int | None = None,
+        consumer: str | None = None,
+        raw: bool = False,
+    ) -> Flow[Reading]:
+        """Starts from now, unless told otherwise. The start is fixed before this returns.
+
+        A `consumer` goes on from its last commit. A new one starts from the oldest event kept.
+        """
+        default = None if consumer is None else OLDEST
+        start = make_start(make_filter(channel, type, subject), after, since, last, default)
+        reading = Reading(self.conversation, start, raw, consumer)
+        yield from reading.open()
+        return reading
+
+    def read(
+        self,
+        channel: str,
+        *,
+        type: Types = None,
+        subject: str | None = None,
+        after: str | None = None,
+        since: Moment | None = None,
+        last: int | None = None,
+        raw: bool = False,
+    ) -> Reading:
+        """The events stored by now, from the oldest kept unless told otherwise."""
+        start = make_start(make_filter(channel, type, subject), after, since, last, OLDEST)
+        return Reading(self.conversation, start, raw)
+
+    def status(self) -> Flow[dict[str, Any]]:
+        """What `tidelog status --json` prints."""
+        status = yield from gather_status(self.conversation, self.target)
+        return dict(msgspec.to_builtins(status))
+
+    def consumers(self) -> Flow[list[dict[str, Any]]]:
+        """What `tidelog consumer list --json` prints."""
+        reply = yield from self.conversation.request(GetConsumers(), Consumers, wait_s=60)
+        return list(msgspec.to_builtins(reply.consumers))
+
+    def sync(self, peer: str | None = None, timeout: Duration = 60.0) -> Flow[dict[str, Any]]:
+        """Returns once this node and `peer`, or every peer, hold all that the other had."""
+        timeout_s = seconds("timeout", timeout)
+        outcome = yield from self.conversation.request(Sync(peer, timeout_s), Synced, timeout_s)
+        if outcome.unreached:
+            reasons = "; ".join(f"{name} ({why})" for name, why in outcome.unreached.items())
+            raise NodeUnavailableError(f"after {timeout_s:g}s, still not level with {reasons}.")
+        return {"level": outcome.level, "unshared": outcome.unshared}

@@ -1,0 +1,121 @@
+"""`bus.publisher`: a thread stores each batch while the caller fills the next."""
+
+import atexit
+import functools
+import threading
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, Self
+
+from ..model.errors import InvalidConfigError
+from ..model.event import Event
+from .batching import Batching, freeze
+from .driver import Driver
+
+P = ParamSpec("P")
+
+_CHECK_S = 0.5
+
+
+class Progress:
+    """How far a publisher has got."""
+
+    _batching: Batching
+
+    @property
+    def published(self) -> int:
+        return self._batching.published
+
+    @property
+    def duplicates(self) -> int:
+        return self._batching.duplicates
+
+    @property
+    def cursor(self) -> str | None:
+        """The cursor of the last event that it is done with."""
+        return self._batching.cursor
+
+    def _check_open(self) -> None:
+        self._batching.check()
+        if self._batching.closed:
+            raise InvalidConfigError("the publisher is closed. Open another.")
+
+
+def _sending(make: Callable[P, Event]) -> Callable[Concatenate["Publisher", P], None]:
+    @functools.wraps(make, ("__doc__",), ())
+    def send(self: "Publisher", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        event, batching = make(*args, **kwargs), self._batching
+        with self._lock:
+            if batching.is_full or batching.closed:
+                self._wait(lambda: not batching.is_full or batching.closed)
+                self._check_open()
+            if not batching.waiting:
+                self._changed.notify_all()
+            batching.add(event)
+
+    del send.__wrapped__
+    return send
+
+
+class Publisher(Progress):
+    """Threads may share one. A failure is raised by the next `send`, by `flush` and on exit."""
+
+    def __init__(self, driver: Driver, batching: Batching) -> None:
+        self._driver, self._batching = driver, batching
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._thread = threading.Thread(target=self._store, name="publisher", daemon=True)
+        self._thread.start()
+        atexit.register(self._close_at_exit)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt) or (error and error is self._batching.failure):
+            self._end()
+        else:
+            self.close()
+
+    send = _sending(freeze)
+
+    def flush(self) -> None:
+        """Returns once everything sent is on disk."""
+        with self._lock:
+            self._wait(self._batching.is_settled)
+        self._batching.check()
+
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            self._end()
+
+    def _close_at_exit(self) -> None:
+        if self._thread.is_alive() or self._batching.failure:  # Neither holds in a forked child.
+            self.close()
+
+    def _end(self) -> None:
+        atexit.unregister(self._close_at_exit)
+        with self._lock:
+            self._batching.closed = True
+            self._changed.notify_all()
+
+    def _wait(self, condition: Callable[[], bool]) -> None:
+        while not self._changed.wait_for(condition, _CHECK_S):
+            if not self._thread.is_alive():
+                raise InvalidConfigError("a publisher does not outlive a fork. Open another.")
+
+    def _store(self) -> None:
+        batching = self._batching
+        while True:
+            with self._lock:
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: batching.waiting or batching.closed)
+                if batching.failure or not batching.waiting:
+                    return
+                flow = batching.take()
+                self._changed.notify_all()
+            try:
+                self._driver.run(flow)
+            except Exception as error:
+                batching.failure, batching.closed = error, True

@@ -1,0 +1,48 @@
+"""Gathers a node's status. Each part is asked by itself, so one that is down is named."""
+
+import shutil
+from contextlib import suppress
+
+from ..model.errors import InvalidConfigError, TidelogError
+from ..model.status import NodeStatus, PeerStatus
+from ..transport.connection import ConnectionLostError, Remote, Target
+from ..transport.directory import NodeDirectory
+from ..transport.messages import GetPeers, GetStatus, Status
+from .protocol import Call, Conversation, Flow, expect
+
+_PATIENCE_S = 2.0
+
+
+def gather_status(conversation: Conversation, target: Target) -> Flow[NodeStatus]:
+    if isinstance(target, Remote):
+        return (yield from conversation.request(GetStatus(), Status)).part
+    whole = NodeStatus()
+    whole.merge((yield from conversation.request(GetStatus(), Status, to="supervisor")).part)
+    for role, request in (("broker", GetStatus()), ("peer-link", GetPeers())):
+        if whole.actors[role].state != "running":
+            break
+        try:
+            reply = yield Call(request, conversation.clock() + _PATIENCE_S)
+            whole.merge(expect(Status, reply).part)
+        except (TidelogError, ConnectionLostError):
+            whole.merge(NodeStatus(problems=[f"the {role} does not answer"]))
+            break
+    _add_local_facts(whole, target.directory)
+    return whole
+
+
+def _add_local_facts(status: NodeStatus, directory: NodeDirectory) -> None:
+    import psutil
+
+    from ..transport.config import load_roster
+
+    for actor in status.actors.values():
+        with suppress(psutil.Error):
+            actor.rss_bytes = psutil.Process(actor.pid).memory_info().rss if actor.pid else 0
+    with suppress(OSError):
+        status.disk_free_bytes = shutil.disk_usage(directory.path).free
+        segments = (directory.path / "journal").glob("*.seg")
+        status.journal_bytes = sum(segment.stat().st_size for segment in segments)
+    if not status.peers:
+        with suppress(InvalidConfigError):
+            status.peers = [PeerStatus(peer.name) for peer in load_roster(directory).peers]

@@ -1,0 +1,64 @@
+"""How a command reaches a journal: through the node if that runs, and else by its files."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from ..actors.audit_log import AuditLog
+from ..client.driver import Driver
+from ..client.protocol import Conversation, Reply
+from ..journal.clock import Uptime
+from ..journal.disk import LocalDisk
+from ..journal.journal import Journal
+from ..journal.notes import MARK
+from ..model.audit import Audit
+from ..model.errors import InvalidConfigError, JournalWriteFailedError
+from ..model.settings import Settings
+from ..transport.connection import Local
+from ..transport.directory import NodeDirectory
+from ..transport.envelope import Body
+
+_TIMEOUT_S = 30.0
+
+
+@contextmanager
+def if_stopped(directory: NodeDirectory, needs_journal: bool = True) -> Iterator[bool]:
+    """Yields whether the node is stopped, and if so keeps it from starting."""
+    directory.require()
+    if needs_journal and not (directory.has_journal() or (directory.path / MARK).exists()):
+        raise InvalidConfigError(f"dir: no node has run in {directory.path}, so it has no journal.")
+    lock = directory.lock()
+    if lock is None:
+        yield False
+        return
+    held = [lock, directory.succeed("writer"), directory.succeed("broker")]
+    try:
+        yield True
+    finally:
+        for fd in held:
+            os.close(fd)
+
+
+@contextmanager
+def open_journal(directory: NodeDirectory) -> Iterator[Journal]:
+    with open_audit(directory) as audit:
+        try:
+            disk, uptime = LocalDisk(directory.path), Uptime.of_this_machine()
+            with closing(Journal(disk, Settings(), uptime, audit)) as journal:
+                journal.settle()
+                yield journal
+        except OSError as error:
+            raise JournalWriteFailedError(f"the journal cannot be written: {error}.") from None
+
+
+@contextmanager
+def open_audit(directory: NodeDirectory) -> Iterator[Audit]:
+    with closing(AuditLog(directory.audit_file, directory.log_file)) as log:
+        yield log.add
+
+
+def ask(directory: NodeDirectory, request: Body, kind: type[Reply]) -> Reply:
+    flow = Conversation(_TIMEOUT_S, time.monotonic).request(request, kind)
+    with closing(Driver(Local(directory))) as driver:
+        return driver.run(flow)

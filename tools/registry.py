@@ -1,0 +1,49 @@
+"""`tidelog consumer` and `tidelog catalog`. The catalog can be changed while a node is stopped."""
+
+import secrets
+
+from ..model.batch import Control
+from ..model.registry import (
+    CATALOG,
+    EventType,
+    TypeStatus,
+    catalog_of,
+    check_catalog_change,
+    encode_record,
+)
+from ..transport.directory import NodeDirectory
+from ..transport.keys import ensure_keys
+from ..transport.messages import Done
+from ..transport.registry import GetCatalog, ResetConsumer, SetType, Types
+from .access import ask, if_stopped, open_journal
+from .terminal import await_node
+
+
+def reset_consumer(directory: NodeDirectory, name: str, after: str | None) -> None:
+    """With no cursor, removes it."""
+    await_node(directory)
+    ask(directory, ResetConsumer(name, after), Done)
+
+
+def set_type(directory: NodeDirectory, type: str, entry: EventType | None) -> None:
+    """With no entry, removes it."""
+    if entry:
+        directory.create()
+        ensure_keys(directory)
+    with if_stopped(directory, needs_journal=not entry) as stopped:
+        if not stopped:
+            ask(directory, SetType(type, entry), Done)
+            return
+        with open_journal(directory) as journal:
+            check_catalog_change(journal.state, type, entry)
+            control = Control(CATALOG, type, encode_record(entry) if entry else None)
+            journal.append(secrets.randbits(64), [control])
+            journal.confirm()
+
+
+def list_types(directory: NodeDirectory) -> list[TypeStatus]:
+    with if_stopped(directory) as stopped:
+        if not stopped:
+            return ask(directory, GetCatalog(), Types).types
+        with open_journal(directory) as journal:
+            return catalog_of(journal.state)
