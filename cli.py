@@ -254,6 +254,10 @@ def read(
         if follow and timeout is None:
             timeout = float("inf")
         if consumer is not None or timeout is not None:
+            if starts and consumer is not None:
+                say(
+                    f"--{starts[0]} places only a new consumer. `tidelog consumer reset` moves one."
+                )
             subscription = bus.subscribe(channel, consumer=consumer, raw=True, **selection)
             output.follow(subscription, limit, timeout, data_only, commits=consumer is not None)
         else:

@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import signal
+import sys
 import time
 import traceback
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from ..transport.connection import Connection, Local
 from ..transport.directory import NodeDirectory
 from ..transport.envelope import encode
 from ..transport.internal import Join, Role
-from ..transport.launch import EXIT_FATAL, die_with_parent
+from ..transport.launch import EXIT_FATAL
 from .pulse import Pulse
 
 _SHELLS = {
@@ -24,6 +25,7 @@ _SHELLS = {
     "reader": ".reader",
     "peer-link": ".link.shell",
 }
+_PR_SET_PDEATHSIG = 1
 _REDIAL_S = 0.02
 
 
@@ -39,7 +41,7 @@ class Launch:
 
 
 def main(launch: Launch) -> None:
-    die_with_parent(launch.supervisor_pid)
+    _die_with_parent(launch.supervisor_pid)
     pulse = Pulse(launch.directory, launch.role, launch.supervisor_pid)
     signal.signal(signal.SIGTERM, lambda *_: setattr(pulse, "stopping", True))
     status = 0
@@ -58,6 +60,16 @@ def main(launch: Launch) -> None:
         status = 1
     pulse.close()
     os._exit(status)
+
+
+def _die_with_parent(parent_pid: int) -> None:
+    """Works even in a process that is stopped, where no thread of its own could notice."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent_pid:
+        os._exit(1)
 
 
 def join_broker(launch: Launch, pulse: Pulse, tick_s: float) -> Connection | None:

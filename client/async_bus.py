@@ -84,15 +84,15 @@ class AsyncSubscription:
 
     def __init__(self, driver: AsyncDriver, opening: Flow[Reading]) -> None:
         self._driver = driver
-        self._opening: Flow[Reading] | None = opening
+        self._opening = opening
+        self._opened: asyncio.Task[Reading] | None = None
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        if self._opening:
-            opening, self._opening = self._opening, None
-            self._reading = await self._driver.run(opening)
+        self._opened = self._opened or asyncio.create_task(self._driver.run(self._opening))
+        self._reading = await asyncio.shield(self._opened)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -117,7 +117,7 @@ class AsyncSubscription:
 
     async def __anext__(self) -> Event:
         # Not a generator: cancelling one step of a generator would end it for good.
-        reading = (await self)._reading if self._opening else self._reading
+        reading = (await self)._reading
         while not reading.is_closed():
             for event in reading.hand_out():
                 return event
@@ -133,7 +133,9 @@ def _sending(
         await self._wait(lambda: not batching.is_full or batching.closed)
         self._check_open()
         batching.add(event)
-        self._task = self._task or asyncio.create_task(self._store())
+        if self._task is None:
+            self._task = asyncio.create_task(self._store())
+            self._task.add_done_callback(self._stored)
 
     send.__doc__ = make.__doc__
     return send
@@ -171,7 +173,7 @@ class AsyncPublisher(Progress):
             self._end()
 
     def _end(self) -> None:
-        self._batching.closed = True
+        self._batching.abandon()
         if self._task:
             self._task.cancel()
 
@@ -181,14 +183,16 @@ class AsyncPublisher(Progress):
             await self._changed.wait()
 
     async def _store(self) -> None:
-        batching = self._batching
-        try:
-            while batching.waiting:
-                flow = batching.take()
-                self._changed.set()
-                await self._driver.run(flow)
-        except Exception as error:
-            batching.failure, batching.closed = error, True
-        finally:
-            self._task = None
+        while self._batching.waiting:
+            flow = self._batching.take()
             self._changed.set()
+            await self._driver.run(flow)
+        self._task = None
+
+    def _stored(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled():
+            self._task = None
+            self._batching.abandon()
+        elif error := task.exception():
+            self._task, self._batching.failure, self._batching.closed = None, error, True
+        self._changed.set()

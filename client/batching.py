@@ -12,7 +12,7 @@ from msgspec import Raw
 
 from ..model.cursor import Cursor
 from ..model.data import BINARY, encode_data
-from ..model.errors import TidelogError, WriterQueueFullError
+from ..model.errors import OutcomeUnknownError, TidelogError, WriterQueueFullError
 from ..model.event import DEFAULT_TYPE, Event, Extensions
 from ..model.filter import check_channel
 from ..model.limits import MIB
@@ -59,7 +59,7 @@ class Batching:
         self.published = self.duplicates = 0
         self.cursor: str | None = None
         self.failure: BaseException | None = None
-        self.closed = False
+        self.closed = self._is_reported = False
         self._sent = self._bytes = 0
         self._began = 0.0
 
@@ -78,7 +78,22 @@ class Batching:
 
     def check(self) -> None:
         if self.failure:
+            self._is_reported = True
             raise self.failure
+
+    def abandon(self) -> None:
+        """Stops at once. What is not known to be stored must not be forgotten in silence."""
+        self.closed, self.waiting = True, []
+        if not self.is_settled():
+            left = self._sent - self.published - self.duplicates
+            self.failure = OutcomeUnknownError(
+                f"the publisher was interrupted, and its last {left:,} events may not be stored."
+            )
+        if self.failure and not self._is_reported:
+            import logging
+
+            self._is_reported = True
+            logging.getLogger("tidelog").error("publishing to %s: %s", self._channel, self.failure)
 
     def take(self) -> Flow[None]:
         """Takes what is waiting, and returns the flow that stores it."""

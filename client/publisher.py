@@ -2,7 +2,9 @@
 
 import atexit
 import functools
+import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Self
 
@@ -13,7 +15,8 @@ from .driver import Driver
 
 P = ParamSpec("P")
 
-_CHECK_S = 0.5
+_open: "weakref.WeakSet[Publisher]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: [publisher._after_fork() for publisher in _open])
 
 
 class Progress:
@@ -46,7 +49,7 @@ def _sending(make: Callable[P, Event]) -> Callable[Concatenate["Publisher", P], 
         event, batching = make(*args, **kwargs), self._batching
         with self._lock:
             if batching.is_full or batching.closed:
-                self._wait(lambda: not batching.is_full or batching.closed)
+                self._changed.wait_for(lambda: not batching.is_full or batching.closed)
                 self._check_open()
             if not batching.waiting:
                 self._changed.notify_all()
@@ -65,6 +68,8 @@ class Publisher(Progress):
         self._changed = threading.Condition(self._lock)
         self._thread = threading.Thread(target=self._store, name="publisher", daemon=True)
         self._thread.start()
+        self._is_forked = False
+        _open.add(self)
         atexit.register(self._close_at_exit)
 
     def __enter__(self) -> Self:
@@ -81,7 +86,7 @@ class Publisher(Progress):
     def flush(self) -> None:
         """Returns once everything sent is on disk."""
         with self._lock:
-            self._wait(self._batching.is_settled)
+            self._changed.wait_for(self._batching.is_settled)
         self._batching.check()
 
     def close(self) -> None:
@@ -91,19 +96,24 @@ class Publisher(Progress):
             self._end()
 
     def _close_at_exit(self) -> None:
-        if self._thread.is_alive() or self._batching.failure:  # Neither holds in a forked child.
-            self.close()
+        if not self._is_forked:
+            with self._lock:
+                self._changed.wait_for(self._batching.is_settled)
+            self._end()
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._is_forked = self._batching.closed = True
+        self._batching.failure = InvalidConfigError(
+            "a publisher cannot cross a fork. Open another."
+        )
 
     def _end(self) -> None:
         atexit.unregister(self._close_at_exit)
         with self._lock:
-            self._batching.closed = True
+            self._batching.abandon()
             self._changed.notify_all()
-
-    def _wait(self, condition: Callable[[], bool]) -> None:
-        while not self._changed.wait_for(condition, _CHECK_S):
-            if not self._thread.is_alive():
-                raise InvalidConfigError("a publisher does not outlive a fork. Open another.")
 
     def _store(self) -> None:
         batching = self._batching

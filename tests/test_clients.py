@@ -1,6 +1,7 @@
 """`bus.publisher`, the asyncio client, and Ctrl-C."""
 
 import asyncio
+import os
 import random
 import signal
 import subprocess
@@ -15,8 +16,10 @@ from support import wait_for
 from tidelog.client import (
     ConflictError,
     Event,
+    InvalidConfigError,
     InvalidEventError,
     JournalWriteFailedError,
+    OutcomeUnknownError,
     connect_async,
 )
 
@@ -171,3 +174,30 @@ def test_ctrl_c_ends_a_wait(shared, wait):
         waiting.stdout.readline()
         waiting.send_signal(signal.SIGINT)
         assert waiting.wait(8) == -signal.SIGINT
+
+
+def test_cancelled_async_publisher_says_that_its_events_may_be_lost(shared, channel, caplog):
+    async def main():
+        async with connect_async(shared.dir) as bus:
+            with suppress(asyncio.CancelledError):
+                async with bus.publisher(channel) as out:
+                    await out.send(1)
+                    raise asyncio.CancelledError
+            with pytest.raises(OutcomeUnknownError):
+                await out.flush()
+
+    asyncio.run(main())
+    assert "last 1 events may not be stored" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_publisher_refuses_sends_after_a_fork(shared, channel):
+    with shared.bus.publisher(channel) as out:
+        if (child := os.fork()) == 0:
+            try:
+                out.send("child")
+            finally:
+                os._exit(isinstance(sys.exception(), InvalidConfigError))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+        out.send("parent")
+    assert shared.data(channel) == ["parent"]

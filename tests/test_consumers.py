@@ -148,10 +148,12 @@ def test_catalog_stamps_active_types_and_refuses_the_rest(start, tmp_path):
 
     catalog("add", "order.placed", "--owner", "shop", "--version", "2")
     node = start()
+    node.bus.publish("earlier", id="1", type="order.old")
     for status in ("draft", "deprecated"):
         catalog("add", "order.old", "--owner", "shop", "--version", "1", "--status", status)
         with pytest.raises(LifecycleViolationError):
             node.bus.publish_many("c", [Event(type="order.placed"), Event(type="order.old")])
+        assert node.bus.publish("earlier", id="1", type="order.old").duplicate
     node.bus.publish_many("c", [Event(type="order.placed", extensions={"k": 1}), Event(type="x")])
     stamped = {"k": 1, "owner": "shop", "version": "2"}
     assert [event.extensions for event in node.bus.read("c")] == [stamped, {}]

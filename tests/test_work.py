@@ -185,3 +185,26 @@ def test_what_cannot_work_is_raised_to_the_caller(shared, channel):
     shared.bus.subscribe("other", consumer=channel)
     with pytest.raises(ConflictError):
         shared.bus.work(channel, print, consumer=channel)
+
+
+def test_handler_that_never_ran_or_that_forked_acknowledges_nothing_else(shared, channel, tmp_path):
+    def handle(event):
+        if event.data == "generator":
+            return (line for line in ())
+        if event.data == "forks" and (child := os.fork()):
+            os.waitpid(child, 0)
+        if event.data == "hangs":
+            (tmp_path / "pid").write_text(f"{subprocess.Popen(['sleep', '600']).pid}\n")
+            time.sleep(600)
+        return None
+
+    shared.bus.publish_many(channel, [Event(data) for data in ("generator", "forks", "hangs")])
+    with working(shared, channel, handle, consumer=channel, attempts=1, processes=1):
+        (pid,) = wait_for(lambda: lines(tmp_path / "pid"))
+        group = os.getpgid(int(pid))
+        refused = tidelog(
+            "consumer", "reset", channel, "--after", "0", "--dir", shared.dir, status=1
+        )
+    assert only_error(refused).startswith("conflict")
+    assert (shared.data(f"dead.{channel}"), lag(shared, channel)) == (["generator"], 1)
+    wait_for(lambda: not group_members(group))

@@ -7,12 +7,11 @@ import signal
 import subprocess
 import sys
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 from ..client import Bus, Event, InvalidConfigError
 from ..model.cloudevents import to_json
-from ..transport.launch import die_with_parent
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,9 +21,7 @@ class Command:
     words: tuple[str, ...]
 
     def __call__(self, event: Event) -> None:
-        # If it outlived its worker, it could run beside the next attempt.
-        tie = partial(die_with_parent, os.getpid())
-        subprocess.run(self.words, input=to_json(event) + b"\n", check=True, preexec_fn=tie)
+        subprocess.run(self.words, input=to_json(event) + b"\n", check=True)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,5 @@
 """What the process that starts a node tells the supervisor, and what it hears back."""
 
-import os
-import signal
 import sys
 from typing import Any
 
@@ -13,7 +11,6 @@ from .messages import Failure
 EXIT_FATAL = 78
 """The node stopped for a reason that a restart cannot mend."""
 
-_PR_SET_PDEATHSIG = 1
 _MODULE = f"{__name__.partition('.')[0]}.actors"
 
 
@@ -36,13 +33,3 @@ class Report(Struct):
 
 def is_supervisor(command: list[str]) -> bool:
     return _MODULE in command
-
-
-def die_with_parent(parent_pid: int) -> None:
-    """Works even in a process that is stopped, where no thread of its own could notice."""
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent_pid:
-        os._exit(1)

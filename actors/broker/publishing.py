@@ -8,7 +8,7 @@ reader. Where neither reaches back far enough, the answer is `outcome_unknown`.
 from collections.abc import Callable, Collection
 
 from ...model.batch import Change
-from ...model.errors import NodeUnavailableError, OutcomeUnknownError
+from ...model.errors import NodeUnavailableError, OutcomeUnknownError, TidelogError
 from ...model.filter import check_channel
 from ...model.grants import RemoteClient
 from ...model.id_marks import fingerprints, seqs_by_key
@@ -53,6 +53,8 @@ class PublishWrite(Write):
         self.generated: dict[bytes, int] = {}
         """Those of its ids that earlier publishes generated, as far as `looked_until`."""
         self.looked_until = 0
+        self.refusal: Failure | None = None
+        """The catalog's. It waits for dedup, so that what is already stored is never rejected."""
         self.expectation: Expectation | None = None
 
     def join(self, draft: Draft) -> Callable[[], Body] | Body:
@@ -66,6 +68,8 @@ class PublishWrite(Write):
         left_out = draft.duplicates(prints, self.generated) if prints else {}
         entry = None
         if len(left_out) < request.count:
+            if self.refusal:
+                return self.refusal
             if self.expectation and (conflict := self.expectation.judge(draft)):
                 return conflict
             entry = draft.publish(request, self.payload, self._prints, left_out)
@@ -128,10 +132,11 @@ class Publishing:
             return
         if known < min(committed.recent.floor, self._journal_reach()):
             raise OutcomeUnknownError(_OUT_OF_REACH)
-        if not is_dead and self.catalog.stamp(payload):
-            request.payload = payload.encode()
-            check_payload(request.payload, request.count, MAX_BATCH_BYTES, MAX_BATCH_BYTES)
+        refusal = None if is_dead else self._apply_catalog(request, payload)
         write = PublishWrite(caller, request, payload, self._path, settings, arrived_at)
+        write.refusal = refusal
+        if refusal and not write.needs_ids:
+            raise refusal.error()
         if request.expect is not None:
             write.expectation = Expectation(
                 request.channel, payload, request.expect, committed.state
@@ -143,6 +148,15 @@ class Publishing:
             self._look_back(write, FindPublish(request.channel, payload.token, known))
         if write.earlier_tokens:
             self._look_for_generated(write)
+
+    def _apply_catalog(self, request: Publish, payload: Payload) -> Failure | None:
+        try:
+            if self.catalog.stamp(payload):
+                request.payload = payload.encode()
+                check_payload(request.payload, request.count, MAX_BATCH_BYTES, MAX_BATCH_BYTES)
+        except TidelogError as error:
+            return Failure.of(error)
+        return None
 
     def _journal_reach(self) -> int:
         """The journal holds every entry after this."""

@@ -184,6 +184,10 @@ class Registry:
 
         def decision(consumer: Consumer | None) -> tuple[Consumer | None, Body]:
             consumer = _existing(name, consumer)
+            if name in self._leases and self._clock() < self._leases[name][1]:
+                raise ConflictError(
+                    f"a pool is working as {name}. Stop it, or if it was killed wait {LEASE_S:g}s."
+                )
             if after is None:
                 self._leases.pop(name, None)
                 return None, Done()

@@ -24,8 +24,9 @@ _CALL_TIMEOUT_S = 1.0
 
 
 def main() -> None:
-    # Ctrl-C reaches the whole group. The caller passes it on, and workers inherit this.
+    # Ctrl-C reaches the whole group. The caller passes it on as SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     os.set_inheritable(report := int(sys.argv[1]), False)
     job: Job = pickle.load(sys.stdin.buffer)
     logging.basicConfig(format=f"{job.consumer}: %(message)s", level=logging.INFO)

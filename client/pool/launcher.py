@@ -3,6 +3,7 @@
 import os
 import pickle
 import select
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -21,7 +22,13 @@ class PoolProcess:
         self._report = open(readable, "rb")  # noqa: SIM115
         with open(writable, "wb"):
             command = [sys.executable, "-P", "-m", str(__package__), str(writable)]
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[writable])
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # Until it is ready.
+            try:
+                self._process = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, pass_fds=[writable]
+                )
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         assert self._process.stdin
         with suppress(BrokenPipeError), self._process.stdin as orders:
             pickle.dump(job, orders)

@@ -11,8 +11,8 @@ from multiprocessing.connection import Connection, wait
 
 from msgspec.structs import replace
 
-from ...model.errors import TidelogError
-from ...model.event import Page
+from ...model.errors import InvalidConfigError, TidelogError
+from ...model.event import Event, Page
 from ...model.payload import Payload
 from ...model.registry import DEAD_PREFIX
 from ..driver import Driver
@@ -28,6 +28,7 @@ _TICK_S = 0.1
 _PAGE_EVENTS = 200
 _COMMIT_INTERVAL_S = 0.1
 _GRACE_S = 2.0
+_LOAD_DEATHS_PER_WORKER = 3
 
 
 class Shift:
@@ -37,6 +38,7 @@ class Shift:
         self._dead_channel = DEAD_PREFIX + job.consumer
         self._committed, self._commit_at = reading.cursor, 0.0
         self._workers: list[Worker] = []
+        self._load_deaths = 0
         self._pages: queue.Queue[Page | Exception] = queue.Queue(1)
         self._bell, self._ring = os.pipe()
 
@@ -49,7 +51,8 @@ class Shift:
                 self._take_pages()
                 self._hand_out()
                 self._collect()
-                self._record()
+                if not is_stopping():  # The signal that stops the pool may have hit a handler too.
+                    self._record()
             deadline = time.monotonic() + (_GRACE_S if is_stopping() else 0)
             while any(worker.task for worker in self._workers) and time.monotonic() < deadline:
                 self._collect()
@@ -80,12 +83,18 @@ class Shift:
         while self._schedule.has_room() and not self._pages.empty():
             page = self._pages.get()
             if isinstance(page, Page):
-                events = [event for event in page.events if event.channel != self._dead_channel]
+                events = [event for event in page.events if self._is_for_us(event)]
                 self._schedule.add(replace(page, events=events))
             elif isinstance(page, TidelogError) and page.retryable:
                 log.warning("waiting for the node: %s", page)
             else:
                 raise page
+
+    def _is_for_us(self, event: Event) -> bool:
+        """Two pools on a wide pattern would pass a dead event back and forth for ever."""
+        if self._job.filter.channel.startswith(DEAD_PREFIX):
+            return event.channel != self._dead_channel
+        return not str(event.channel).startswith(DEAD_PREFIX)
 
     def _hand_out(self) -> None:
         while len(self._workers) < self._job.processes:
@@ -114,6 +123,9 @@ class Shift:
                     self._schedule.finish(task)
                 if worker.pipe.closed:
                     self._workers.remove(worker)
+                self._load_deaths = 0 if worker.is_loaded else self._load_deaths + 1
+                if self._load_deaths > _LOAD_DEATHS_PER_WORKER * self._job.processes:
+                    raise InvalidConfigError(f"handler: it cannot be loaded: {error}.")
 
     def _record(self) -> None:
         schedule = self._schedule

@@ -4,6 +4,7 @@ import inspect
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import threading
 import traceback
@@ -17,7 +18,6 @@ from msgspec import Raw, Struct
 from ...model.data import decode_data
 from ...model.errors import InvalidConfigError
 from ...model.event import Event
-from ...transport.launch import die_with_parent
 from .job import Code, Handler
 from .schedule import Task
 
@@ -35,9 +35,11 @@ class Worker:
     def __init__(self, code: Code) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, far = context.Pipe()
-        self._process = context.Process(target=_main, args=(code, far, os.getpid()), name="worker")
+        self._process = context.Process(target=_main, args=(code, far), name="worker")
         self._process.start()
         far.close()
+        assert self._process.pid
+        self._pid = self._process.pid
         self.task: Task | None = None
         self.is_loaded = False
 
@@ -61,21 +63,25 @@ class Worker:
             code = self._process.exitcode or 0
             how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
             outcome = Outcome(f"the worker {how}")
-            if code < 0:
-                return outcome
+            if code < 0 and not self.is_loaded:
+                return outcome  # It may have been someone else's doing.
         if outcome.error and not self.is_loaded:
             raise InvalidConfigError(f"handler: a worker could not load it: {outcome.error}.")
         self.is_loaded = True
         return outcome
 
     def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._pid, signal.SIGKILL)
         self._process.kill()
         self._process.join()
         self.pipe.close()
 
 
-def _main(code: Code, pipe: Connection, pool_pid: int) -> None:
-    die_with_parent(pool_pid)
+def _main(code: Code, pipe: Connection) -> None:
+    # Whatever a handler starts ends with its worker, and so never runs beside the next attempt.
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=_end_with_pool, daemon=True).start()
     sys.path[:] = code.path
     try:
@@ -91,20 +97,25 @@ def _main(code: Code, pipe: Connection, pool_pid: int) -> None:
             if order.is_json:
                 order.event.data = (Raw if code.raw else decode_data)(order.event.data)
             outcome = _handle(handler, order.event)
+            if os.getpid() != os.getpgrp():
+                os._exit(0)  # The handler forked, and only the worker may answer.
 
 
 def _end_with_pool() -> None:
     if pool := multiprocessing.parent_process():
         pool.join()
-        os._exit(1)
+        os.killpg(0, signal.SIGKILL)
 
 
 def _handle(handler: Handler, event: Event) -> Outcome:
     try:
-        if inspect.iscoroutine(result := handler(event)):
+        result = handler(event)
+        if inspect.isgenerator(result) or inspect.isasyncgen(result):
+            raise TypeError("the handler is a generator, so none of it has run")
+        if inspect.isawaitable(result):
             import asyncio
 
-            asyncio.run(result)
+            asyncio.run(asyncio.wait_for(result, None))
     except BaseException as error:
         return Outcome(_describe(error))
     finally:
