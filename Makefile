@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test simulate bench-mesh lint install
+.PHONY: demo test simulate bench bench-mesh lint install
 
 demo: install
 	$(BIN)/tidelog demo
@@ -15,6 +15,10 @@ SEEDS ?= 10000
 simulate: install
 	cd tests && ../$(BIN)/python -m simulation $(SEEDS)
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 50)) --scenario mesh
+
+bench: install
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench]'
+	$(BIN)/python benchmarks/run.py --chart build/performance.svg
 
 bench-mesh: install
 	$(BIN)/python benchmarks/mesh.py

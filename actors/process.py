@@ -1,5 +1,6 @@
 """How each actor's process begins and ends."""
 
+import ctypes
 import gc
 import importlib
 import os
@@ -7,10 +8,12 @@ import signal
 import sys
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..model.audit import AuditRecord
 from ..model.errors import NodeUnavailableError, TidelogError
+from ..model.limits import MIB
 from ..model.settings import Settings
 from ..transport.connection import Connection, Local
 from ..transport.directory import NodeDirectory
@@ -26,6 +29,7 @@ _SHELLS = {
     "peer-link": ".link.shell",
 }
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _REDIAL_S = 0.02
 
 
@@ -42,6 +46,7 @@ class Launch:
 
 def main(launch: Launch) -> None:
     _die_with_parent(launch.supervisor_pid)
+    _keep_freed_memory()
     pulse = Pulse(launch.directory, launch.role, launch.supervisor_pid)
     signal.signal(signal.SIGTERM, lambda *_: setattr(pulse, "stopping", True))
     status = 0
@@ -65,11 +70,17 @@ def main(launch: Launch) -> None:
 def _die_with_parent(parent_pid: int) -> None:
     """Works even in a process that is stopped, where no thread of its own could notice."""
     if sys.platform == "linux":
-        import ctypes
-
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:
         os._exit(1)
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands each large buffer back to the kernel, and faults the next one in."""
+    with suppress(AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 12 * MIB)
 
 
 def join_broker(launch: Launch, pulse: Pulse, tick_s: float) -> Connection | None:

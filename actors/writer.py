@@ -18,6 +18,7 @@ from ..transport.connection import ConnectionLostError
 from ..transport.envelope import Body, encode
 from ..transport.internal import Append, Appended, Confirm, Floor, OpenTerm, TermOpened, WriteFailed
 from ..transport.messages import Done, Failure, Trim
+from ..transport.spin import Spinner
 from .process import Launch, join_broker
 from .pulse import Pulse
 
@@ -138,11 +139,15 @@ def run(launch: Launch, pulse: Pulse) -> None:
     )
     while broker := join_broker(launch, pulse, _TICK_S):
         pulse.ready()
-        stop_at = float("inf")
+        spinner, stop_at = Spinner(broker.socket), float("inf")
         with suppress(ConnectionLostError):
             while not pulse.stopping or time.monotonic() < stop_at:
                 pulse.turns += 1
+                spinner.before_receiving()
                 if envelope := broker.receive():
+                    # A group of many means many publishers, who have more use for the core.
+                    if isinstance(envelope.body, Append) and len(envelope.body.changes) == 1:
+                        spinner.received()
                     writer.handle(envelope.id, envelope.body)
                 elif pulse.stopping:
                     break

@@ -1,13 +1,13 @@
 """The asyncio client: the same API and the same protocol logic, awaited."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import AsyncIterator, Callable, Generator
+from typing import Any, Self, TypeVar
 
-from ..model.event import Event, Page
+from ..model.event import DEFAULT_TYPE, Event, Extensions, Page
 from ..transport.connection import Target
 from .async_driver import AsyncDriver
-from .batching import Batching, freeze
+from .batching import Batching, make_row
 from .bus import Client, method
 from .flows import Duration, Flows, PathLike, find_target, seconds
 from .pool.job import Job, make_job
@@ -15,7 +15,6 @@ from .protocol import Flow
 from .publisher import Progress
 from .reading import BULK_EVENTS, Reading
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -125,22 +124,6 @@ class AsyncSubscription:
         raise StopAsyncIteration
 
 
-def _sending(
-    make: Callable[P, Event],
-) -> Callable[Concatenate["AsyncPublisher", P], Coroutine[Any, Any, None]]:
-    async def send(self: "AsyncPublisher", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        event, batching = make(*args, **kwargs), self._batching
-        await self._wait(lambda: not batching.is_full or batching.closed)
-        self._check_open()
-        batching.add(event)
-        if self._task is None:
-            self._task = asyncio.create_task(self._store())
-            self._task.add_done_callback(self._stored)
-
-    send.__doc__ = make.__doc__
-    return send
-
-
 class AsyncPublisher(Progress):
     """A failure is raised by the next `send`, by `flush` and on exit."""
 
@@ -159,7 +142,27 @@ class AsyncPublisher(Progress):
         else:
             await self.close()
 
-    send = _sending(freeze)
+    async def send(
+        self,
+        data: Any = None,
+        *,
+        type: str = DEFAULT_TYPE,
+        subject: str | None = None,
+        id: str | None = None,
+        source: str | None = None,
+        time: str | None = None,
+        datacontenttype: str | None = None,
+        extensions: Extensions | None = None,
+    ) -> None:
+        """Takes what `publish` takes, and copies it. Waits only while a full batch is waiting."""
+        row = make_row(data, id, source, type, subject, time, datacontenttype, extensions)
+        batching = self._batching
+        await self._wait(lambda: not batching.is_full or batching.closed)
+        self._check_open()
+        batching.add(row)
+        if self._task is None:
+            self._task = asyncio.create_task(self._store())
+            self._task.add_done_callback(self._stored)
 
     async def flush(self) -> None:
         """Returns once everything sent is on disk."""

@@ -8,15 +8,15 @@ overtake. After a failure nothing more is sent: what was stored is exactly the f
 import time as clock
 from typing import Any
 
-from msgspec import Raw
+from msgspec.structs import astuple
 
 from ..model.cursor import Cursor
 from ..model.data import BINARY, encode_data
 from ..model.errors import OutcomeUnknownError, TidelogError, WriterQueueFullError
-from ..model.event import DEFAULT_TYPE, Event, Extensions
+from ..model.event import Event, Extensions
 from ..model.filter import check_channel
 from ..model.limits import MIB
-from ..model.payload import Payload
+from ..model.payload import Payload, Row, own_extensions
 from ..model.units import format_time
 from ..transport.messages import Stored
 from .flows import unwrap
@@ -26,55 +26,54 @@ _BATCH_BYTES = 2 * MIB
 _EVENT_BYTES = 64
 
 
-def freeze(
-    data: Any = None,
-    *,
-    type: str = DEFAULT_TYPE,
-    subject: str | None = None,
-    id: str | None = None,
-    source: str | None = None,
-    time: str | None = None,
-    datacontenttype: str | None = None,
-    extensions: Extensions | None = None,
-) -> Event:
-    """Takes what `publish` takes. It waits only while a full batch is already waiting.
-
-    The data is encoded at once, so changing it afterwards changes nothing.
-    """
+def make_row(
+    data: Any,
+    id: str | None,
+    source: str | None,
+    type: str,
+    subject: str | None,
+    time: str | None,
+    kind: str | None,
+    extensions: Extensions | None,
+) -> Row:
     if isinstance(data, Event):
-        e = unwrap(Event(data, id, source, type, subject, time, datacontenttype, extensions or {}))
-        data, id, source, type, subject = e.data, e.id, e.source, e.type, e.subject
-        time, datacontenttype, extensions = e.time, e.datacontenttype, e.extensions
-    frozen = bytes(data) if isinstance(data, BINARY) else Raw(encode_data(data))
-    own = dict(extensions) if extensions else {}
-    return Event(frozen, id, source, type, subject, time, datacontenttype, own)
+        event = unwrap(Event(data, id, source, type, subject, time, kind, extensions or {}))
+        data, id, source, type, subject, time, kind, extensions, *_ = astuple(event)
+    if extensions:
+        extensions = own_extensions(extensions)
+    if isinstance(data, BINARY):
+        return b"null", type, time, subject, id, source, kind, extensions or None, bytes(data)
+    return encode_data(data), type, time, subject, id, source, kind, extensions or None, None
 
 
 class Batching:
     def __init__(self, conversation: Conversation, channel: str) -> None:
         check_channel(channel)
         self._conversation, self._channel = conversation, channel
-        self.waiting: list[Event] = []
+        self.waiting: list[Row] = []
         self.is_full = False
         self.published = self.duplicates = 0
         self.cursor: str | None = None
         self.failure: BaseException | None = None
         self.closed = self._is_reported = False
-        self._sent = self._bytes = 0
+        self._taken = self._bytes = 0
         self._began = 0.0
 
-    def add(self, event: Event) -> None:
+    def add(self, row: Row) -> None:
         if not self.waiting:
             self._began = clock.time()
-        self.waiting.append(event)
-        self._sent += 1
-        self._bytes += len(event.data) + _EVENT_BYTES
-        if event.extensions:
-            self._bytes += len(str(event.extensions))
-        self.is_full = self._bytes >= _BATCH_BYTES
+        self.waiting.append(row)
+        self._bytes += len(row[-1] or row[0]) + _EVENT_BYTES
+        if row[-2]:
+            self._bytes += len(str(row[-2]))
+        if self._bytes >= _BATCH_BYTES:
+            self.is_full = True
+
+    def _unsettled(self) -> int:
+        return self._taken + len(self.waiting) - self.published - self.duplicates
 
     def is_settled(self) -> bool:
-        return self.failure is not None or self.published + self.duplicates == self._sent
+        return self.failure is not None or not self._unsettled()
 
     def check(self) -> None:
         if self.failure:
@@ -83,12 +82,13 @@ class Batching:
 
     def abandon(self) -> None:
         """Stops at once. What is not known to be stored must not be forgotten in silence."""
-        self.closed, self.waiting = True, []
+        self.closed = True
         if not self.is_settled():
-            left = self._sent - self.published - self.duplicates
+            left = self._unsettled()
             self.failure = OutcomeUnknownError(
                 f"the publisher was interrupted, and its last {left:,} events may not be stored."
             )
+        self.waiting = []
         if self.failure and not self._is_reported:
             import logging
 
@@ -98,10 +98,10 @@ class Batching:
     def take(self) -> Flow[None]:
         """Takes what is waiting, and returns the flow that stores it."""
         events, self.waiting = self.waiting, []
-        self._bytes, self.is_full = 0, False
+        self._taken, self._bytes, self.is_full = self._taken + len(events), 0, False
         return self._store_all(events, format_time(self._began))
 
-    def _store_all(self, events: list[Event], now: str) -> Flow[None]:
+    def _store_all(self, events: list[Row], now: str) -> Flow[None]:
         try:
             yield from self._store(events, now)
         except TidelogError as error:
@@ -109,10 +109,10 @@ class Batching:
             error.add_note(f"The publisher stored its first {done:,} events, and then stopped.")
             raise
 
-    def _store(self, events: list[Event], now: str) -> Flow[None]:
+    def _store(self, events: list[Row], now: str) -> Flow[None]:
         try:
             stored = yield from self._publish(
-                Payload.of(events, self._conversation.token(), now), len(events)
+                Payload.of_rows(events, self._conversation.token(), now), len(events)
             )
         except TidelogError as error:
             if error.retryable or len(events) == 1:

@@ -74,7 +74,11 @@ class Flows:
         subject on this node, or for `"0"` if there is none.
         """
         event = Event(data, id, source, type, subject, time, datacontenttype, extensions or {})
-        return (yield from self.publish_many(channel, [unwrap(event)], expect=expect))[0]
+        event, token = unwrap(event), self.conversation.token()
+        payload = Payload.of_one(event, token, format_time(clock.time()))
+        stored = yield from self.conversation.publish(channel, payload, 1, expect)
+        cursor = stored.first or stored.duplicates[0]
+        return Receipt(event.id or payload.ids(1)[0], str(cursor), stored.first is None)
 
     def publish_many(
         self, channel: str, events: Iterable[Event], *, expect: str | None = None

@@ -1,22 +1,25 @@
 """`bus.publisher`: a thread stores each batch while the caller fills the next."""
 
 import atexit
-import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Concatenate, ParamSpec, Self
+from typing import Any, Self
 
 from ..model.errors import InvalidConfigError
-from ..model.event import Event
-from .batching import Batching, freeze
+from ..model.event import DEFAULT_TYPE, Extensions
+from .batching import Batching, make_row
 from .driver import Driver
 
-P = ParamSpec("P")
-
 _open: "weakref.WeakSet[Publisher]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [publisher._after_fork() for publisher in _open])
+
+
+def _after_fork() -> None:
+    for publisher in _open:
+        publisher._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class Progress:
@@ -43,22 +46,6 @@ class Progress:
             raise InvalidConfigError("the publisher is closed. Open another.")
 
 
-def _sending(make: Callable[P, Event]) -> Callable[Concatenate["Publisher", P], None]:
-    @functools.wraps(make, ("__doc__",), ())
-    def send(self: "Publisher", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        event, batching = make(*args, **kwargs), self._batching
-        with self._lock:
-            if batching.is_full or batching.closed:
-                self._changed.wait_for(lambda: not batching.is_full or batching.closed)
-                self._check_open()
-            if not batching.waiting:
-                self._changed.notify_all()
-            batching.add(event)
-
-    del send.__wrapped__
-    return send
-
-
 class Publisher(Progress):
     """Threads may share one. A failure is raised by the next `send`, by `flush` and on exit."""
 
@@ -81,7 +68,28 @@ class Publisher(Progress):
         else:
             self.close()
 
-    send = _sending(freeze)
+    def send(
+        self,
+        data: Any = None,
+        *,
+        type: str = DEFAULT_TYPE,
+        subject: str | None = None,
+        id: str | None = None,
+        source: str | None = None,
+        time: str | None = None,
+        datacontenttype: str | None = None,
+        extensions: Extensions | None = None,
+    ) -> None:
+        """Takes what `publish` takes, and copies it. Waits only while a full batch is waiting."""
+        row = make_row(data, id, source, type, subject, time, datacontenttype, extensions)
+        batching = self._batching
+        with self._lock:
+            if batching.is_full or batching.closed:
+                self._changed.wait_for(lambda: not batching.is_full or batching.closed)
+                self._check_open()
+            if not batching.waiting:
+                self._changed.notify_all()
+            batching.add(row)
 
     def flush(self) -> None:
         """Returns once everything sent is on disk."""

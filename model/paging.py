@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Struct
 
 from .batch import Batch, Entry
-from .cursor import format_cursors
+from .cursor import Cursor, format_cursors
 from .data import decode_data, split_array
 from .event import Event
 from .filter import Filter
 from .limits import MIB
-from .payload import ABSENT, decode_payload, each
+from .payload import ABSENT, Payload, decode_payload, each
 from .ranges import Inventory
 
 PAGE_BYTES = MIB
@@ -37,6 +37,8 @@ class Slice(Struct, array_like=True, omit_defaults=True, gc=False):
         count = len(data)
         if payload.binary != ABSENT:
             data = [json if raw is None else raw for json, raw in zip(data, cycle(payload.binary))]
+        if count == 1:
+            return [self._only_event(payload, data[0])]
         return list(
             map(
                 Event,
@@ -52,6 +54,22 @@ class Slice(Struct, array_like=True, omit_defaults=True, gc=False):
                 format_cursors(self.epoch, self.seq, self.offsets or range(count)),
                 repeat(self.origin_name),
             )
+        )
+
+    def _only_event(self, payload: Payload, data: object) -> Event:
+        """Setting up the columns would take several times as long as this."""
+        return Event(
+            data,
+            payload.id[0] or f"{payload.token}-{payload.position[0] or 0}",
+            payload.source[0] or self.origin_name,
+            payload.type[0],
+            payload.subject[0],
+            payload.time[0],
+            payload.datacontenttype[0],
+            payload.extensions[0] or {},
+            self.channel,
+            str(Cursor(self.seq + self.offsets[0] if self.offsets else self.seq, self.epoch)),
+            self.origin_name,
         )
 
 

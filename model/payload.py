@@ -25,6 +25,9 @@ Text = Annotated[str, Meta(min_length=1, max_length=MAX_ATTRIBUTE_LENGTH)]
 
 ABSENT = (None,)
 
+Row = tuple[Any, ...]
+"""One event with its data already encoded, as a value for each of a payload's columns."""
+
 _GENERATED_ID = re.compile(r"([0-9a-f]{21,36})-[0-9]{1,6}")
 
 
@@ -47,7 +50,7 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
     @classmethod
     def of(cls, events: Sequence[Event], token: str, now: str) -> Self:
         if len(events) == 1:
-            return cls._of_one(events[0], token, now)
+            return cls.of_one(events[0], token, now)
         values = [event.data for event in events]
         binary: tuple[bytes | None, ...] = ABSENT
         if any(issubclass(kind, BINARY) for kind in set(map(type, values))):
@@ -63,12 +66,12 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
             _column([event.id for event in events]),
             _column([event.source for event in events]),
             _column([event.datacontenttype for event in events]),
-            tuple(map(_own_extensions, extensions)) if any(extensions) else ABSENT,
+            tuple(map(own_extensions, extensions)) if any(extensions) else ABSENT,
             binary,
         )
 
     @classmethod
-    def _of_one(cls, event: Event, token: str, now: str) -> Self:
+    def of_one(cls, event: Event, token: str, now: str) -> Self:
         is_binary = isinstance(event.data, BINARY)
         return cls(
             token,
@@ -79,8 +82,24 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
             ABSENT if event.id is None else (event.id,),
             ABSENT if event.source is None else (event.source,),
             ABSENT if event.datacontenttype is None else (event.datacontenttype,),
-            (_own_extensions(event.extensions),) if event.extensions else ABSENT,
+            (own_extensions(event.extensions),) if event.extensions else ABSENT,
             (bytes(event.data),) if is_binary else ABSENT,
+        )
+
+    @classmethod
+    def of_rows(cls, rows: Sequence[Row], token: str, now: str) -> Self:
+        data, types, times, subjects, ids, sources, kinds, extensions, binary = zip(*rows)
+        return cls(
+            token,
+            b"[%b]" % b",".join(data),
+            _column(types),
+            tuple([_time(time, now) for time in _column(times)]),
+            _column(subjects),
+            _column(ids),
+            _column(sources),
+            _column(kinds),
+            extensions if any(extensions) else ABSENT,
+            _column(binary),
         )
 
     def encode(self) -> bytes:
@@ -135,7 +154,7 @@ def each(column: tuple[T, ...], count: int) -> Iterator[T]:
     return islice(cycle(column), count)
 
 
-def _column(values: list[T]) -> tuple[T, ...]:
+def _column(values: Sequence[T]) -> tuple[T, ...]:
     first = values[0]
     shared = first == values[-1] and values.count(first) == len(values)
     return (first,) if shared else tuple(values)
@@ -153,7 +172,7 @@ def _time(time: str | datetime | None, now: str) -> str:
     return time.isoformat() if isinstance(time, datetime) else time
 
 
-def _own_extensions(extensions: Extensions | None) -> Extensions | None:
+def own_extensions(extensions: Extensions | None) -> Extensions | None:
     if extensions is None:
         return None
     if not isinstance(extensions, dict):

@@ -6,12 +6,14 @@ broker keeps nothing about a subscriber but the poll that is waiting right now.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 
 from ...model.batch import Change, Entry
 from ...model.cursor import OLDEST
 from ...model.errors import CursorExpiredError, TidelogError
 from ...model.filter import Filter
 from ...model.paging import EventPager
+from ...model.payload import decode_payload
 from ...transport.envelope import Body
 from ...transport.internal import EventsRead, FindLast, FindSince, FloorMoved, Found, ReadEvents
 from ...transport.messages import Events, Locate, Located, Poll
@@ -36,8 +38,8 @@ class _Waiter:
 class Delivery:
     def __init__(self, committed: Committed, outbox: Outbox, clock: Callable[[], float]) -> None:
         self._committed, self._outbox, self._clock = committed, outbox, clock
-        self._waiting: dict[str, dict[_Waiter, None]] = {}
-        """By channel, so a commit costs nothing for those who wait on others."""
+        self._waiting: dict[tuple[str, str | None], dict[_Waiter, None]] = {}
+        """By channel and subject, so a commit costs nothing for those who wait on others."""
         self._waiting_count = 0
         self.next_deadline = float("inf")
 
@@ -152,8 +154,8 @@ class Delivery:
         if not entries:
             return
         pages: dict[Filter, tuple[bytes, int, bool] | None] = {}
-        for key in {entry.batch.channel for entry in entries} | {_ANY}:
-            for waiter in list(self._waiting.get(key, ())):
+        for key in self._waiting.keys() & _groups(entries):
+            for waiter in list(self._waiting[key]):
                 filter = waiter.request.filter
                 if filter not in pages:
                     pager = EventPager(filter, entries[0].seq - 1, waiter.request.max_events)
@@ -175,5 +177,14 @@ class Delivery:
                 self.next_deadline = min(self.next_deadline, waiter.deadline)
 
 
-def _group(filter: Filter) -> str:
-    return _ANY if _ANY in filter.channel else filter.channel
+def _group(filter: Filter) -> tuple[str, str | None]:
+    return _ANY if _ANY in filter.channel else filter.channel, filter.subject
+
+
+def _groups(entries: list[Entry]) -> set[tuple[str, str | None]]:
+    """Every group of waiters that `entries` could have events for."""
+    groups: set[tuple[str, str | None]] = set()
+    for entry in entries:
+        subjects = None, *decode_payload(entry.batch.payload).subject
+        groups.update(product((entry.batch.channel, _ANY), subjects))
+    return groups

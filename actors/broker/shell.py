@@ -9,6 +9,7 @@ from ...transport import sockets
 from ...transport.envelope import Body, UnreadableError, decode, encode
 from ...transport.internal import Fence
 from ...transport.messages import Failure
+from ...transport.spin import Spinner
 from ..process import Launch
 from ..pulse import Pulse
 from . import fence
@@ -35,7 +36,7 @@ def run(launch: Launch, pulse: Pulse) -> None:
 
     epoch = secrets.randbits(63) or 1
     broker = Broker(launch.settings, epoch, send, Clocks(time.monotonic, time.time))
-    tick_at = wait_s = 0.0
+    spinner, tick_at, wait_s = Spinner(socket), 0.0, 0.0
     while not (pulse.stopping and broker.drain()):
         now = time.monotonic()
         if now >= tick_at:
@@ -46,7 +47,9 @@ def run(launch: Launch, pulse: Pulse) -> None:
                 pulse.ready()
         if wait_s != (wanted_s := broker.tick_s(now)):
             wait_s, socket.rcvtimeo = wanted_s, int(wanted_s * 1000)
+        spinner.before_receiving()
         if received := sockets.receive_from(socket):
+            spinner.received()
             address, frame = received
             try:
                 envelope = decode(frame)

@@ -148,7 +148,7 @@ class Link:
         if party is None:
             return
         self._ports.audit_rarely("message_refused", f"refused {error}", key=party.key)
-        is_awaited = session and session.sink.pull and session.sink.pull.id == error.id
+        is_awaited = session and (pull := session.sink.awaited) and pull.id == error.id
         if error.id and not is_awaited:
             self._ports.send(connection, error.id, Failure.of(error))
         else:

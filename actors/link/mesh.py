@@ -18,9 +18,9 @@ from .holdings import Holdings
 from .peer_book import PeerBook
 from .ports import Ports
 from .session import Session
-from .sink import TURN_S
+from .sink import TURN_S, Pull
 
-_FEED_PAUSE_S = 0.004
+_FEED_PAUSE_S = 0.01
 _LONELY_FEED_PAUSE_S = 1.0
 _STORE_RETRY_S = 0.2
 _ASK_RETRY_S = 1.0
@@ -60,8 +60,8 @@ class Mesh:
             self._serve(session, id, body)
         elif not isinstance(body, Batches | Failure):
             self._ports.send(session.connection, id, refuse(body))
-        elif (pull := session.sink.pull) and pull.id == id and pull.page is None:
-            self._on_answer(session, body)
+        elif (pull := session.sink.awaited) and pull.id == id:
+            self._on_answer(session, pull, body)
 
     def _on_feed(self, feed: Feed, relayed: bool) -> None:
         now = self._ports.clock()
@@ -131,38 +131,45 @@ class Mesh:
         claims = (
             pull.asked_at + TURN_S
             for other in self.sessions.values()
-            if (pull := other.sink.pull)
-            and not other.sink.is_slow
-            and pull.ask.wanted.overlaps(session.sink.wanted)
+            if other is not session and not other.sink.is_slow
+            for pull in other.sink.pulls
+            if pull.ask.wanted.overlaps(session.sink.wanted)
         )
         return max(claims, default=0.0)
 
-    def _on_answer(self, session: Session, answer: Batches | Failure) -> None:
+    def _on_answer(self, session: Session, pull: Pull, answer: Batches | Failure) -> None:
         sink, now = session.sink, self._ports.clock()
         if isinstance(answer, Failure):
-            sink.on_failure(f"it cannot serve backfill: {answer.message:.500}", now + _ASK_RETRY_S)
+            problem = f"it cannot serve backfill: {answer.message:.500}"
+            sink.pulls.pop()  # The page before it is good, and is still stored.
+            sink.problem, sink.retry_at = problem, now + _ASK_RETRY_S
             return
         try:
-            faults = sink.on_page(answer, now)
+            sink.on_page(pull, answer, now)
         except ValueError as error:
-            faults = [str(error)]
-            sink.on_failure(None, now + _ASK_RETRY_S)
-        for fault in faults:
-            sink.problem = f"a page was refused: {fault}"
-            message = f"refused a page from {session.peer.name}: {fault}"
-            self._ports.audit_rarely("page_refused", message, peer=session.peer.name)
-        self._store(session)
+            self._refuse(session, str(error), whole=True)
 
-    def _store(self, session: Session) -> None:
-        sink, pull = session.sink, session.sink.pull
-        if pull is None or pull.batches is None:
+    def _refuse(self, session: Session, fault: str, whole: bool) -> None:
+        if whole:
+            session.sink.on_failure(None, self._ports.clock() + _ASK_RETRY_S)
+        session.sink.problem = f"a page was refused: {fault}"
+        message = f"refused a page from {session.peer.name}: {fault}"
+        self._ports.audit_rarely("page_refused", message, peer=session.peer.name)
+
+    def _store(self, session: Session, pull: Pull) -> None:
+        sink = session.sink
+        try:
+            for fault in sink.check(pull) if pull.batches is None else ():
+                self._refuse(session, fault, whole=False)
+        except ValueError as error:
+            self._refuse(session, str(error), whole=True)
             return
-        batches, pull.batches = pull.batches, None
+        batches, pull.is_storing = pull.batches or [], True
 
         def stored(committed: bool) -> None:
-            now = self._ports.clock()
+            now, pull.is_storing = self._ports.clock(), False
             if not committed:
-                pull.batches, sink.retry_at = batches, now + _STORE_RETRY_S
+                sink.retry_at = now + _STORE_RETRY_S
                 return
             if page := self.book.pages.get(session.peer.name):
                 page.status.events_received += sum(batch.count for batch in batches)
@@ -182,17 +189,21 @@ class Mesh:
             return self._record_at
         pause_s = _FEED_PAUSE_S if self.sessions else _LONELY_FEED_PAUSE_S
         wake_at = self.holdings.tick(now, pause_s)
-        for session in list(self.sessions.values()):
+        for session in self.sessions.values():
             if now >= session.notice_at:
                 self._ports.send(session.connection, 0, session.notice(self.holdings.head, now))
-            if now >= session.sink.retry_at:
-                self._store(session)
-            else:
-                wake_at = min(wake_at, session.sink.retry_at)
+        wake_at = min(wake_at, self._ask_in_turn(now))
+        for session in self.sessions.values():
+            sink = session.sink
+            if now < sink.retry_at:
+                wake_at = min(wake_at, sink.retry_at)
+            elif sink.pulls and sink.pulls[0].page and not sink.pulls[0].is_storing:
+                self._store(session, sink.pulls[0])
+                wake_at = now
             wake_at = min(wake_at, session.notice_at)
         if self.holdings.is_known and not self._is_recording:
             self._record(now)
-        return min(wake_at, self._ask_in_turn(now))
+        return wake_at
 
     def _record(self, now: float) -> None:
         """Journals new holes at once, and what is known of each peer now and then."""

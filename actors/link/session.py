@@ -17,9 +17,9 @@ from .sink import Sink
 PING_S = 3.0
 SILENCE_S = 10.0
 
-_RELAY_DELAY_S = 0.03
+_RELAY_DELAY_S = 0.1
 """In a mesh the origin's own offer usually comes first, and makes this one needless."""
-_PROGRESS_DELAY_S = 0.05
+_PROGRESS_DELAY_S = 0.25
 
 
 def _both(ours: tuple[str, ...], theirs: tuple[str, ...]) -> Callable[[str], bool]:
@@ -46,6 +46,8 @@ class Session:
         """What the peer offered before this session had started."""
         self._offered = 0
         self._flush = self.flush_asked = self._flushed = 0
+        self._sync_head = 0
+        """The peer waits to hear that we have come this far."""
         self._told: tuple[int, int | None] | None = None
 
     @property
@@ -100,12 +102,15 @@ class Session:
         self.sink.check_overdue(now)
         self.sink.on_offer(notice.offered, notice.head, held)
         notice.offered = notice.gone = Inventory()
+        if self.their_last is None or notice.flush > self.their_last.flush:
+            self._sync_head = notice.head
         self.their_last = notice
         self.note_progress(now)
 
     def note_progress(self, now: float) -> None:
         if self._told != (self.sink.position, self.sink.seen):
-            self.hurry(now + _PROGRESS_DELAY_S)
+            is_awaited = self._told is not None and self._told[0] < self._sync_head
+            self.hurry(now if is_awaited else now + _PROGRESS_DELAY_S)
 
     def request_flush(self, now: float) -> int:
         """Once the peer's `flushed` reaches the number returned, it has offered all it had."""

@@ -5,6 +5,7 @@ the peer's journal. Pages come in that journal's order and are stored in it, whi
 origin's order and keeps a reply after what it answers.
 """
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -35,7 +36,8 @@ class Pull:
     asked_at: float
     page: Batches | None = None
     batches: list[Batch] | None = None
-    """Set while the page waits to be handed to the broker."""
+    """The page's good batches, once it has been checked."""
+    is_storing: bool = False
 
 
 class Sink:
@@ -45,7 +47,8 @@ class Sink:
         self.seen: int | None = None
         self.their_head = 0
         self.position = 0
-        self.pull: Pull | None = None
+        self.pulls: deque[Pull] = deque()
+        """In order. The next page of a catch-up crosses while the one before it is stored."""
         self.is_slow = False
         self.asked_at = float("-inf")
         self.retry_at = 0.0
@@ -78,40 +81,51 @@ class Sink:
         if not self._refused:
             self.position = self._resume
 
+    @property
+    def awaited(self) -> Pull | None:
+        return self.pulls[-1] if self.pulls and self.pulls[-1].page is None else None
+
     def is_due(self, now: float) -> bool:
         """It asks on every connect and on a slow timer, even if nothing seems to be missing."""
-        if self.pull or self.seen is None or now < self.retry_at:
+        if self.seen is None or now < self.retry_at:
             return False
+        if self.pulls:
+            page = self.pulls[0].page
+            return len(self.pulls) == 1 and page is not None and page.truncated
         return bool(self.wanted) or now >= self._reask_at
 
     def ask(self, now: float) -> Pull:
-        if now >= self._reask_at:
+        after = self.pulls[0].page.position if self.pulls and self.pulls[0].page else None
+        if after is None and now >= self._reask_at:
             self._reask_at = now + _REASK_S
             if self._refused:
                 self.wanted.update(self._refused)
                 self._refused, self._resume = Inventory(), self.position
         self._last_id += 1
         self.asked_at = now
-        ask = Ask(self.wanted.copy(), self._resume, self.their_head, self._page_bytes)
-        self.pull = Pull(self._last_id, ask, now)
-        return self.pull
+        after = self._resume if after is None else after
+        ask = Ask(self.wanted.copy(), after, self.their_head, self._page_bytes)
+        self.pulls.append(Pull(self._last_id, ask, now))
+        return self.pulls[-1]
 
-    def on_page(self, page: Batches, now: float) -> list[str]:
-        """Checks the page, and leaves its good batches in `pull`. Returns what was wrong with the
-        others, or raises `ValueError` if all of it is bad."""
-        pull = self.pull
-        assert pull
+    def on_page(self, pull: Pull, page: Batches, now: float) -> None:
         if not pull.ask.after + page.truncated <= page.position <= pull.ask.until:
             raise ValueError("its position does not move towards the end")
+        self._adapt(now - pull.asked_at, page.truncated)
+        pull.page = page
+
+    def check(self, pull: Pull) -> list[str]:
+        """Leaves the page's good batches in `pull`. Returns what was wrong with the others, or
+        raises `ValueError` if all of it is bad."""
+        assert pull.page
         try:
-            batches = decode_batches(page.batches)
+            batches = decode_batches(pull.page.batches)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ValueError(f"it is malformed: {error}") from None
-        self._adapt(now - pull.asked_at, page.truncated)
-        pull.page, pull.batches = page, []
+        pull.batches = []
         faults: dict[str, str] = {}
         for batch in batches:
-            if batch.channel not in faults:
+            if batch.channel not in faults and batch.channel not in self._refused.channels:
                 if fault := self._fault(batch, pull.ask.wanted):
                     faults[batch.channel] = f"a batch on {batch.channel!r:.220} {fault}"
                 else:
@@ -142,8 +156,8 @@ class Sink:
 
     def on_stored(self) -> Inventory:
         """Returns what the peer turned out not to have any more."""
-        pull, self.pull = self.pull, None
-        assert pull and pull.page
+        pull = self.pulls.popleft()
+        assert pull.page
         self._resume = max(self._resume, pull.page.position)
         lost = Inventory()
         if not pull.page.truncated and self.wanted:
@@ -156,9 +170,11 @@ class Sink:
 
     def check_overdue(self, now: float) -> None:
         """Call it on a notice, which would have queued behind a page that was merely slow."""
-        if self.pull and self.pull.page is None and now > self.pull.asked_at + _OVERDUE_S:
+        if (pull := self.awaited) and now > pull.asked_at + _OVERDUE_S:
             self.on_failure("it did not answer an ask", now)
 
     def on_failure(self, problem: str | None, retry_at: float) -> None:
-        self.pull, self.problem, self.retry_at = None, problem, retry_at
+        """Gives up every pull but one that the broker already has."""
+        self.pulls = deque(pull for pull in self.pulls if pull.is_storing)
+        self.problem, self.retry_at = problem, retry_at
         self._reask_at = min(self._reask_at, retry_at)

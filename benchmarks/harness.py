@@ -1,0 +1,96 @@
+"""Runs rounds in turn, keeps medians, and cleans up after every server."""
+
+import multiprocessing
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from events import data, subject
+from systems import Server
+
+ROUNDS = 5
+WORK = Path(__file__).parents[1] / "build" / "bench"
+"""In the checkout, because /tmp is often in memory, where a sync costs nothing."""
+
+
+@dataclass
+class Result:
+    """The first figure is compared with each of the others."""
+
+    title: str
+    unit: str
+    figures: dict[str, float]
+    targets: dict[str, float] = field(default_factory=dict)
+    """For a rate, the least that the ratio may be; for a cost, the most."""
+
+    @property
+    def is_rate(self) -> bool:
+        return self.unit.endswith("/s")
+
+    def ratios(self) -> dict[str, float]:
+        first, *others = self.figures
+        return {name: self.figures[first] / self.figures[name] for name in others}
+
+    def meets(self, name: str) -> bool:
+        ratio, target = self.ratios()[name], self.targets[name]
+        return ratio >= target if self.is_rate else ratio <= target
+
+
+@contextmanager
+def running(kind: type[Server], environment: dict | None = None, **settings) -> Iterator[Server]:
+    WORK.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(dir=WORK))
+    server = kind(folder / "data", environment)
+    try:
+        server.start(**settings)
+        yield server
+    finally:
+        server.kill()
+        shutil.rmtree(folder)
+
+
+def medians(trials: dict[str, Callable[[], float]], rounds: int = ROUNDS) -> dict[str, float]:
+    """Each round tries every system, so a noisy moment falls on all of them."""
+    samples = [[trial() for trial in trials.values()] for _ in range(rounds)]
+    return dict(zip(trials, map(statistics.median, zip(*samples))))
+
+
+def timed(action: Callable, *arguments: object) -> float:
+    began = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - began
+
+
+def publish_each(client, numbers: range) -> None:
+    if hasattr(client, "publish_each"):
+        return client.publish_each(numbers)
+    for n in numbers:
+        client.publish_one(data(n), subject(n))
+    return None
+
+
+def check_stored(client, count: int) -> None:
+    """Every event reads back once, unaltered."""
+    numbers = sorted(value["n"] for value in client.replay() if value == data(value["n"]))
+    assert numbers == list(range(count)), f"{count:,} written, {len(numbers):,} read back"
+
+
+@contextmanager
+def beside(target: Callable, *arguments: object) -> Iterator[multiprocessing.Process]:
+    """Runs a function in another process, for as long as the block lasts at most."""
+    process = multiprocessing.get_context("fork").Process(target=target, args=arguments)
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+def percentile(samples: list[float], share: float) -> float:
+    return sorted(samples)[int(len(samples) * share)]

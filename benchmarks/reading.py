@@ -1,0 +1,175 @@
+"""Workloads on a store that is already large."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import islice
+
+from events import SUBJECTS, TYPE, batches, data, subject
+from harness import Result, check_stored, medians, publish_each, running, timed
+from systems import JetStream, Redis, Server, SQLite, Tidelog
+
+from tidelog.client import Event
+
+MILLION = 1_000_000
+MIB = 1 << 20
+
+
+def replay_rate(client, count: int) -> float:
+    began = time.perf_counter()
+    total = sum(value["n"] for value in islice(client.replay(), count))
+    seconds = time.perf_counter() - began
+    assert total == sum(range(count))
+    return count / seconds
+
+
+def find_ms(client, stored: int, subjects: Iterator[int]) -> float:
+    first, began = next(subjects), time.perf_counter()
+    found = [value["n"] for value in client.replay(subject(first))]
+    seconds = time.perf_counter() - began
+    assert found == list(range(first, stored, SUBJECTS))
+    return seconds * 1000
+
+
+def recovery_s(server: Server) -> float:
+    def recover() -> None:
+        server.kill()
+        server.start()
+        server.client().publish_one(data(0), "after")
+
+    return timed(recover)
+
+
+def settle(server: Server) -> None:
+    """Waits for background work: an index, or the rewrite of an append-only file."""
+    while True:
+        used = sum(sum(process.cpu_times()[:2]) for process in server.processes())
+        time.sleep(1.2)
+        if abs(sum(sum(process.cpu_times()[:2]) for process in server.processes()) - used) < 0.05:
+            return
+
+
+def large() -> Iterator[Result]:
+    with ExitStack() as stack:
+        ours, redis, sqlite, ten = (
+            stack.enter_context(running(k)) for k in (Tidelog, Redis, SQLite, Tidelog)
+        )
+        clients = {server.name: server.client() for server in (ours, redis, sqlite)}
+        for client in clients.values():
+            client.publish_batches(range(MILLION))
+        jetstream = stack.enter_context(running(JetStream, syncing=False))
+        nats = stack.enter_context(closing(jetstream.client()))
+        nats.fill(range(MILLION))
+        for server in (ours, redis, jetstream):
+            settle(server)
+
+        trials = {name: partial(replay_rate, client, MILLION) for name, client in clients.items()}
+        figures = medians(trials | {"JetStream": partial(replay_rate, nats, 100_000)}, 3)
+        yield Result("Replay of 1M events, parsed", "events/s", figures, {"Redis": 2})
+        replay_1m = figures["tidelog"]
+
+        pair = {"tidelog": clients["tidelog"], "JetStream": nats}
+        figures = medians(
+            {n: partial(find_ms, c, MILLION, iter(range(9))) for n, c in pair.items()}
+        )
+        yield Result("One subject's 100 events among 1M", "ms", figures, {"JetStream": 1})
+        find_1m = figures["tidelog"]
+
+        figures = {
+            server.name: server.disk() / MILLION for server in (ours, redis, jetstream, sqlite)
+        }
+        yield Result("Disk per event", "B", figures, {"Redis": 1})
+        figures = {server.name: server.memory() / MIB for server in (ours, redis, jetstream)}
+        yield Result("Memory (PSS) at 1M", "MiB", figures | {"the limit": 150}, {"the limit": 1})
+
+        client = ten.client()
+        client.publish_batches(range(10 * MILLION))
+        settle(ten)
+        figures = {"at 10M": replay_rate(client, 10 * MILLION), "at 1M": replay_1m}
+        yield Result("Replay at ten times the size", "events/s", figures)
+        figures = medians({"at 10M": partial(find_ms, client, 10 * MILLION, iter(range(9)))}, 3)
+        yield Result(
+            "One subject at ten times the size", "ms", figures | {"at 1M": find_1m}, {"at 1M": 10}
+        )
+        figures = {"tidelog": ten.memory() / MIB, "the limit": 150}
+        yield Result("Memory (PSS) at 10M", "MiB", figures, {"the limit": 1})
+
+        servers = {"tidelog": ours, "Redis": redis, "at 10M": ten}
+        figures = medians({name: partial(recovery_s, server) for name, server in servers.items()})
+        pair = {"at 10M": figures.pop("at 10M"), "at 1M": figures["tidelog"]}
+        yield Result("kill -9 to first acknowledgement, 1M", "s", figures, {"Redis": 1})
+        yield Result("The same at ten times the size", "s", pair, {"at 1M": 1.5})
+
+
+def dedup_memory() -> Iterator[Result]:
+    used = []
+    for given in (False, True):
+        with running(Tidelog) as server:
+            bus = server.client().bus
+            for batch in batches(range(1_200_000)):
+                ids = [f"order-{n}" if given else None for n in batch]
+                bus.publish_many(
+                    "events", [Event(data(n), id, type=TYPE) for n, id in zip(batch, ids)]
+                )
+            settle(server)
+            used.append(server.memory() / MIB)
+    figures = {"tidelog": used[1] - used[0], "the limit": 80}
+    yield Result("What a full dedup window adds", "MiB", figures, {"the limit": 1})
+
+
+def tidelog_catch_up_rate(source: Server, count: int) -> float:
+    with running(Tidelog) as copy:
+        client = copy.client()
+        source.process.add_peer("copy", copy.process.key)
+        began = time.perf_counter()
+        copy.process.add_peer("source", source.process.key, source.process.address)
+        client.bus.sync()
+        seconds = time.perf_counter() - began
+        check_stored(client, count)
+    return count / seconds
+
+
+def redis_catch_up_rate(source: Server, count: int) -> float:
+    with running(Redis) as copy:
+        client = copy.client()
+        began = time.perf_counter()
+        client.redis.replicaof("127.0.0.1", source.port)
+        while True:  # Like a node, the replica is done when it has the events on its own disk.
+            info = client.redis.info()
+            is_writing = info["aof_rewrite_in_progress"] or info["aof_rewrite_scheduled"]
+            if info["master_link_status"] == "up" and not is_writing:
+                break
+            time.sleep(0.002)
+        seconds = time.perf_counter() - began
+        check_stored(client, count)
+    return count / seconds
+
+
+def catch_up() -> Iterator[Result]:
+    count = 200_000
+    with running(Tidelog, listen="127.0.0.1:0") as ours, running(Redis) as redis:
+        for server in (ours, redis):
+            server.client().publish_batches(range(count))
+            settle(server)
+        figures = medians(
+            {
+                "tidelog": partial(tidelog_catch_up_rate, ours, count),
+                "Redis": partial(redis_catch_up_rate, redis, count),
+            },
+            3,
+        )
+    yield Result("Catch-up of 200,000 events", "events/s", figures, {"Redis": 2})
+
+
+def written_singly() -> Iterator[Result]:
+    count = 40_000
+    with running(Tidelog, listen="127.0.0.1:0", cache_size=0) as ours, running(Redis) as redis:
+        publish_each(ours.client(), range(count))
+        redis.client().publish_batches(range(count))  # Redis stores them alike either way.
+        settle(ours)
+        figures = medians({s.name: partial(replay_rate, s.client(), count) for s in (ours, redis)})
+        yield Result("Replay of events written one at a time", "events/s", figures)
+        trials = {"tidelog": (tidelog_catch_up_rate, ours), "Redis": (redis_catch_up_rate, redis)}
+        figures = medians({name: partial(*trial, count) for name, trial in trials.items()}, 3)
+        yield Result("Catch-up of the same", "events/s", figures)

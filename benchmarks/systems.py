@@ -1,0 +1,288 @@
+"""The systems under test, each at full durability and through its usual Python client.
+
+A server has `start`, `kill` and `client`. A client has a method for each workload that suits it.
+"""
+
+import asyncio
+import os
+import shutil
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+import nats
+import psutil
+import redis
+from events import TYPE, batches, data, decode, encode, subject
+
+from tidelog.client import Event, connect, start_node
+
+
+def program(name: str) -> str:
+    if found := shutil.which(name) or shutil.which(name, path="/usr/sbin"):
+        return found
+    sys.exit(f"{name} is not on PATH. On Debian or Ubuntu: apt install {name}")
+
+
+def version(name: str) -> str:
+    words = subprocess.check_output([program(name), "--version"], text=True).split()
+    return next(word for word in words if word.startswith("v")).lstrip("v=")
+
+
+def jetstream_syncs() -> bool:
+    return [*map(int, version("nats-server").split(".")[:2])] >= [2, 10]
+
+
+class Server:
+    process = None
+
+    def __init__(self, folder: Path, environment: dict[str, str] | None = None) -> None:
+        self.folder, self.environment = folder, os.environ | (environment or {})
+        folder.mkdir(parents=True)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+
+    def launch(self, *command: object) -> None:
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        words = list(map(str, command))
+        self.process = subprocess.Popen(words, env=self.environment, process_group=0, **quiet)
+        while True:
+            assert self.process.poll() is None, f"{command[0]} did not start"
+            with suppress(ConnectionError), socket.create_connection(("127.0.0.1", self.port)):
+                return
+            time.sleep(0.002)
+
+    def processes(self) -> list[psutil.Process]:
+        leader = psutil.Process(self.process.pid)
+        return [leader, *leader.children(recursive=True)]
+
+    def kill(self) -> None:
+        if self.process:
+            family = self.processes()
+            os.killpg(self.process.pid, signal.SIGKILL)
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                        time.sleep(0.001)
+            self.process.stop() if hasattr(self.process, "stop") else self.process.wait()
+            self.process = None
+
+    def memory(self) -> int:
+        return sum(process.memory_full_info().pss for process in self.processes())
+
+    def disk(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+
+
+class Tidelog(Server):
+    name = "tidelog"
+
+    def start(self, **settings: object) -> None:
+        with mock.patch.dict(os.environ, self.environment):
+            self.process = start_node(self.folder, name="node", **settings)
+
+    def client(self) -> "TidelogClient":
+        return TidelogClient(self.folder)
+
+
+class TidelogClient:
+    def __init__(self, folder: Path) -> None:
+        self.bus = connect(folder, timeout=60)
+
+    def publish_one(self, value: dict, about: str) -> None:
+        self.bus.publish("events", value, type=TYPE, subject=about)
+
+    def publish_batches(self, numbers: range) -> None:
+        for batch in batches(numbers):
+            events = [Event(data(n), type=TYPE, subject=subject(n)) for n in batch]
+            self.bus.publish_many("events", events)
+
+    def publish_stream(self, numbers: range) -> None:
+        with self.bus.publisher("events") as out:
+            for n in numbers:
+                out.send(data(n), type=TYPE, subject=subject(n))
+
+    def replay(self, about: str | None = None) -> Iterator[dict]:
+        return (event.data for event in self.bus.read("events", subject=about))
+
+    def follow(self) -> Iterator[dict]:
+        return (event.data for event in self.bus.subscribe("events", after="0"))
+
+
+class Redis(Server):
+    name = "Redis"
+
+    def start(self) -> None:
+        durable = "--appendonly", "yes", "--appendfsync", "always", "--save", ""
+        place = "--bind", "127.0.0.1", "--port", self.port, "--dir", self.folder
+        self.launch(program("redis-server"), *durable, *place, "--repl-diskless-sync-delay", 0)
+        with socket.create_connection(("127.0.0.1", self.port)) as probe:
+            while probe.sendall(b"PING\r\n") or not probe.recv(1000).startswith(b"+PONG"):
+                time.sleep(0.002)
+
+    def client(self) -> "RedisClient":
+        return RedisClient(self.port)
+
+
+class RedisClient:
+    def __init__(self, port: int) -> None:
+        assert redis.utils.HIREDIS_AVAILABLE
+        self.redis = redis.Redis("127.0.0.1", port, protocol=2, socket_timeout=None)
+
+    def publish_one(self, value: dict, about: str) -> None:
+        self.redis.xadd("events", {"type": TYPE, "subject": about, "data": encode(value)})
+
+    def publish_batches(self, numbers: range) -> None:
+        for batch in batches(numbers):
+            pipeline = self.redis.pipeline(transaction=False)
+            for n in batch:
+                fields = {"type": TYPE, "subject": subject(n), "data": encode(data(n))}
+                pipeline.xadd("events", fields)
+            pipeline.execute()
+
+    publish_stream = publish_batches
+
+    def entries(self) -> Iterator[dict]:
+        after = b"-"
+        while page := self.redis.xrange("events", after, "+", count=2000):
+            yield from (fields for _, fields in page)
+            after = b"(" + page[-1][0]
+
+    def replay(self) -> Iterator[dict]:
+        return (decode(fields[b"data"]) for fields in self.entries())
+
+    def follow(self) -> Iterator[dict]:
+        after = b"0"
+        while True:
+            ((_, page),) = self.redis.xread({"events": after}, block=0)
+            yield from (decode(fields[b"data"]) for _, fields in page)
+            after = page[-1][0]
+
+
+class PackedRedis(Redis):
+    """A whole batch in one entry: quick, but events have no ids or positions of their own."""
+
+    name = "Redis, packed"
+
+    def client(self) -> "PackedRedisClient":
+        return PackedRedisClient(self.port)
+
+
+class PackedRedisClient(RedisClient):
+    def publish_batches(self, numbers: range) -> None:
+        for batch in batches(numbers):
+            packed = encode([(TYPE, subject(n), data(n)) for n in batch])
+            self.redis.xadd("events", {"batch": packed})
+
+    def replay(self) -> Iterator[dict]:
+        return (event[2] for fields in self.entries() for event in decode(fields[b"batch"]))
+
+
+class JetStream(Server):
+    name = "JetStream"
+
+    def start(self, syncing: bool = True) -> None:
+        sync = "sync_interval: always" if syncing and jetstream_syncs() else ""
+        config = (
+            f'listen: 127.0.0.1:{self.port}\njetstream {{\nstore_dir: "{self.folder}"\n{sync}\n}}'
+        )
+        (self.folder / "nats.conf").write_text(config)
+        self.launch(program("nats-server"), "--config", self.folder / "nats.conf")
+        client = self.client()
+        client.run(client.stream.add_stream(name="events", subjects=["events.>"], storage="file"))
+        client.close()
+
+    def client(self) -> "JetStreamClient":
+        return JetStreamClient(self.port)
+
+
+class JetStreamClient:
+    """The type and the subject go in the NATS subject, which is what JetStream can filter by."""
+
+    def __init__(self, port: int) -> None:
+        self.run = asyncio.new_event_loop().run_until_complete
+        self.connection = self.run(nats.connect(f"127.0.0.1:{port}", allow_reconnect=False))
+        self.stream = self.connection.jetstream(timeout=60)
+
+    def close(self) -> None:
+        self.run(self.connection.close())
+
+    def publish_each(self, numbers: range) -> None:
+        async def publish() -> None:
+            for n in numbers:
+                await self.stream.publish(f"events.{TYPE}.{subject(n)}", encode(data(n)))
+
+        self.run(publish())
+
+    def publish_batches(self, numbers: range) -> None:
+        async def publish(batch: range) -> None:
+            send = self.stream.publish_async
+            acks = [await send(f"events.{TYPE}.{subject(n)}", encode(data(n))) for n in batch]
+            await asyncio.gather(*acks)
+
+        for batch in batches(numbers):
+            self.run(publish(batch))
+
+    def fill(self, numbers: range) -> None:
+        """Only to set up what is read later, so only each batch's last event is acknowledged."""
+
+        async def publish(batch: range) -> None:
+            for n in batch[:-1]:
+                await self.connection.publish(f"events.{TYPE}.{subject(n)}", encode(data(n)))
+            await self.stream.publish(
+                f"events.{TYPE}.{subject(batch[-1])}", encode(data(batch[-1]))
+            )
+
+        for batch in batches(numbers):
+            self.run(publish(batch))
+
+    def replay(self, about: str | None = None) -> Iterator[dict]:
+        config = nats.js.api.ConsumerConfig(ack_policy="none", mem_storage=True)
+        where = f"events.{TYPE}.{about}" if about else "events.>"
+        pull = self.run(self.stream.pull_subscribe(where, stream="events", config=config))
+        left = self.run(pull.consumer_info()).num_pending
+        while left:
+            page = self.run(pull.fetch(min(left, 2000), timeout=60))
+            left -= len(page)
+            yield from (decode(message.data) for message in page)
+
+
+class SQLite(Server):
+    name = "SQLite"
+
+    def start(self) -> None:
+        database = self.client().database
+        database.execute("PRAGMA journal_mode=WAL")
+        database.execute("CREATE TABLE events (id INTEGER PRIMARY KEY, type, subject, data)")
+        database.close()
+
+    def client(self) -> "SQLiteClient":
+        return SQLiteClient(self.folder / "events.db")
+
+
+class SQLiteClient:
+    INSERT = "INSERT INTO events (type, subject, data) VALUES (?, ?, ?)"
+
+    def __init__(self, path: Path) -> None:
+        self.database = sqlite3.connect(path, timeout=60)
+        self.database.execute("PRAGMA synchronous=FULL")
+
+    def publish_one(self, value: dict, about: str) -> None:
+        with self.database:
+            self.database.execute(self.INSERT, (TYPE, about, encode(value)))
+
+    def publish_batches(self, numbers: range) -> None:
+        for batch in batches(numbers):
+            with self.database:
+                rows = [(TYPE, subject(n), encode(data(n))) for n in batch]
+                self.database.executemany(self.INSERT, rows)
+
+    def replay(self) -> Iterator[dict]:
+        return (decode(text) for (text,) in self.database.execute("SELECT data FROM events"))
