@@ -166,9 +166,9 @@ def _find_generated(replay: Replay, query: FindGenerated) -> Task:
 def _load_ids(replay: Replay, query: LoadIds) -> Task:
     newest_first: list[bytes] = []
     room = query.count * MARK_BYTES
-    for index in replay.indexes():
-        if index is not None:
-            newest_first.append(marks_until(bytes(index.id_marks), query.until)[-room:])
+    for marks in replay.id_marks():
+        if marks is not None:
+            newest_first.append(marks_until(marks, query.until)[-room:])
             room -= len(newest_first[-1])
             if not room:
                 break

@@ -19,7 +19,7 @@ from .process import Launch, join_broker
 from .pulse import Pulse
 from .queries import Task, answer
 
-_TICK_S = 0.2
+_TICK_S = 0.4
 _STEPS_PER_TURN = 4
 _RUNNING_TASKS = 32
 

@@ -28,7 +28,7 @@ from . import process
 from .audit_log import AuditLog
 from .supervision import Supervision
 
-_TICK_S = 0.5
+_TICK_S = 1.0
 _MESSAGES_PER_TURN = 1000
 _STOP_GRACE_S = 3.0
 _STOP_ORDER: tuple[tuple[Role, ...], ...] = (("broker", "peer-link"), ("writer", "reader"))

@@ -22,7 +22,7 @@ from ..transport.spin import Spinner
 from .process import Launch, join_broker
 from .pulse import Pulse
 
-_TICK_S = 0.2
+_TICK_S = 0.3
 _DRAIN_S = 1.0
 
 

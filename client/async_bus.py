@@ -13,7 +13,7 @@ from .flows import Duration, Flows, PathLike, find_target, seconds
 from .pool.job import Job, make_job
 from .protocol import Flow
 from .publisher import Progress
-from .reading import BULK_EVENTS, Reading
+from .reading import Reading
 
 T = TypeVar("T")
 
@@ -47,8 +47,7 @@ class AsyncBus(Client):
 
     async def _history(self, reading: Reading) -> AsyncIterator[Event]:
         await self._run(reading.open(history_only=True))
-        while reading.truncated:
-            await self._run(reading.fetch(BULK_EVENTS, 0))
+        while await self._run(reading.fetch_history()):
             for event in reading.hand_out():
                 yield event
 

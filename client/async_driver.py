@@ -46,6 +46,8 @@ class AsyncDriver:
                 for _ in connection.dialling(dial_deadline(call)):
                     await _activity(connection, _DIAL_TICK_S)
                 send_first(connection, frame)
+            if call.meanwhile:
+                call.meanwhile()
             while (reply := connection.reply_to(id, sockets.NOBLOCK)) is None:
                 check_waiting(call, connection)
                 if not sockets.is_readable(connection.socket):

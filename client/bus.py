@@ -12,7 +12,7 @@ from .flows import Duration, Flows, PathLike, find_target, seconds
 from .pool.job import Job, make_job
 from .protocol import Flow
 from .publisher import Publisher
-from .reading import BULK_EVENTS, Reading
+from .reading import Reading
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -74,8 +74,7 @@ class Bus(Client):
 
     def _history(self, reading: Reading) -> Iterator[Event]:
         self._run(reading.open(history_only=True))
-        while reading.truncated:
-            self._run(reading.fetch(BULK_EVENTS, 0))
+        while self._run(reading.fetch_history()):
             yield from reading.buffer
             reading.buffer.clear()
 

@@ -114,6 +114,8 @@ class Driver:
             if connection is None:
                 connection = self.pool.create(call)
                 send_first(connection.dial(dial_deadline(call)), frame)
+            if call.meanwhile:
+                call.meanwhile()
             while (reply := connection.reply_to(id)) is None:
                 check_waiting(call, connection)
         except BaseException:

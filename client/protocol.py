@@ -49,6 +49,8 @@ class Call(Struct, gc=False):
     deadline: float
     to: str = "broker"
     abandoned: Callable[[], bool] | None = None
+    meanwhile: Callable[[], None] | None = None
+    """Work to do once the request is sent."""
 
 
 class Pause(Struct, gc=False):
@@ -89,13 +91,15 @@ class Conversation:
         wait_s: float = 0.0,
         abandoned: Callable[[], bool] | None = None,
         to: str = "broker",
+        meanwhile: Callable[[], None] | None = None,
     ) -> Flow[Reply]:
         """For a request that is safe to repeat. `wait_s` is how long the node may hold it."""
         deadline = self.clock() + self.timeout_s
         for attempt in itertools.count(1):
             sent_at = self.clock()
             try:
-                return expect(kind, (yield Call(request, deadline + wait_s, to, abandoned)))
+                reply = yield Call(request, deadline + wait_s, to, abandoned, meanwhile)
+                return expect(kind, reply)
             except ConnectionLostError:
                 error = NodeUnavailableError("the node did not answer. See `tidelog status`.")
                 if attempt == 1:  # The time that the node rightly held it was no outage.

@@ -11,6 +11,7 @@ from ..model.errors import (
     InvalidCursorError,
     NodeUnavailableError,
     SubscriptionNotFoundError,
+    TidelogError,
 )
 from ..model.event import Event, Page
 from ..model.filter import Filter
@@ -23,7 +24,8 @@ from .protocol import Conversation, Flow
 Types = str | Iterable[str] | None
 Moment = str | float | datetime
 
-BULK_EVENTS = 2000
+BULK_EVENTS = 1000
+"""Larger pages are slower: once decoded, they no longer fit the processor's cache."""
 LONGEST_POLL_S = 10.0
 
 
@@ -67,6 +69,8 @@ class Reading:
         self._fetched = OLDEST
         self._repairs = 0
         self._until: int | None = None
+        self._slices: bytes | None = None
+        self._failure: TidelogError | None = None
 
     @property
     def cursor(self) -> str:
@@ -92,17 +96,40 @@ class Reading:
 
     def fetch(self, max_events: int, wait_s: float) -> Flow[None]:
         """Asks for one page. It may be empty, and still move the cursor."""
-        wait_s = max(0.0, min(wait_s, LONGEST_POLL_S))
+        yield from self._request(max_events, max(0.0, min(wait_s, LONGEST_POLL_S)))
+        self._decode()
+
+    def fetch_history(self) -> Flow[bool]:
+        """Decodes one page while the node reads the next. Returns False at the end."""
+        if self._failure:
+            raise self._failure
+        if not self.truncated:
+            self._decode()
+            return bool(self.buffer)
+        try:
+            yield from self._request(BULK_EVENTS, 0.0)
+        except TidelogError as error:
+            self._decode()  # What came before the failure is handed out first.
+            self._failure = error
+        return True
+
+    def _request(self, max_events: int, wait_s: float) -> Flow[None]:
         poll = Poll(self.filter, self._fetched, max_events, wait_s, self._repairs, self._until)
         try:
-            page = yield from self.conversation.request(poll, Events, wait_s, self.is_closed)
+            page = yield from self.conversation.request(
+                poll, Events, wait_s, self.is_closed, meanwhile=self._decode
+            )
         except NodeUnavailableError:
             self._check_open()
             raise
-        for part in decode_slices(page.slices):
-            self.buffer += part.events(self._parse)
-        self.handed, self._fetched = self._fetched, page.cursor
+        self._decode()
+        self.handed, self._fetched, self._slices = self._fetched, page.cursor, page.slices
         self._repairs, self.truncated = page.repairs, page.truncated
+
+    def _decode(self) -> None:
+        slices, self._slices = self._slices, None
+        for part in decode_slices(slices) if slices else ():
+            self.buffer += part.events(self._parse)
 
     def follow(self) -> Flow[None]:
         """Like `fetch`, for a reader that waits out an absent node and ends when closed."""

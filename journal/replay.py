@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from ..model.batch import Entry
 from ..model.errors import JournalCorruptError
 from ..model.state import End
@@ -70,12 +72,12 @@ class Replay:
         for number in reversed(self._numbers()):
             yield from self._walk(number, 0, search, backward=True)
 
-    def indexes(self) -> Iterator[SegmentIndex | None]:
-        """Each segment's index, newest first."""
+    def id_marks(self) -> Iterator[bytes | None]:
+        """Each segment's, newest first."""
         for number in reversed(self._numbers()):
             with self._open(number) as segment:
-                index = yield from self._index(segment)
-            yield index
+                index = yield from self._index(segment, with_marks=True)
+            yield bytes(index.id_marks)
 
     def index_recent(self) -> Iterator[None]:
         """Indexes what was written lately, so that no search has to wait for it."""
@@ -109,7 +111,9 @@ class Replay:
                         yield record.body
                 yield None
 
-    def _index(self, segment: Segment) -> Generator[None, None, SegmentIndex]:
+    def _index(
+        self, segment: Segment, with_marks: bool = False
+    ) -> Generator[None, None, SegmentIndex]:
         number = segment.number
         if number >= self._end.segment:
             # Retention can leave only a segment that nothing was committed to yet.
@@ -119,7 +123,8 @@ class Replay:
             return index
         following = self._header(number + 1)
         stamp = segment.salt, following.salt
-        sealed = self._indexes.pop(number, None) or load_index(self._disk, number, stamp)
+        cached = self._indexes.pop(number, None)
+        sealed = cached if cached and not with_marks else load_index(self._disk, number, stamp)
         if sealed is None:
             sealed = self._unfinished(segment)
             yield from sealed.extend(segment, following.previous_size)
@@ -127,7 +132,8 @@ class Replay:
             if not sealed.damaged:
                 save_index(self._disk, number, sealed)
         self._building.pop(number, None)
-        self._indexes[number] = sealed
+        # Only a new broker wants the marks, and they are most of an index.
+        self._indexes[number] = replace(sealed, id_marks=bytearray())
         if len(self._indexes) > _CACHED_INDEXES:
             del self._indexes[next(iter(self._indexes))]
         return sealed

@@ -54,7 +54,7 @@ from .report import report
 from .write_path import Clocks, WritePath
 
 BUSY_TICK_S = 0.01
-IDLE_TICK_S = 0.25
+IDLE_TICK_S = 0.4
 
 _HOUSEKEEPING_S = 1.0
 _MAX_EARLY_REQUESTS = 4096

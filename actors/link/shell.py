@@ -22,7 +22,7 @@ from .core import Link
 from .network import Network
 from .ports import Ports
 
-_TICK_S = 0.3
+_TICK_S = 0.5
 _MESSAGES_PER_TURN = 256
 _FAREWELL_S = 0.02
 

@@ -148,8 +148,8 @@ def history(client):
         reading = Reading(client.conversation, start, raw=False)
         try:
             yield from reading.open(history_only=True)
-            while reading.truncated:
-                yield from reading.fetch(7, 0)
+            while (yield from reading.fetch_history()):
+                pass
         except (NodeUnavailableError, CursorExpiredError):
             continue
         return list(reading.buffer)
