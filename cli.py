@@ -15,7 +15,8 @@ from .model.errors import OutcomeUnknownError, TidelogError
 from .model.settings import OPTIONS
 from .model.units import parse_duration, parse_moment
 from .model.version import VERSION
-from .tools.terminal import open_bus, print_json, say, silence_stdout
+from .tools.extras import require_extra
+from .tools.terminal import await_node, open_bus, print_json, say, silence_stdout
 from .transport.directory import NodeDirectory
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -559,6 +560,51 @@ def trim(before: float, directory: NodeDirectory) -> None:
     from .tools import upkeep
 
     say(upkeep.trim(directory, before))
+
+
+# Services
+
+
+@tidelog.command(
+    epilog=example("tidelog http", "tidelog http --listen 0.0.0.0:8080 --token-file t")
+)
+@click.option("--listen", metavar="HOST:PORT", default="127.0.0.1:7480", show_default=True)
+@click.option(
+    "--token-file", metavar="FILE", help="Require this bearer token. Needed off loopback."
+)
+@dir_option
+def http(listen: str, token_file: str | None, directory: NodeDirectory) -> None:
+    """Serve events, health, metrics and a live console over HTTP."""
+    require_extra("http")
+    from .tools.http.server import serve
+
+    serve(directory, listen, token_file)
+
+
+@tidelog.group(cls=Commands, epilog=example("tidelog bridge nats --help"))
+def bridge() -> None:
+    """Forward channels to another system."""
+
+
+@bridge.command(
+    "nats", epilog=example("tidelog bridge nats nats://hq:4222 --channel 'orders.*' --consumer hq")
+)
+@click.argument("server", metavar="URL")
+@click.option("--channel", metavar="PATTERN", required=True, help="Forward these channels.")
+@click.option("--consumer", metavar="NAME", required=True, help="Whose position the bridge keeps.")
+@click.option("--prefix", default="tidelog", show_default=True, help="Subjects are PREFIX.CHANNEL.")
+@click.option("--creds", metavar="FILE", help="A NATS credentials file.")
+@click.option("--tls-ca", metavar="FILE", help="Trust this certificate authority.")
+@click.option("--tls-cert", metavar="FILE", help="Present this client certificate.")
+@click.option("--tls-key", metavar="FILE", help="The client certificate's key.")
+@dir_option
+def bridge_nats(directory: NodeDirectory, **options: Any) -> None:
+    """Forward events to NATS JetStream. URL may hold USER:PASSWORD@ or TOKEN@."""
+    require_extra("nats")
+    from .tools.bridge import Options, run_bridge
+
+    await_node(directory)
+    run_bridge(directory, Options(**options))
 
 
 # Seeing for yourself

@@ -1,6 +1,7 @@
 """A node's first process. `tidelog run`, `tidelog start` and `start_node` all come here."""
 
 import os
+import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from ..transport.directory import NodeDirectory
 from ..transport.keys import ensure_keys
 from ..transport.launch import EXIT_FATAL, Orders, Report
 from ..transport.messages import Failure
+from ..transport.titles import SUPERVISOR, set_title
 from .audit_log import AuditLog
 from .supervisor import Supervisor
 
@@ -29,8 +31,12 @@ def main() -> int:
                 pipe.write(msgspec.json.encode(outcome) + b"\n")
         return fd is not None
 
+    def on_ready(address: str | None) -> None:
+        if not report(Report(address)):
+            _tell_systemd(b"READY=1")
+
     try:
-        _run(directory, orders, lambda address: report(Report(address)))
+        _run(directory, orders, on_ready)
     except TidelogError as error:
         if not report(Report(failure=Failure.of(error))):
             print(f"error: {error.code}: {error}", file=sys.stderr)
@@ -51,6 +57,7 @@ def _run(
             f"dir: cannot use {directory.path}: {holder}. "
             "Stop it with `tidelog stop`, or choose another directory with --dir."
         )
+    set_title(f"{SUPERVISOR} {directory.path}")
     _lead_process_group()
     _record_pid(directory, os.getpid())
     log = AuditLog(directory.audit_file, None if orders.report_fd is None else directory.log_file)
@@ -65,6 +72,12 @@ def _run(
         for name in ("broker", "supervisor"):
             directory.socket_file(name).unlink(missing_ok=True)
         _stop_resource_tracker()
+
+
+def _tell_systemd(state: bytes) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+            systemd.sendto(state, "\0" + address[1:] if address.startswith("@") else address)
 
 
 def _lead_process_group() -> None:

@@ -20,6 +20,7 @@ from ..transport.directory import NodeDirectory
 from ..transport.envelope import encode
 from ..transport.internal import Join, Role
 from ..transport.launch import EXIT_FATAL
+from ..transport.titles import set_title
 from .pulse import Pulse
 
 _SHELLS = {
@@ -46,6 +47,7 @@ class Launch:
 
 def main(launch: Launch) -> None:
     _die_with_parent(launch.supervisor_pid)
+    set_title(f"tidelog-{launch.role} {launch.directory.path}")
     _keep_freed_memory()
     pulse = Pulse(launch.directory, launch.role, launch.supervisor_pid)
     signal.signal(signal.SIGTERM, lambda *_: setattr(pulse, "stopping", True))

@@ -1,6 +1,8 @@
 """What `status` reports. Each actor fills in the part that it owns."""
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+SYNC_BOUNDS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5)
 
 
 class ActorStatus(Struct):
@@ -47,6 +49,8 @@ class Counters(Struct):
     duplicates: int = 0
     groups: int = 0
     sync_seconds: float = 0.0
+    syncs_within: list[int] = field(default_factory=lambda: [0] * (len(SYNC_BOUNDS_S) + 1))
+    """How many groups took up to each of `SYNC_BOUNDS_S`, and longer than the bound before."""
     write_timeouts: int = 0
     write_failures: int = 0
     queue_full: int = 0
@@ -72,8 +76,8 @@ class NodeStatus(Struct):
 
     def merge(self, part: "NodeStatus") -> None:
         problems = self.problems + part.problems
-        for field in self.__struct_fields__:
-            if (value := getattr(part, field)) not in (None, "", [], {}):
-                setattr(self, field, value)
+        for name in self.__struct_fields__:
+            if (value := getattr(part, name)) not in (None, "", [], {}):
+                setattr(self, name, value)
         self.problems = list(dict.fromkeys(problems))
         self.healthy = not problems

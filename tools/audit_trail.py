@@ -17,6 +17,7 @@ from ..transport.messages import AuditLines, GetAudit
 
 _FOLLOW_INTERVAL_S = 0.2
 _REMEMBERED_LINES = 4000
+_RECENT_BYTES = 1 << 16
 
 
 def audit_records(directory: NodeDirectory, follow: bool = False) -> Iterator[msgspec.Raw]:
@@ -35,6 +36,16 @@ def audit_records(directory: NodeDirectory, follow: bool = False) -> Iterator[ms
         if not follow:
             return
         time.sleep(_FOLLOW_INTERVAL_S)
+
+
+def recent_records(directory: NodeDirectory, count: int) -> list[msgspec.Raw]:
+    """The last few, without reading the whole file."""
+    waiting, lines = _unwritten(directory), []
+    with suppress(OSError), open(directory.audit_file, "rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - _RECENT_BYTES))
+        lines = file.read().splitlines()
+    records = filter(_is_record, list(dict.fromkeys(lines + waiting))[-count:])
+    return list(map(msgspec.Raw, records))
 
 
 def _unwritten(directory: NodeDirectory) -> list[bytes]:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from .messages import Failure
+from .titles import SUPERVISOR
 
 EXIT_FATAL = 78
 """The node stopped for a reason that a restart cannot mend."""
@@ -32,4 +33,4 @@ class Report(Struct):
 
 
 def is_supervisor(command: list[str]) -> bool:
-    return _MODULE in command
+    return _MODULE in command or " ".join(command).startswith(SUPERVISOR)

@@ -8,6 +8,7 @@ the writer, which revokes it. Its members are held until the fence is written or
 reported, since until then a crash could still keep the group.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ from ...model.errors import (
     WriterQueueFullError,
 )
 from ...model.settings import Settings
-from ...model.status import Counters
+from ...model.status import SYNC_BOUNDS_S, Counters
 from ...transport.envelope import Body
 from ...transport.internal import (
     Append,
@@ -152,6 +153,7 @@ class WritePath:
         self._confirm_at = now + _CONFIRM_DELAY_S
         self.counters.groups += 1
         self.counters.sync_seconds += now - group.sent_at
+        self.counters.syncs_within[bisect_left(SYNC_BOUNDS_S, now - group.sent_at)] += 1
         self.committed.apply(group.changes, message.end, now)
         self._on_commit(group.changes)
         for write, reply in group.members:

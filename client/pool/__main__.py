@@ -11,6 +11,7 @@ import msgspec
 
 from ...model.errors import TidelogError
 from ...transport.messages import Failure
+from ...transport.titles import set_title
 from ..driver import Driver
 from ..flows import Flows
 from ..reading import Reading
@@ -29,6 +30,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     os.set_inheritable(report := int(sys.argv[1]), False)
     job: Job = pickle.load(sys.stdin.buffer)
+    set_title(f"tidelog-pool {job.consumer}")
     logging.basicConfig(format=f"{job.consumer}: %(message)s", level=logging.INFO)
     try:
         _work(job)

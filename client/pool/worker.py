@@ -18,6 +18,7 @@ from msgspec import Raw, Struct
 from ...model.data import decode_data
 from ...model.errors import InvalidConfigError
 from ...model.event import Event
+from ...transport.titles import set_title
 from .job import Code, Handler
 from .schedule import Task
 
@@ -81,6 +82,7 @@ class Worker:
 def _main(code: Code, pipe: Connection) -> None:
     # Whatever a handler starts ends with its worker, and so never runs beside the next attempt.
     os.setpgid(0, 0)
+    set_title("tidelog-worker")
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=_end_with_pool, daemon=True).start()
     sys.path[:] = code.path

@@ -1,0 +1,43 @@
+"""`tidelog http`, as a process to send requests to."""
+
+import json
+import subprocess
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+
+from support import TIDELOG
+
+
+class Service:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+
+    @contextmanager
+    def open(self, method, path, body=None, headers=None):
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=30)) as connection:
+            connection.request(method, path, body, headers or {})
+            yield connection.getresponse()
+
+    def request(self, *request):
+        """The status, and the body: parsed, if it is JSON."""
+        with self.open(*request) as reply:
+            body = reply.read()
+            is_json = reply.headers["Content-Type"] == "application/json"
+            return reply.status, json.loads(body) if is_json else body.decode()
+
+    def get(self, path, headers=None):
+        return self.request("GET", path, None, headers)
+
+    def post(self, path, body, headers=None):
+        return self.request("POST", path, body, headers)
+
+
+@contextmanager
+def serving(node, *flags):
+    command = [TIDELOG, "http", "--listen", "127.0.0.1:0", "--dir", node.dir, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield Service(int(process.stderr.readline().rpartition(":")[2]))
+        finally:
+            process.terminate()
+        assert (process.stderr.read(), process.wait()) == ("", 0)

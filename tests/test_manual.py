@@ -1,0 +1,116 @@
+"""What the README, the docs and `--help` say is true."""
+
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import psutil
+import pytest
+
+from support import ROOT, TIDELOG, only_error, tidelog
+from support.nodes import ROLES
+from tidelog import cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(group=cli.tidelog, path=()):
+    yield path, group
+    for name, command in getattr(group, "commands", {}).items():
+        yield from commands(command, (*path, name))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.name
+)
+def test_python_examples_run(page, tmp_path):
+    for code in blocks(page, "python"):
+        subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)
+
+
+def test_readme_commands_run(tmp_path):
+    (script,) = [block for block in blocks(PAGES[0], "sh") if block.startswith("tidelog start")]
+    path = {"PATH": f"{Path(TIDELOG).parent}{os.pathsep}{os.environ['PATH']}"}
+    try:
+        output = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=os.environ | path)
+    finally:
+        tidelog("stop", cwd=tmp_path)
+    assert b'"subject":"alice"' in output and b'"data":{"total": 12}' in output
+
+
+def parse(line):
+    words = shlex.split(re.split(r" \| | && | > ", line)[0], comments=True)[1:]
+    command = cli.tidelog
+    while isinstance(command, click.Group):
+        command = command.commands[words.pop(0)]
+    command.make_context("tidelog", words)
+
+
+def test_every_command_has_an_example_and_every_example_parses():
+    examples = [
+        line
+        for page in PAGES
+        for block in blocks(page, "sh")
+        for line in block.replace("\\\n", "").splitlines()
+    ]
+    for path, command in commands():
+        assert f"tidelog {' '.join(path)}" in command.epilog
+        examples += map(str.strip, command.epilog.splitlines())
+    for line in examples:
+        if line.startswith("tidelog ") and "--help" not in line:
+            parse(line)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+
+
+def test_version_and_completion():
+    from importlib.metadata import version
+
+    assert tidelog("--version").stdout == f"tidelog {version('tidelog')}\n"
+    asking = {
+        "_TIDELOG_COMPLETE": "bash_complete",
+        "COMP_WORDS": "tidelog read --su",
+        "COMP_CWORD": "2",
+    }
+    assert tidelog(env=os.environ | asking).stdout == "plain,--subject\n"
+
+
+def test_command_without_its_extra_says_what_to_install():
+    hide = "import sys; sys.modules['uvicorn'] = None; from tidelog.cli import main; main()"
+    result = subprocess.run(
+        [sys.executable, "-P", "-c", hide, "http"], capture_output=True, text=True
+    )
+    assert "pip install '.[http]'" in only_error(result)
+
+
+def test_run_tells_systemd_when_it_is_ready_and_processes_have_titles(tmp_path):
+    name = f"tidelog-test-{os.getpid()}"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0{name}")
+        environment = os.environ | {"NOTIFY_SOCKET": f"@{name}"}
+        with subprocess.Popen([TIDELOG, "run", "--dir", tmp_path], env=environment) as node:
+            try:
+                assert systemd.recv(100) == b"READY=1"
+                tidelog("status", "--dir", tmp_path)
+                family = [supervisor := psutil.Process(node.pid), *supervisor.children()]
+                titles = {" ".join(process.cmdline()).strip() for process in family}
+                assert {f"tidelog-{role} {tmp_path}" for role in ("supervisor", *ROLES)} <= titles
+            finally:
+                node.terminate()

@@ -1,0 +1,86 @@
+"""A node's status, as Prometheus reads it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from ...model.status import SYNC_BOUNDS_S, Counters, NodeStatus
+
+_COUNTERS = {
+    "published": ("events_published", "Events stored for local and remote clients."),
+    "backfilled": ("events_backfilled", "Events stored from peers."),
+    "duplicates": ("events_duplicate", "Events that were left out as duplicates."),
+    "write_timeouts": ("write_timeouts", "Writes rejected as journal_write_timeout."),
+    "write_failures": ("write_failures", "Writes rejected as journal_write_failed."),
+    "queue_full": ("queue_full", "Writes rejected as writer_queue_full."),
+}
+_GAUGES = {
+    "healthy": "1 unless `tidelog status` names a problem.",
+    "queue_bytes": "What is waiting for the disk.",
+    "journal_bytes": "The size of the journal.",
+    "disk_free_bytes": "Free space where the journal is.",
+}
+_PEER_GAUGES = {
+    "connected": "1 while the peer is connected.",
+    "behind": "Events that the peer has and this node lacks.",
+    "unsent": "Events that this node has and the peer lacks.",
+}
+
+
+@dataclass(frozen=True)
+class Snapshot(Collector):
+    status: NodeStatus | None
+    consumers: list[dict[str, Any]]
+
+    def collect(self) -> Iterator[Metric]:
+        status = self.status
+        yield GaugeMetricFamily("tidelog_up", "1 if the node answered.", status is not None)
+        if status is None:
+            return
+        for name, help in _GAUGES.items():
+            if (value := getattr(status, name)) is not None:
+                yield GaugeMetricFamily(f"tidelog_{name}", help, value)
+        missing = sum(hole.events for hole in status.holes)
+        yield GaugeMetricFamily("tidelog_hole_events", "Events known to be missing.", missing)
+        if status.counters:
+            yield from _write_path(status.counters)
+        restarts = CounterMetricFamily("tidelog_actor_restarts", "Restarts.", labels=["actor"])
+        for role, actor in status.actors.items():
+            restarts.add_metric([role], actor.restarts)
+        yield restarts
+        memory = ((role, actor.rss_bytes) for role, actor in status.actors.items())
+        yield _by("actor", "rss_bytes", "Resident memory.", memory)
+        yield _by(
+            "channel", "events", "Events kept.", ((c.name, c.events) for c in status.channels)
+        )
+        for name, help in _PEER_GAUGES.items():
+            yield _by(
+                "peer", name, help, ((peer.name, getattr(peer, name)) for peer in status.peers)
+            )
+        lags = ((consumer["name"], consumer["lag"]) for consumer in self.consumers)
+        yield _by("consumer", "lag", "Events that wait for the consumer.", lags)
+
+
+def _write_path(counters: Counters) -> Iterator[Metric]:
+    for field, (name, help) in _COUNTERS.items():
+        yield CounterMetricFamily(f"tidelog_{name}", help, getattr(counters, field))
+    buckets = zip([*map(str, SYNC_BOUNDS_S), "+Inf"], accumulate(counters.syncs_within))
+    help = "From sending a group to the writer until it is synced."
+    yield HistogramMetricFamily("tidelog_sync_seconds", help, list(buckets), counters.sync_seconds)
+
+
+def _by(label: str, name: str, help: str, values: Iterable[tuple[str, float | None]]) -> Metric:
+    family = GaugeMetricFamily(f"tidelog_{label}_{name}", help, labels=[label])
+    for key, value in values:
+        if value is not None:
+            family.add_metric([key], value)
+    return family
