@@ -18,7 +18,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typecheck && ln -sfn ../.. build/typecheck/tidelog
-	$(BIN)/mypy --strict -p tidelog
+	trap 'rm build/typecheck/tidelog' EXIT; $(BIN)/mypy --strict -p tidelog
 
 simulate: .venv/core
 	cd tests && ../$(BIN)/python -m simulation $(SEEDS)

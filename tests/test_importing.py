@@ -177,7 +177,7 @@ def test_no_cell_is_lost():
         ("a,b\n1,2,3\n4,5,6\n", "a.csv", "line 2: the number of cells is 3"),
         ("name\nLee, Al\nZoë\n", "a.csv", "line 2: the number of cells is 2"),
         ('a,b\n1,2\n3,"4\n5,6\n', "a.csv", "line 3: a quote is unclosed"),
-        (gzip.compress(b"1\n2\n")[:-4], "a", "line 3: the gzip data is damaged"),
+        (gzip.compress(b"1\n2\n", mtime=0)[:-4], "a", "line 3: the gzip data is damaged"),
         (b"PK\x03\x04 and so on", "a.csv", "line 1: the file is a zip archive"),
         ("hello\nworld\n", "a", "line 1: 'hello' starts neither JSON nor a table"),
     ],
