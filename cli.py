@@ -16,7 +16,7 @@ from .model.settings import OPTIONS
 from .model.units import parse_duration, parse_moment
 from .model.version import VERSION
 from .tools.extras import require_extra
-from .tools.terminal import await_node, open_bus, print_json, say, silence_stdout
+from .tools.terminal import open_bus, print_json, say, silence_stdout
 from .transport.directory import NodeDirectory
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -603,7 +603,6 @@ def bridge_nats(directory: NodeDirectory, **options: Any) -> None:
     require_extra("nats")
     from .tools.bridge import Options, run_bridge
 
-    await_node(directory)
     run_bridge(directory, Options(**options))
 
 

@@ -136,6 +136,33 @@ def test_missing_stream_and_oversized_event_are_named_and_nothing_is_skipped(sta
     assert [event["data"] for _, event in server.messages()] == ["small", "after"]
 
 
+def test_nothing_overtakes_an_event_that_a_full_stream_refused(start, server):
+    node, sent = start(), ["first", "x" * 3000, "small"]
+    server.start()
+    server.add_stream(max_bytes=2000, discard="new")
+    for data in sent:
+        node.bus.publish("c", data)
+    with bridging(node, server.url) as process:
+        assert any("maximum bytes" in line for line in process.stderr)
+        wait_for(lambda: lag(node) == 2)
+        assert server.count() == 1
+        server.use(lambda stream: stream.update_stream(name="all", subjects=["tidelog.>"]))
+        wait_for(lambda: lag(node) == 0)
+    assert [event["data"] for _, event in server.messages()] == sent
+
+
+def test_bridge_may_start_before_the_node(start, server):
+    node = start()
+    node.bus.publish("c", 1)
+    node.kill()
+    server.start()
+    server.add_stream()
+    with bridging(node, server.url) as process:
+        assert process.stderr.readline().startswith("waiting for the node")
+        node.start()
+        wait_for(lambda: server.count() == 1)
+
+
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_password_and_tls(start, server, tmp_path):
     node, cert, key = start(), tmp_path / "cert.pem", tmp_path / "key.pem"

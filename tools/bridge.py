@@ -2,12 +2,15 @@
 
 The consumer moves only past events that JetStream has acknowledged. After any failure the bridge
 sends everything since then again, on a new connection, and `Nats-Msg-Id` lets JetStream drop what
-it already has. One connection keeps its order and can only lose a tail, so order holds.
+it already has. One connection keeps its order and can only lose a tail, so order holds, unless the
+server refuses one message and takes the next. What it may refuse is therefore never pipelined.
 """
 
 import asyncio
+import logging
 import signal
 import ssl
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -19,6 +22,7 @@ import nats
 import nats.errors
 import nats.js.errors
 from nats.aio.client import Client
+from nats.js.api import DiscardPolicy
 
 from ..client import (
     AsyncSubscription,
@@ -60,9 +64,17 @@ class Options:
     tls_key: str | None
 
 
+@dataclass(frozen=True, slots=True)
+class _Stream:
+    largest_message: int
+    refuses_when_full: bool
+
+
 def run_bridge(directory: NodeDirectory, options: Options) -> None:
+    directory.require()
     if not is_name(options.prefix) or "" in options.prefix.split("."):
         raise InvalidConfigError(f"prefix: {options.prefix!r} cannot start a NATS subject.")
+    logging.getLogger("asyncio").setLevel(logging.ERROR)  # It warns of how nats-py ends TLS.
     with suppress(asyncio.CancelledError):
         asyncio.run(_Bridge(options).run(directory))
 
@@ -87,9 +99,12 @@ class _Bridge:
     def __init__(self, options: Options) -> None:
         self._options, self._security = options, _security(options)
         self._place = options.server.rpartition("@")[2]  # Without any password.
-        self._limits: dict[str, int] = {}
-        """For each subject in use, the largest message that will be taken."""
-        self._unsent: list[Event] = []
+        self._streams: dict[str, _Stream] = {}
+        """By subject."""
+        self._unsent: deque[Event] = deque()
+        self._taken: str | None = None
+        """JetStream has everything up to this cursor."""
+        self._committed: str | None = None
         self._reported: Exception | None = None
         self._closed = asyncio.Event()
         self._state = ""
@@ -98,12 +113,14 @@ class _Bridge:
         task, options = asyncio.current_task(), self._options
         assert task
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        async with (
-            connect_async(directory.path) as bus,
-            bus.subscribe(options.channel, consumer=options.consumer, raw=True) as events,
-        ):
+        events = None
+        async with connect_async(directory.path) as bus:
             while True:
                 try:
+                    events = events or await bus.subscribe(
+                        options.channel, consumer=options.consumer, raw=True
+                    )
+                    await self._commit(events)
                     await self._connect_and_forward(events)
                 except TidelogError as error:
                     if not error.retryable:
@@ -122,7 +139,7 @@ class _Bridge:
             raise ForbiddenError(f"{self._place} refused the credentials or the subject: {error}.")
         if "invalid" in str(error) and "url" in str(error):
             raise InvalidConfigError("the server's URL should be like nats://HOST:4222.")
-        self._announce(f"waiting for {self._place}: {error or type(error).__name__}")
+        self._announce(f"waiting for {self._place}: {str(error) or type(error).__name__}")
 
     def _announce(self, state: str) -> None:
         if state != self._state:
@@ -136,7 +153,7 @@ class _Bridge:
         async def on_closed() -> None:
             closed.set()
 
-        self._limits, self._reported, self._closed = {}, None, (closed := asyncio.Event())
+        self._streams, self._reported, self._closed = {}, None, (closed := asyncio.Event())
         client = await nats.connect(
             self._options.server,
             name="tidelog bridge",
@@ -155,60 +172,72 @@ class _Bridge:
                 await asyncio.wait_for(client.close(), 1)
 
     async def _forward(self, client: Client, events: AsyncSubscription) -> None:
-        options, committed = self._options, None
         while not client.is_closed:
-            self._announce(f"forwarding {options.channel} to {self._place}")
-            self._unsent = self._unsent or (await events.poll(_PAGE_EVENTS, 1.0)).events
-            while self._unsent:
-                sent = await self._send(client, self._unsent)
-                await events.commit(committed := self._unsent[sent - 1].cursor)
-                del self._unsent[:sent]
-            if events.cursor != committed:
-                await events.commit(committed := events.cursor)
+            if not self._unsent:
+                self._announce(f"forwarding {self._options.channel} to {self._place}")
+                self._unsent += (await events.poll(_PAGE_EVENTS, 1.0)).events
+            if self._unsent:
+                await self._send(client)
+            if not self._unsent:
+                self._taken = events.cursor
+            await self._commit(events)
 
-    async def _send(self, client: Client, events: list[Event]) -> int:
-        """Returns how many JetStream has acknowledged: all, up to one that cannot be sent."""
-        stream = client.jetstream()
-        acknowledgements: list[asyncio.Future[Any]] = []
+    async def _commit(self, events: AsyncSubscription) -> None:
+        if self._taken != self._committed:
+            await events.commit(self._taken)
+            self._committed = self._taken
+
+    async def _send(self, client: Client) -> None:
+        """Sends what is waiting, up to an event that cannot be sent."""
+        jetstream = client.jetstream()
+        pending: deque[asyncio.Future[Any]] = deque()
         try:
-            for event in events:
+            for event in list(self._unsent):
                 subject, body = _subject(self._options.prefix, event), to_json(event)
                 try:
-                    await self._check(client, subject, event, len(body) + _HEADER_BYTES)
+                    stream = await self._stream_for(client, subject, event, len(body))
                 except TidelogError:
-                    if not acknowledgements:
+                    if event is self._unsent[0]:
                         raise
                     break
                 headers = {
                     "Content-Type": "application/cloudevents+json",
                     "Nats-Msg-Id": _id(event),
                 }
-                acknowledgements.append(await stream.publish_async(subject, body, headers=headers))
-            async with asyncio.timeout(_ACK_TIMEOUT_S):
-                for acknowledgement in acknowledgements:
-                    while not acknowledgement.done():
-                        if self._closed.is_set():
-                            raise nats.errors.ConnectionClosedError
-                        await asyncio.wait([acknowledgement], timeout=0.1)
-                    acknowledgement.result()
+                pending.append(await jetstream.publish_async(subject, body, headers=headers))
+                if stream.refuses_when_full:
+                    await self._await_acknowledgements(pending)
+            await self._await_acknowledgements(pending)
         finally:
-            for acknowledgement in acknowledgements:
+            for acknowledgement in pending:
                 if not acknowledgement.cancel():
                     acknowledgement.exception()  # Only the first failure is of interest.
-        return len(acknowledgements)
 
-    async def _check(self, client: Client, subject: str, event: Event, size: int) -> None:
-        """What would be refused is not sent, or later events would overtake it."""
-        if subject not in self._limits:
-            self._limits[subject] = await self._limit(client, subject)
-        if size > self._limits[subject]:
+    async def _await_acknowledgements(self, pending: deque[asyncio.Future[Any]]) -> None:
+        async with asyncio.timeout(_ACK_TIMEOUT_S):
+            while pending:
+                while not pending[0].done():
+                    # The client hands a refusal to its error callback, not to the future.
+                    if self._reported or self._closed.is_set():
+                        raise nats.errors.ConnectionClosedError
+                    await asyncio.wait([pending[0]], timeout=0.1)
+                pending.popleft().result()
+                self._taken = self._unsent.popleft().cursor
+
+    async def _stream_for(self, client: Client, subject: str, event: Event, size: int) -> _Stream:
+        """Raises if the event would be refused."""
+        if subject not in self._streams:
+            self._streams[subject] = await self._look_up(client, subject)
+        stream, size = self._streams[subject], size + _HEADER_BYTES
+        if size > stream.largest_message:
             raise TooLargeError(
                 f"event {event.id} on {event.channel} is {size:,} bytes, and {self._place} takes "
-                f"{self._limits[subject]:,}. Raise max_payload or max_msg_size, or skip "
+                f"{stream.largest_message:,}. Raise max_payload or max_msg_size, or skip "
                 f"it: tidelog consumer reset {self._options.consumer} --after {event.cursor}"
             )
+        return stream
 
-    async def _limit(self, client: Client, subject: str) -> int:
+    async def _look_up(self, client: Client, subject: str) -> _Stream:
         manager = client.jsm()
         for _ in range(_STREAM_LOOKUPS):
             try:
@@ -217,7 +246,8 @@ class _Bridge:
                 await asyncio.sleep(_RETRY_S)
                 continue
             own = info.config.max_msg_size or -1
-            return min(own, client.max_payload) if own > 0 else client.max_payload
+            largest = min(own, client.max_payload) if own > 0 else client.max_payload
+            return _Stream(largest, info.config.discard == DiscardPolicy.NEW)
         raise InvalidConfigError(
             f"no JetStream stream on {self._place} takes the subject {subject}. "
             f"Create one with the subjects {self._options.prefix}.>"
