@@ -10,6 +10,7 @@ import msgspec
 from ..model.cursor import OLDEST
 from ..model.errors import InvalidConfigError, InvalidEventError, NodeUnavailableError
 from ..model.event import DEFAULT_TYPE, Event, Extensions, Receipt
+from ..model.filter import check_channel
 from ..model.payload import Payload
 from ..model.units import format_time, parse_duration
 from ..transport.connection import URL_SCHEME, Local, Remote, Target
@@ -86,6 +87,7 @@ class Flows:
         """Stores all of the events or none, here and on every peer."""
         events = events if isinstance(events, list) else list(events)
         if not events:
+            check_channel(channel)
             return []
         try:
             payload = Payload.of(events, self.conversation.token(), format_time(clock.time()))

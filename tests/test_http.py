@@ -12,6 +12,7 @@ from tidelog.client import Event
 
 JSON = {"Content-Type": "application/json"}
 BATCH = {"Content-Type": "application/cloudevents-batch+json"}
+BINARY = {"ce-specversion": "1.0", "ce-id": "1", "ce-source": "s", "ce-type": "t"}
 STREAM = {"Accept": "text/event-stream"}
 
 
@@ -58,12 +59,44 @@ def test_plain_bodies(shared, web, channel):
 
 
 @pytest.mark.parametrize(
+    ("kind", "body", "data", "kept"),
+    [
+        ("application/json", b"1", 1, False),
+        ("application/geo+json", b"1", 1, True),
+        ("text/csv", b"a,b", "a,b", True),
+        ("text/plain; charset=UTF-8", "é".encode(), "é", False),
+        ('text/plain; charset="utf-16le"', b"a\0", b"a\0", True),
+        (None, b'"\xff"', b'"\xff"', False),
+    ],
+)
+def test_body_keeps_what_is_needed_to_read_it(shared, web, channel, kind, body, data, kept):
+    assert web.post(f"/channels/{channel}", body, kind and {"Content-Type": kind})[0] == 201
+    (event,) = shared.bus.read(channel)
+    assert (event.data, event.datacontenttype) == (data, kind if kept else None)
+
+
+def test_quoted_header_is_unquoted(shared, web, channel):
+    web.post(f"/channels/{channel}", "1", BINARY | {"ce-subject": r'"a \"b\" %25"'})
+    assert [event.subject for event in shared.bus.read(channel)] == ['a "b" %']
+
+
+def test_wrong_method_is_told_the_right_ones(web):
+    with web.open("PUT", "/channels/c") as reply:
+        assert reply.status == 405
+        assert set(reply.headers["Allow"].split(", ")) == {"GET", "HEAD", "POST"}
+
+
+@pytest.mark.parametrize(
     ("method", "path", "body", "headers", "status", "code"),
     [
         ("POST", "/channels/c", "{oops", JSON, 400, "invalid_event"),
         ("POST", "/channels/c", "[" * 100_000, JSON, 400, "invalid_event"),
         ("POST", "/channels/_c", "1", JSON, 400, "invalid_event"),
         ("POST", "/channels/c", "1", {"ce-id": "1"}, 400, "invalid_event"),
+        ("POST", "/channels/c", "1", BINARY | {"ce-datacontenttype": "a/b"}, 400, "invalid_event"),
+        ("POST", "/channels/c", b'"\xff"', JSON, 400, "invalid_event"),
+        ("POST", "/channels/c", "1", {"Content-Encoding": "gzip"}, 415, "unsupported"),
+        ("POST", "/channels/_c", "[]", BATCH, 400, "invalid_event"),
         ("POST", "/channels/c", "{}", BATCH, 400, "invalid_event"),
         ("POST", "/channels/c?subjcet=x", "1", JSON, 400, "invalid_config"),
         ("POST", "/channels/c", "x" * (2**20 + 1), {}, 413, "too_large"),
@@ -107,10 +140,24 @@ def test_pages_follow_each_other(shared, web, channel):
     assert web.post(f"/channels/{channel}?expect=0", "1")[0] == 409
 
 
+def next_block(stream):
+    lines = iter(lambda: stream.readline().decode().rstrip("\n"), "")
+    return dict(line.split(": ", 1) for line in lines)
+
+
 def next_event(stream):
-    while not (line := stream.readline().decode()).startswith("id: "):
-        assert line
-    return line[4:].strip(), json.loads(stream.readline().removeprefix(b"data: "))["data"]
+    while "data" not in (block := next_block(stream)):
+        assert block
+    return block["id"], json.loads(block["data"])["data"]
+
+
+def test_stream_that_broke_before_its_first_event_resumes_without_a_gap(shared, web, channel):
+    shared.bus.publish(channel, "before")
+    with web.open("GET", f"/channels/{channel}?last=0", None, STREAM) as stream:
+        resuming = STREAM | {"Last-Event-ID": next_block(stream)["id"]}
+    missed = shared.bus.publish(channel, "meanwhile")
+    with web.open("GET", f"/channels/{channel}?last=0", None, resuming) as stream:
+        assert next_event(stream) == (missed.cursor, "meanwhile")
 
 
 def test_server_sent_events_follow_and_resume(shared, web, channel):

@@ -1,5 +1,6 @@
 """The CloudEvents HTTP binding, in binary, structured and batch mode, and plain bodies."""
 
+import re
 from collections.abc import Mapping
 from urllib.parse import unquote
 
@@ -13,6 +14,10 @@ from ...model.event import DEFAULT_TYPE, Event
 
 _STRUCTURED = "application/cloudevents+json"
 _BATCH = "application/cloudevents-batch+json"
+_CHARSET = re.compile(r""";\s*charset="?([^";\s]*)""", re.IGNORECASE)
+_QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
+_SELF_EVIDENT = ("", "application/json", "text/plain")
+"""Content types that say no more than the data does."""
 PLAIN_PARAMETERS = ("id", "source", "type", "subject", "time")
 
 
@@ -20,8 +25,10 @@ def parse_request(
     headers: Mapping[str, str], query: Mapping[str, str], body: bytes
 ) -> Event | list[Event]:
     """A list only for batch mode. Header names must be in lower case."""
-    content_type = headers.get("content-type")
-    media = (content_type or "").partition(";")[0].strip().lower()
+    if (encoding := headers.get("content-encoding", "identity")).lower() != "identity":
+        raise UnsupportedError(f"Content-Encoding {encoding!r:.40} is not understood. Send none.")
+    content_type = headers.get("content-type", "")
+    media = _media(content_type)
     is_binary_mode = any(name.startswith("ce-") for name in headers)
     given = {name: query[name] for name in PLAIN_PARAMETERS if name in query}
     if given and (is_binary_mode or media.startswith("application/cloudevents")):
@@ -34,13 +41,19 @@ def parse_request(
         raise UnsupportedError(f"{media} is not understood. Send {_STRUCTURED}.")
     if is_binary_mode:
         event = _from_headers(headers)
-        event.data, event.datacontenttype = _data(media, body), content_type
+        event.data, event.datacontenttype = _data(content_type, body), content_type or None
         return event
     # Without a word from its user, curl calls every body a form.
-    data = _data("" if media == "application/x-www-form-urlencoded" else media, body)
-    kind = content_type if isinstance(data, bytes) else None
+    is_form = media == "application/x-www-form-urlencoded"
+    data = _data("" if is_form else content_type, body)
+    is_telling = isinstance(data, bytes) or not (is_form or media in _SELF_EVIDENT)
+    kind = content_type if content_type and is_telling else None
     id, source, type, subject, time = map(given.get, PLAIN_PARAMETERS)
     return Event(data, id, source, DEFAULT_TYPE if type is None else type, subject, time, kind)
+
+
+def _media(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
 
 
 def _members(body: bytes) -> list[Raw]:
@@ -48,14 +61,14 @@ def _members(body: bytes) -> list[Raw]:
         return split_array(body)
     except RecursionError:
         raise InvalidEventError(TOO_DEEP) from None
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidEventError(f"a batch must be a JSON array: {error}.") from None
 
 
 def _from_headers(headers: Mapping[str, str]) -> Event:
     try:
         attributes = {
-            name.removeprefix("ce-"): unquote(value.encode("latin-1").decode(), errors="strict")
+            name.removeprefix("ce-"): _header_value(value)
             for name, value in headers.items()
             if name.startswith("ce-")
         }
@@ -63,22 +76,33 @@ def _from_headers(headers: Mapping[str, str]) -> Event:
         raise InvalidEventError("a ce- header is not percent-encoded UTF-8.") from None
     if attributes.keys() & {"data", "data_base64"}:
         raise InvalidEventError("in binary mode, the data is the body.")
+    if "datacontenttype" in attributes:
+        raise InvalidEventError("in binary mode, datacontenttype is the Content-Type header.")
     return from_json(msgspec.json.encode(attributes))
 
 
-def _data(media: str, body: bytes) -> Raw | str | bytes | None:
+def _header_value(value: str) -> str:
+    if quoted := _QUOTED.fullmatch(value):
+        value = re.sub(r"\\(.)", r"\1", quoted[1])
+    return unquote(value.encode("latin-1").decode(), errors="strict")
+
+
+def _data(content_type: str, body: bytes) -> Raw | str | bytes | None:
+    """JSON or text where the body is that for certain. Otherwise its bytes, untouched."""
+    media, charset = _media(content_type), _CHARSET.search(content_type)
     is_json = media.endswith(("/json", "+json"))
     if not body and (is_json or not media):
         return None
     if is_json or not media:
         try:
-            return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=Raw)
+            return msgspec.json.decode(body.decode("utf-8-sig").encode(), type=Raw)
         except RecursionError:
             raise InvalidEventError(TOO_DEEP) from None
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeError) as error:
             if is_json:
                 raise InvalidEventError(f"the body is not JSON: {error}.") from None
+    is_utf8 = not charset or charset[1].lower() in ("utf-8", "utf8", "us-ascii")
     try:
-        return body.decode() if media.startswith("text/") or not media else body
+        return body.decode() if is_utf8 and (media.startswith("text/") or not media) else body
     except UnicodeError:
         return body

@@ -31,7 +31,10 @@ class Channels:
     def __init__(self, bus: AsyncBus, is_stopping: Callable[[], bool]) -> None:
         self._bus, self._is_stopping = bus, is_stopping
 
-    async def publish(self, request: Request) -> Response:
+    async def handle(self, request: Request) -> Response:
+        return await (self._publish if request.method == "POST" else self._read)(request)
+
+    async def _publish(self, request: Request) -> Response:
         channel, query = request.path_params["name"], request.query_params
         _check_parameters(query, (*PLAIN_PARAMETERS, "expect"))
         parsed = parse_request(request.headers, query, await _read_body(request))
@@ -40,7 +43,7 @@ class Channels:
         status = 200 if all(receipt.duplicate for receipt in receipts) else 201
         return json_reply(receipts if isinstance(parsed, list) else receipts[0], status)
 
-    async def read(self, request: Request) -> Response:
+    async def _read(self, request: Request) -> Response:
         query = request.query_params
         _check_parameters(query, _READ_PARAMETERS)
         after, since, last = query.get("after"), query.get("since"), _count(query, "last")
@@ -78,20 +81,24 @@ class Channels:
                 return page
 
     async def _stream(self, events: AsyncSubscription, limit: int | None) -> AsyncIterator[bytes]:
-        yield b": connected\n\n"
+        def comment(text: str) -> bytes:
+            """Its id lets a client that has had no event yet resume from where it began."""
+            return f": {text}\nid: {events.cursor}\n\n".encode()
+
+        yield comment("connected")
         left = limit or 1 << 62
         while left and not self._is_stopping():
             try:
                 page = await self._poll(events, min(left, BULK_EVENTS), _KEEP_ALIVE_S)
             except NodeUnavailableError:
-                yield b": waiting for the node\n\n"
+                yield comment("waiting for the node")
                 continue
             except TidelogError as error:
                 yield b"event: error\ndata: %b\n\n" % json_line(describe(error))
                 return
             left -= len(page.events)
             if not page.events:
-                yield b": nothing new\n\n"
+                yield comment("nothing new")
             for event in page.events:
                 yield b"id: %b\ndata: %b\n\n" % (str(event.cursor).encode(), to_json(event))
 

@@ -12,14 +12,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from ...client import InvalidConfigError, TidelogError, connect_async
+from ...client import InvalidConfigError, TidelogError, UnsupportedError, connect_async
 from ...model.settings import join_address, split_address
 from ...transport.directory import NodeDirectory
 from ..terminal import say
 from .channels import Channels
 from .guard import CONSOLE_PATHS, Guard, is_loopback
 from .monitor import Monitor
-from .replies import error_reply, json_reply
+from .replies import describe, error_reply, json_reply
 
 _CONSOLE = Path(__file__).with_name("console")
 _NODE_TIMEOUT_S = 5.0
@@ -44,8 +44,7 @@ def _routes(directory: NodeDirectory, is_stopping: Callable[[], bool]) -> Starle
     channels = Channels(connect_async(directory.path, _NODE_TIMEOUT_S), is_stopping)
     monitor = Monitor(directory)
     routes = [
-        Route("/channels/{name}", channels.publish, methods=["POST"]),
-        Route("/channels/{name}", channels.read),
+        Route("/channels/{name}", channels.handle, methods=["GET", "POST"]),
         Route("/healthz", monitor.health),
         Route("/metrics", monitor.metrics),
         Route("/console.json", monitor.overview),
@@ -62,9 +61,9 @@ async def _console_file(request: Request) -> Response:
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, TidelogError):
         return error_reply(error)
-    status = error.status_code if isinstance(error, HTTPException) else 400
-    message = "events are at /channels/NAME, for GET and POST."
-    return json_reply({"code": "unsupported", "message": message, "retryable": False}, status)
+    refusal = error if isinstance(error, HTTPException) else HTTPException(400)
+    body = describe(UnsupportedError("events are at /channels/NAME, for GET and POST."))
+    return json_reply(body, refusal.status_code, **refusal.headers or {})
 
 
 def _read_token(path: str) -> bytes:
