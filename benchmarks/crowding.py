@@ -1,5 +1,6 @@
 """What tidelog costs when idle, crowded or run from a shell. These compare it with itself."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -42,9 +43,11 @@ def crowded() -> Iterator[Result]:
             )
             threading.Thread(target=list, args=(bus.subscribe(**where),)).start()
         bus.publish("ready")
-        threading.Event().wait()
+        while threading.active_count() > 100:
+            time.sleep(0.1)
+        os._exit(1)
 
-    with running(Tidelog) as alone, running(Tidelog) as busy, beside(wait, busy):
+    with running(Tidelog) as alone, running(Tidelog) as busy, beside(wait, busy) as waiters:
         clients = {"crowded": busy.client(), "alone": alone.client()}
         for n in range(1000):
             clients["crowded"].bus.publish(f"quiet.{n}")
@@ -52,6 +55,7 @@ def crowded() -> Iterator[Result]:
         seconds = medians(
             {n: partial(timed, publish_each, c, range(2000)) for n, c in clients.items()}
         )
+        assert waiters.is_alive()
     figures = {name: 2000 / taken for name, taken in seconds.items()}
     yield Result("One publisher beside 100 waiting polls and 1,000 channels", "events/s", figures)
 
@@ -71,8 +75,9 @@ def during_replay() -> Iterator[Result]:
         client.publish_batches(range(MILLION))
         settle(server)
         alone = p99_ms(client)
-        with beside(replay, server):
+        with beside(replay, server) as reader:
             figures = {"during a replay": p99_ms(client), "alone": alone}
+            assert reader.is_alive()
     yield Result("Publish p99 during a full replay", "ms", figures)
 
 
@@ -89,7 +94,7 @@ def commands() -> Iterator[Result]:
             figures[name] = count / timed(run, *publish, f"c{count}", "--file", file, *here)
         counts = {c["name"]: c["events"] for c in server.client().bus.status()["channels"]}
         assert counts == {f"c{count}": count for count in (MILLION, MILLION // 10)}
-        yield Result("publish --file", "events/s", figures)
+        yield Result("publish --file", "events/s", figures, {"100,000 lines": 0.9})
         settle(server)
         trials = {"tidelog": (*publish, "c", 1, *here), "bare Python": (sys.executable, "-c", "")}
         seconds = medians({name: partial(timed, run, *words) for name, words in trials.items()}, 9)

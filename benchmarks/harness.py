@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from events import data, subject
+from events import TYPE, data, subject
 from systems import Server
 
 ROUNDS = 5
@@ -74,10 +74,13 @@ def publish_each(client, numbers: range) -> None:
     return None
 
 
-def check_stored(client, count: int) -> None:
+def check_stored(client, count: int, in_order: bool = True) -> None:
     """Every event reads back once, unaltered."""
-    numbers = sorted(value["n"] for value in client.replay() if value == data(value["n"]))
-    assert numbers == list(range(count)), f"{count:,} written, {len(numbers):,} read back"
+    numbers = []
+    for event in client.stored():
+        numbers.append(n := event[2]["n"])
+        assert event == (TYPE, subject(n), data(n)), event
+    assert (numbers if in_order else sorted(numbers)) == list(range(count)), len(numbers)
 
 
 @contextmanager

@@ -38,7 +38,9 @@ def recovery_s(server: Server) -> float:
         server.start()
         server.client().publish_one(data(0), "after")
 
-    return timed(recover)
+    before, seconds = server.client().count(), timed(recover)
+    assert server.client().count() == before + 1
+    return seconds
 
 
 def settle(server: Server) -> None:
@@ -52,9 +54,7 @@ def settle(server: Server) -> None:
 
 def large() -> Iterator[Result]:
     with ExitStack() as stack:
-        ours, redis, sqlite, ten = (
-            stack.enter_context(running(k)) for k in (Tidelog, Redis, SQLite, Tidelog)
-        )
+        ours, redis, sqlite = (stack.enter_context(running(k)) for k in (Tidelog, Redis, SQLite))
         clients = {server.name: server.client() for server in (ours, redis, sqlite)}
         for client in clients.values():
             client.publish_batches(range(MILLION))
@@ -79,15 +79,20 @@ def large() -> Iterator[Result]:
         figures = {
             server.name: server.disk() / MILLION for server in (ours, redis, jetstream, sqlite)
         }
+        with running(Redis, rewrites=False) as plain:
+            plain.client().publish_batches(range(MILLION // 10))
+            figures["Redis, never rewritten"] = plain.disk() / (MILLION // 10)
         yield Result("Disk per event", "B", figures, {"Redis": 1})
         figures = {server.name: server.memory() / MIB for server in (ours, redis, jetstream)}
         yield Result("Memory (PSS) at 1M", "MiB", figures | {"the limit": 150}, {"the limit": 1})
 
+        ours.kill()  # Two nodes would share pages, and PSS would charge each with half.
+        ten = stack.enter_context(running(Tidelog))
         client = ten.client()
         client.publish_batches(range(10 * MILLION))
         settle(ten)
         figures = {"at 10M": replay_rate(client, 10 * MILLION), "at 1M": replay_1m}
-        yield Result("Replay at ten times the size", "events/s", figures)
+        yield Result("Replay at ten times the size", "events/s", figures, {"at 1M": 0.9})
         figures = medians({"at 10M": partial(find_ms, client, 10 * MILLION, iter(range(9)))}, 3)
         yield Result(
             "One subject at ten times the size", "ms", figures | {"at 1M": find_1m}, {"at 1M": 10}
@@ -95,6 +100,7 @@ def large() -> Iterator[Result]:
         figures = {"tidelog": ten.memory() / MIB, "the limit": 150}
         yield Result("Memory (PSS) at 10M", "MiB", figures, {"the limit": 1})
 
+        ours.start()
         servers = {"tidelog": ours, "Redis": redis, "at 10M": ten}
         figures = medians({name: partial(recovery_s, server) for name, server in servers.items()})
         pair = {"at 10M": figures.pop("at 10M"), "at 1M": figures["tidelog"]}

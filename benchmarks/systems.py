@@ -1,6 +1,7 @@
 """The systems under test, each at full durability and through its usual Python client.
 
-A server has `start`, `kill` and `client`. A client has a method for each workload that suits it.
+A server has `start`, `kill` and `client`. A client has a method for each workload that suits it,
+and `stored`, which gives back each event's type, subject and data.
 """
 
 import asyncio
@@ -112,6 +113,12 @@ class TidelogClient:
     def replay(self, about: str | None = None) -> Iterator[dict]:
         return (event.data for event in self.bus.read("events", subject=about))
 
+    def stored(self) -> Iterator[tuple]:
+        return ((event.type, event.subject, event.data) for event in self.bus.read("events"))
+
+    def count(self) -> int:
+        return sum(channel["events"] for channel in self.bus.status()["channels"])
+
     def follow(self) -> Iterator[dict]:
         return (event.data for event in self.bus.subscribe("events", after="0"))
 
@@ -119,8 +126,10 @@ class TidelogClient:
 class Redis(Server):
     name = "Redis"
 
-    def start(self) -> None:
+    def start(self, rewrites: bool = True) -> None:
         durable = "--appendonly", "yes", "--appendfsync", "always", "--save", ""
+        if not rewrites:
+            durable += "--auto-aof-rewrite-percentage", 0
         place = "--bind", "127.0.0.1", "--port", self.port, "--dir", self.folder
         self.launch(program("redis-server"), *durable, *place, "--repl-diskless-sync-delay", 0)
         with socket.create_connection(("127.0.0.1", self.port)) as probe:
@@ -158,6 +167,13 @@ class RedisClient:
     def replay(self) -> Iterator[dict]:
         return (decode(fields[b"data"]) for fields in self.entries())
 
+    def stored(self) -> Iterator[tuple]:
+        for fields in self.entries():
+            yield fields[b"type"].decode(), fields[b"subject"].decode(), decode(fields[b"data"])
+
+    def count(self) -> int:
+        return self.redis.xlen("events")
+
     def follow(self) -> Iterator[dict]:
         after = b"0"
         while True:
@@ -181,8 +197,8 @@ class PackedRedisClient(RedisClient):
             packed = encode([(TYPE, subject(n), data(n)) for n in batch])
             self.redis.xadd("events", {"batch": packed})
 
-    def replay(self) -> Iterator[dict]:
-        return (event[2] for fields in self.entries() for event in decode(fields[b"batch"]))
+    def stored(self) -> Iterator[tuple]:
+        return (tuple(event) for fields in self.entries() for event in decode(fields[b"batch"]))
 
 
 class JetStream(Server):
@@ -243,15 +259,26 @@ class JetStreamClient:
         for batch in batches(numbers):
             self.run(publish(batch))
 
-    def replay(self, about: str | None = None) -> Iterator[dict]:
-        config = nats.js.api.ConsumerConfig(ack_policy="none", mem_storage=True)
-        where = f"events.{TYPE}.{about}" if about else "events.>"
-        pull = self.run(self.stream.pull_subscribe(where, stream="events", config=config))
-        left = self.run(pull.consumer_info()).num_pending
+    def messages(self, where: str) -> Iterator[nats.aio.msg.Msg]:
+        """Through an ephemeral consumer, which the server removes once it is idle."""
+        config = nats.js.api.ConsumerConfig(
+            filter_subject=where, ack_policy="none", mem_storage=True
+        )
+        consumer = self.run(self.stream.add_consumer("events", config))
+        pull = self.run(self.stream.pull_subscribe_bind(consumer.name, "events"))
+        left = consumer.num_pending
         while left:
             page = self.run(pull.fetch(min(left, 2000), timeout=60))
             left -= len(page)
-            yield from (decode(message.data) for message in page)
+            yield from page
+
+    def replay(self, about: str | None = None) -> Iterator[dict]:
+        where = f"events.{TYPE}.{about}" if about else "events.>"
+        return (decode(message.data) for message in self.messages(where))
+
+    def stored(self) -> Iterator[tuple]:
+        for message in self.messages("events.>"):
+            yield *message.subject.removeprefix("events.").rsplit(".", 1), decode(message.data)
 
 
 class SQLite(Server):
@@ -286,3 +313,7 @@ class SQLiteClient:
 
     def replay(self) -> Iterator[dict]:
         return (decode(text) for (text,) in self.database.execute("SELECT data FROM events"))
+
+    def stored(self) -> Iterator[tuple]:
+        rows = self.database.execute("SELECT type, subject, data FROM events")
+        return ((type, about, decode(text)) for type, about, text in rows)

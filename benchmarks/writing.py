@@ -34,7 +34,10 @@ SLOW(fdatasync)
 
 
 def rates(
-    counts: dict[type[Server], int], write: Callable[..., float], environment: dict | None = None
+    counts: dict[type[Server], int],
+    write: Callable[..., float],
+    environment: dict | None = None,
+    in_order: bool = True,
 ) -> dict[str, float]:
     """`write(server, client, numbers)` returns the seconds that it took."""
     with ExitStack() as stack:
@@ -52,7 +55,7 @@ def rates(
             trials[kind.name] = trial
         figures = medians(trials)
         for client, count in written.items():
-            check_stored(client, count)
+            check_stored(client, count, in_order)
         return figures
 
 
@@ -91,7 +94,7 @@ def sixteen() -> Iterator[Result]:
             barrier.wait()
             return timed(barrier.wait) * len(numbers) / (len(numbers) - 16)
 
-    figures = rates({Tidelog: 12_000, Redis: 12_000, JetStream: 4000}, together)
+    figures = rates({Tidelog: 12_000, Redis: 12_000, JetStream: 4000}, together, in_order=False)
     yield Result("16 such publishers", "events/s", figures, {"Redis": 0.65, "JetStream": 2})
 
 
