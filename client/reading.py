@@ -100,7 +100,7 @@ class Reading:
         self._decode()
 
     def fetch_history(self) -> Flow[bool]:
-        """Decodes one page while the node reads the next. Returns False at the end."""
+        """Decodes one page while the node reads the next. Returns False once all is handed out."""
         if self._failure:
             raise self._failure
         if not self.truncated:

@@ -6,6 +6,7 @@ millisecond apart, and gives way to any other work, so an idle or lightly loaded
 """
 
 import os
+import sys
 import time
 
 from .sockets import Socket, is_readable
@@ -15,10 +16,14 @@ _CHANCES = 2
 """A broker's waits alternate between the client and the disk, so one long wait proves little."""
 
 
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 class Spinner:
     def __init__(self, socket: Socket) -> None:
         self._socket = socket
-        self._most_chances = _CHANCES if (os.cpu_count() or 1) > 1 else 0
+        self._most_chances = _CHANCES if _usable_cores() > 1 else 0
         self._chances = 0
         self._until = 0.0
 

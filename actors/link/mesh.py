@@ -30,6 +30,11 @@ _MAX_ASKS_SERVED = 4
 _MAX_HOLES = 200_000
 
 
+def _is_waiting_on(holder: Session, other: Session) -> bool:
+    sink = other.sink
+    return not (sink.pulls or sink.is_slow) and sink.wanted.overlaps(holder.sink.wanted)
+
+
 class Mesh:
     def __init__(self, ports: Ports) -> None:
         self._ports = ports
@@ -115,6 +120,8 @@ class Mesh:
         self._due_since = {s.connection: self._due_since.get(s.connection, now) for s in due}
         wake_at = float("inf")
         for session in sorted(due, key=lambda s: (s.sink.is_slow, s.sink.asked_at)):
+            if session.sink.pulls and any(_is_waiting_on(session, other) for other in due):
+                continue  # Asking ahead would keep the turn for ever.
             turn_at = min(
                 self._turn_at(session), self._due_since[session.connection] + _LONGEST_WAIT_S
             )

@@ -148,8 +148,9 @@ def history(client):
         reading = Reading(client.conversation, start, raw=False)
         try:
             yield from reading.open(history_only=True)
+            events = []
             while (yield from reading.fetch_history()):
-                pass
+                events += reading.hand_out()
         except (NodeUnavailableError, CursorExpiredError):
             continue
-        return list(reading.buffer)
+        return events
