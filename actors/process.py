@@ -15,11 +15,12 @@ from ..model.audit import AuditRecord
 from ..model.errors import NodeUnavailableError, TidelogError
 from ..model.limits import MIB
 from ..model.settings import Settings
-from ..transport.connection import Connection, Local
+from ..transport.connection import Connection
 from ..transport.directory import NodeDirectory
 from ..transport.envelope import encode
 from ..transport.internal import Join, Role
 from ..transport.launch import EXIT_FATAL
+from ..transport.targets import Local
 from ..transport.titles import set_title
 from .pulse import Pulse
 

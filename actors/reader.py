@@ -10,11 +10,11 @@ from contextlib import suppress
 from ..journal.disk import Disk, LocalDisk
 from ..journal.replay import FloorMovedError, Replay
 from ..model.errors import JournalCorruptError, TidelogError
-from ..transport.connection import ConnectionLostError
 from ..transport.envelope import Body, encode
 from ..transport.internal import FloorMoved, Read
 from ..transport.messages import Failure
 from ..transport.sockets import NOBLOCK
+from ..transport.targets import ConnectionLostError
 from .process import Launch, join_broker
 from .pulse import Pulse
 from .queries import Task, answer

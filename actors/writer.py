@@ -14,11 +14,11 @@ from ..journal.journal import Journal
 from ..model.audit import Audit, AuditRecord
 from ..model.errors import JournalWriteFailedError
 from ..model.state import End, JournalState
-from ..transport.connection import ConnectionLostError
 from ..transport.envelope import Body, encode
 from ..transport.internal import Append, Appended, Confirm, Floor, OpenTerm, TermOpened, WriteFailed
 from ..transport.messages import Done, Failure, Trim
 from ..transport.spin import Spinner
+from ..transport.targets import ConnectionLostError
 from .process import Launch, join_broker
 from .pulse import Pulse
 

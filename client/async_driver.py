@@ -5,8 +5,9 @@ from typing import TypeVar
 
 from ..model.errors import TidelogError
 from ..transport import sockets
-from ..transport.connection import TICK_S, Connection, ConnectionLostError, Target
+from ..transport.connection import Connection
 from ..transport.envelope import Body
+from ..transport.targets import TICK_S, ConnectionLostError, Target
 from .driver import Pool, check_waiting, dial_deadline, encode_request, send_first
 from .protocol import Call, Flow, Pause
 
@@ -17,7 +18,7 @@ _DIAL_TICK_S = 0.005
 
 class AsyncDriver:
     def __init__(self, target: Target) -> None:
-        self.pool = Pool(target)
+        self.pool = Pool(target, Connection)
 
     async def run(self, flow: Flow[T]) -> T:
         try:

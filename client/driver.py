@@ -3,30 +3,36 @@
 import itertools
 import os
 import time
-from typing import TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ..model.errors import InvalidEventError, NodeUnavailableError, TidelogError
-from ..transport.connection import Connection, ConnectionLostError, Local, Target
+from ..transport.direct import DirectConnection
 from ..transport.envelope import Body, encode
+from ..transport.targets import ConnectionLostError, Local, Target
 from .protocol import Call, Flow, Pause
 
+if TYPE_CHECKING:
+    from ..transport.connection import Connection
+
 T = TypeVar("T")
+C = TypeVar("C", bound="Connection | DirectConnection")
 
 _IDLE_CONNECTIONS = 64
 _LEAST_DIAL_S = 0.25
 _PATIENCE_PER_FRAGMENT_S = 5.0
 
 
-class Pool:
+class Pool(Generic[C]):
     """Each call has a connection to itself, so threads never share a socket."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, connect: Callable[[Target], C]) -> None:
+        self.target, self._connect = target, connect
         self.ids = itertools.count(1)
-        self._idle: list[Connection] = []
+        self._idle: list[C] = []
         self._closed = False
 
-    def take_and_send(self, call: Call, frame: bytes) -> Connection | None:
+    def take_and_send(self, call: Call, frame: bytes) -> C | None:
         """An idle connection that took the frame, if there is one."""
         while call.to == "broker":
             try:
@@ -40,11 +46,11 @@ class Pool:
             connection.close()
         return None
 
-    def create(self, call: Call) -> Connection:
-        target = self.target
-        return Connection(Local(target.directory, call.to) if isinstance(target, Local) else target)
+    def create(self, call: Call) -> C:
+        to = self.target
+        return self._connect(Local(to.directory, call.to) if isinstance(to, Local) else to)
 
-    def give_back(self, call: Call, connection: Connection) -> None:
+    def give_back(self, call: Call, connection: C) -> None:
         if call.to == "broker" and not self._closed and len(self._idle) < _IDLE_CONNECTIONS:
             self._idle.append(connection)
         else:
@@ -69,21 +75,29 @@ def dial_deadline(call: Call) -> float:
     return max(call.deadline, time.monotonic() + _LEAST_DIAL_S)
 
 
-def send_first(connection: Connection, frame: bytes) -> None:
+def send_first(connection: "Connection | DirectConnection", frame: bytes) -> None:
     if not connection.send(frame):
         raise NodeUnavailableError("the node closed the connection.")
 
 
-def check_waiting(call: Call, connection: Connection) -> None:
+def check_waiting(call: Call, connection: "Connection | DirectConnection") -> None:
     """Raises if it is time to give up. A reply that is still arriving is waited for."""
     deadline = max(call.deadline, connection.fragment_at + _PATIENCE_PER_FRAGMENT_S)
     if time.monotonic() > deadline or (call.abandoned and call.abandoned()):
         raise ConnectionLostError
 
 
+def _connection_to(target: Target) -> "Connection | DirectConnection":
+    if isinstance(target, Local):
+        return DirectConnection(target)
+    from ..transport.connection import Connection  # Importing zmq would slow down every command.
+
+    return Connection(target)
+
+
 class Driver:
     def __init__(self, target: Target) -> None:
-        self.pool = Pool(target)
+        self.pool = Pool(target, _connection_to)
 
     def close(self) -> None:
         self.pool.close()

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from ..model.errors import InvalidConfigError, TidelogError
 from ..model.status import NodeStatus, PeerStatus
-from ..transport.connection import ConnectionLostError, Remote, Target
 from ..transport.directory import NodeDirectory
 from ..transport.messages import GetPeers, GetStatus, Status
+from ..transport.targets import ConnectionLostError, Remote, Target
 from .protocol import Call, Conversation, Flow, expect
 
 _PATIENCE_S = 2.0

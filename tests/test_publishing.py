@@ -12,10 +12,11 @@ from support import wait_for
 from tidelog.client import Event, InvalidEventError, TooLargeError
 from tidelog.model.cursor import Cursor
 from tidelog.model.payload import Payload
-from tidelog.transport.connection import Connection, Local
+from tidelog.transport.connection import Connection
 from tidelog.transport.directory import NodeDirectory
 from tidelog.transport.envelope import encode
 from tidelog.transport.messages import Publish
+from tidelog.transport.targets import Local
 
 
 def nested(depth):

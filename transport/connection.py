@@ -3,56 +3,19 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import Self
 
 import zmq
 
-from ..model.errors import ForbiddenError, InvalidConfigError, NodeUnavailableError
-from ..model.settings import split_address
+from ..model.errors import ForbiddenError, NodeUnavailableError
 from . import fragments, sockets
-from .directory import NodeDirectory
 from .envelope import Body, Envelope, UnreadableError, decode
-from .keys import KeyPair, format_key, parse_key
+from .keys import format_key
+from .targets import LOCAL_DIAL_S, TICK_S, ConnectionLostError, Local, Remote, Target
 
-URL_SCHEME = "tidelog://"
-TICK_S = 0.1
-
-_LOCAL_DIAL_S = 1.0
 _REMOTE_DIAL_S = 10.0
 _REMOTE_IDLE_S = 30.0
-
-
-@dataclass(frozen=True, slots=True)
-class Local:
-    directory: NodeDirectory
-    name: str = "broker"
-
-
-@dataclass(frozen=True, slots=True)
-class Remote:
-    address: str
-    server_key: bytes
-    keys: KeyPair
-
-    @classmethod
-    def parse(cls, url: str, keys: KeyPair) -> Self:
-        address, _, key = url.removeprefix(URL_SCHEME).partition("/")
-        try:
-            split_address(address)
-            return cls(address, parse_key(key), keys)
-        except ValueError as error:
-            raise InvalidConfigError(
-                f"url: {error}. A node's URL is {URL_SCHEME}HOST:PORT/NODEKEY."
-            ) from None
-
-
-Target = Local | Remote
-
-
-class ConnectionLostError(Exception):
-    """The connection ended, so no reply will come."""
 
 
 class Connection:
@@ -76,7 +39,7 @@ class Connection:
         """Connects. Each time it yields, wait a moment, or until the socket can be written to."""
         target = self._target
         deadline = min(
-            deadline, time.monotonic() + (_REMOTE_DIAL_S if self._joiner else _LOCAL_DIAL_S)
+            deadline, time.monotonic() + (_REMOTE_DIAL_S if self._joiner else LOCAL_DIAL_S)
         )
         ending = None
         with ExitStack() as stack:
@@ -106,17 +69,11 @@ class Connection:
 
     def _unreachable(self, ending: str) -> NodeUnavailableError | ForbiddenError:
         target = self._target
-        if isinstance(target, Remote):
-            key = format_key(target.keys.public)
-            reason = sockets.explain_ending(ending, target.address, key, "client")
-            return ForbiddenError(reason) if ending == "refused" else NodeUnavailableError(reason)
-        with suppress(InvalidConfigError):
-            if not target.directory.is_locked():
-                return target.directory.not_running()
-        return NodeUnavailableError(
-            f"the {target.name} of the node in {target.directory.path} does not answer. "
-            "See `tidelog status`, as the user who runs the node."
-        )
+        if isinstance(target, Local):
+            return target.unreachable()
+        key = format_key(target.keys.public)
+        reason = sockets.explain_ending(ending, target.address, key, "client")
+        return ForbiddenError(reason) if ending == "refused" else NodeUnavailableError(reason)
 
     def send(self, frame: bytes) -> bool:
         """False means that the node certainly did not get the whole message."""

@@ -11,11 +11,12 @@ from ...model.errors import InvalidConfigError
 from ...model.grants import RemoteClient, Roster
 from ...transport import sockets
 from ...transport.config import load_roster
-from ...transport.connection import Connection, ConnectionLostError
+from ...transport.connection import Connection
 from ...transport.directory import NodeDirectory
 from ...transport.envelope import Body, encode
 from ...transport.keys import load_keys
 from ...transport.messages import GetPeers, Sync
+from ...transport.targets import ConnectionLostError
 from ..process import Launch, join_broker
 from ..pulse import Pulse
 from .core import Link
