@@ -22,7 +22,7 @@ from ..transport.messages import Stored
 from .flows import unwrap
 from .protocol import Conversation, Flow
 
-_BATCH_BYTES = 2 * MIB
+_BATCH_BYTES = MIB
 _EVENT_BYTES = 64
 
 

@@ -157,10 +157,11 @@ def test_malformed_oversized_and_nested_messages_are_refused_and_no_actor_dies(s
 
 def test_subscriber_that_stops_reading_costs_nothing_and_then_gets_everything(start):
     node = start(write_timeout="60s")
-    stopped = node.bus.subscribe("c")
-    batch, sizes = [Event(bytes(100_000))] * 20, []
+    stopped, live = node.bus.subscribe("c"), node.bus.subscribe("c", type="ping")
+    batch, sizes = [*[Event(bytes(100_000))] * 20, Event(b"", type="ping")], []
     for number in range(500):
-        node.bus.publish_many("c", batch)
+        ping = node.bus.publish_many("c", batch)[-1]
+        assert [event.id for event in live.poll(timeout=0).events] == [ping.id]
         if number in (100, 499):
             members = map(psutil.Process, group_members(node.process.pid))
             sizes.append(sum(process.memory_info().rss for process in members))

@@ -6,8 +6,12 @@ import pytest
 from msgspec.msgpack import encode as pack
 
 from simulation import mesh, one_node
+from simulation.clients import Client, publish
 from simulation.disk import SimulatedFile
+from simulation.world import World
+from tidelog.model.event import Event
 from tidelog.model.paging import BatchPager
+from tidelog.model.settings import Settings
 
 
 @pytest.mark.parametrize("first", range(0, 300, 100))
@@ -65,3 +69,22 @@ def test_mesh_simulation_notices_pages_out_of_order():
     backwards = mock.patch.object(BatchPager, "encode", lambda self: pack(self.items[::-1]))
     with backwards, pytest.raises(AssertionError, match=r"order was lost|reply came before"):
         mesh.run(1, forgetful=0)
+
+
+def test_peers_with_the_same_events_take_turns_by_page():
+    world = World(1)
+    a, b, late = nodes = [mesh.MeshNode(world, Settings(name=name)) for name in "abc"]
+    for one, other in ((a, b), (late, a), (late, b)):
+        mesh.connect(one, other)
+    for node in nodes:
+        node.latency, node.side = 0.05, node is late
+        node.start()
+    for _ in range(200):
+        client = Client(a, timeout_s=5)
+        client.finish(publish(client, [], "p", "c", [Event(bytes(100_000))]))
+    world.run(10)
+    late.side = a.side
+    world.run(20)
+    pages = late.actors["peer-link"].core.mesh.book.pages
+    shares = [pages[name].status.events_received for name in "ab"]
+    assert sum(shares) == 200 and min(shares) > 60

@@ -163,15 +163,26 @@ class Mesh:
         message = f"refused a page from {session.peer.name}: {fault}"
         self._ports.audit_rarely("page_refused", message, peer=session.peer.name)
 
-    def _store(self, session: Session, pull: Pull) -> None:
-        sink = session.sink
+    def _advance(self, session: Session) -> bool:
+        """Stores the first page, or meanwhile checks the next. Returns whether there was work."""
+        for pull in session.sink.pulls:
+            if pull.page and pull.batches is None:
+                self._check(session, pull)
+                return True
+            if pull.page and not pull.is_storing and pull is session.sink.pulls[0]:
+                self._store(session, pull)
+                return True
+        return False
+
+    def _check(self, session: Session, pull: Pull) -> None:
         try:
-            for fault in sink.check(pull) if pull.batches is None else ():
+            for fault in session.sink.check(pull):
                 self._refuse(session, fault, whole=False)
         except ValueError as error:
             self._refuse(session, str(error), whole=True)
-            return
-        batches, pull.is_storing = pull.batches or [], True
+
+    def _store(self, session: Session, pull: Pull) -> None:
+        sink, batches, pull.is_storing = session.sink, pull.batches or [], True
 
         def stored(committed: bool) -> None:
             now, pull.is_storing = self._ports.clock(), False
@@ -204,8 +215,7 @@ class Mesh:
             sink = session.sink
             if now < sink.retry_at:
                 wake_at = min(wake_at, sink.retry_at)
-            elif sink.pulls and sink.pulls[0].page and not sink.pulls[0].is_storing:
-                self._store(session, sink.pulls[0])
+            elif self._advance(session):
                 wake_at = now
             wake_at = min(wake_at, session.notice_at)
         if self.holdings.is_known and not self._is_recording:
