@@ -67,14 +67,12 @@ def large() -> Iterator[Result]:
         trials = {name: partial(replay_rate, client, MILLION) for name, client in clients.items()}
         figures = medians(trials | {"JetStream": partial(replay_rate, nats, 100_000)}, 3)
         yield Result("Replay of 1M events, parsed", "events/s", figures, {"Redis": 2})
-        replay_1m = figures["tidelog"]
 
         pair = {"tidelog": clients["tidelog"], "JetStream": nats}
         figures = medians(
             {n: partial(find_ms, c, MILLION, iter(range(9))) for n, c in pair.items()}
         )
         yield Result("One subject's 100 events among 1M", "ms", figures, {"JetStream": 1})
-        find_1m = figures["tidelog"]
 
         figures = {
             server.name: server.disk() / MILLION for server in (ours, redis, jetstream, sqlite)
@@ -91,16 +89,17 @@ def large() -> Iterator[Result]:
         client = ten.client()
         client.publish_batches(range(10 * MILLION))
         settle(ten)
-        figures = {"at 10M": replay_rate(client, 10 * MILLION), "at 1M": replay_1m}
-        yield Result("Replay at ten times the size", "events/s", figures, {"at 1M": 0.9})
-        figures = medians({"at 10M": partial(find_ms, client, 10 * MILLION, iter(range(9)))}, 3)
-        yield Result(
-            "One subject at ten times the size", "ms", figures | {"at 1M": find_1m}, {"at 1M": 10}
-        )
+        replay_rate(client, 10 * MILLION)  # As at 1M, memory is measured after the reader's work.
         figures = {"tidelog": ten.memory() / MIB, "the limit": 150}
         yield Result("Memory (PSS) at 10M", "MiB", figures, {"the limit": 1})
 
         ours.start()
+        sizes = {"at 10M": (client, 10 * MILLION), "at 1M": (ours.client(), MILLION)}
+        figures = medians({name: partial(replay_rate, *size) for name, size in sizes.items()}, 3)
+        yield Result("Replay at ten times the size", "events/s", figures, {"at 1M": 0.9})
+        figures = medians({n: partial(find_ms, *size, iter(range(9))) for n, size in sizes.items()})
+        yield Result("One subject at ten times the size", "ms", figures, {"at 1M": 10})
+
         servers = {"tidelog": ours, "Redis": redis, "at 10M": ten}
         figures = medians({name: partial(recovery_s, server) for name, server in servers.items()})
         pair = {"at 10M": figures.pop("at 10M"), "at 1M": figures["tidelog"]}

@@ -7,7 +7,7 @@ faster than any Python structure could be loaded. An index is derived: a bad one
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from zlib import crc32
 
@@ -89,33 +89,25 @@ class SegmentIndex(Struct, array_like=True):
         self.key_offsets.append(len(self.keys))
         self.arrivals_ms.append(arrival_ms)
 
-    def blocks(self, after: int, needs: Collection[Collection[str]]) -> list[int]:
+    def blocks(self, after: int, needs: Collection[Collection[str]]) -> Iterator[int]:
         """The blocks that may hold an event after `after` with one key of each of `needs`."""
         count = len(self.arrivals_ms)
         first = max(0, bisect_right(self.heads, after, hi=count) - 1)
         while first and self.key_offsets[first] == self.key_offsets[first + 1]:
             first -= 1  # A block without events cannot say where damage before it ends.
-        found = set(range(first, count))
-        for alternatives in needs:
-            if not found:
-                break
-            found &= set(self._having(set(map(_hash, alternatives)), first))
-        return sorted(found.union(block for block in self.damaged if block >= first))
+        tests = [self._test_for(alternatives) for alternatives in needs]
+        for block in range(first, count):
+            start, end = self.key_offsets[block : block + 2]
+            if all(has(start, end) for has in tests) or block in self.damaged:
+                yield block
 
-    def _having(self, hashes: set[bytes], first: int) -> Iterator[int]:
-        starts = self.key_offsets
-        if len(hashes) > _SEPARATE_SEARCHES:
-            numbers = set(array("I", b"".join(hashes)))
-            for block in range(first, len(starts) - 1):
-                if not numbers.isdisjoint(array("I", self.keys[starts[block] : starts[block + 1]])):
-                    yield block
-            return
-        for wanted in hashes:
-            at = self.keys.find(wanted, starts[first])
-            while at >= 0:
-                if at % _HASH_BYTES == 0:
-                    yield bisect_right(starts, at) - 1
-                at = self.keys.find(wanted, at + 1)
+    def _test_for(self, alternatives: Collection[str]) -> Callable[[int, int], bool]:
+        """Whether a stretch of `keys` may have one of `alternatives`."""
+        keys, hashes = self.keys, set(map(_hash, alternatives))
+        if len(hashes) <= _SEPARATE_SEARCHES:
+            return lambda start, end: any(keys.find(one, start, end) >= 0 for one in hashes)
+        numbers = set(array("I", b"".join(hashes)))
+        return lambda start, end: not numbers.isdisjoint(array("I", keys[start:end]))
 
 
 def _index_name(number: int) -> str:

@@ -32,7 +32,7 @@ class Search:
     needs: Collection[Collection[str]] = ()
     """A block must have one channel, type, subject or token from each of these."""
     worthwhile: Callable[[SegmentIndex], bool] = lambda index: True
-    since_ms: int | None = None
+    since_ms: int = 0
 
 
 class Replay:
@@ -98,13 +98,9 @@ class Replay:
                 yield None
                 return
             blocks = index.blocks(after, search.needs)
-            if search.since_ms is not None:
-                blocks = [
-                    block
-                    for block in blocks
-                    if index.arrivals_ms[block] >= search.since_ms or block in index.damaged
-                ]
-            for block in reversed(blocks) if backward else blocks:
+            for block in reversed(list(blocks)) if backward else blocks:
+                if index.arrivals_ms[block] < search.since_ms and block not in index.damaged:
+                    continue
                 records = segment.records(index.offsets[block], index.offsets[block + 1])
                 for record in reversed(list(records)) if backward else records:
                     if isinstance(record.body, Entry) and record.body.last > after:

@@ -28,6 +28,8 @@ ABSENT = (None,)
 Row = tuple[Any, ...]
 """One event with its data already encoded, as a value for each of a payload's columns."""
 
+_ENDINGS = list(map(str, range(1000)))
+"""Formatting a number takes longer than the rest of making an id."""
 _GENERATED_ID = re.compile(r"([0-9a-f]{21,36})-[0-9]{1,6}")
 
 
@@ -114,10 +116,13 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
     def ids(self, count: int) -> list[str]:
         """Every event's id, given or generated."""
         stem = self.token + "-"
-        positions = range(count) if self.position == ABSENT else each(self.position, count)
+        if self.position == ABSENT:
+            endings = _ENDINGS[:count] + list(map(str, range(len(_ENDINGS), count)))
+        else:
+            endings = list(map(str, each(self.position, count)))
         if self.id == ABSENT:
-            return [f"{stem}{position}" for position in positions]
-        return [id or f"{stem}{position}" for id, position in zip(cycle(self.id), positions)]
+            return [stem + ending for ending in endings]
+        return [id or stem + ending for id, ending in zip(cycle(self.id), endings)]
 
     def with_ids(self, count: int) -> Self:
         """The same events, as if their generated ids had been given."""

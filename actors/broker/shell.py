@@ -7,8 +7,8 @@ from ...journal.disk import LocalDisk
 from ...model.audit import AuditRecord
 from ...transport import sockets
 from ...transport.envelope import Body, UnreadableError, decode, encode
-from ...transport.internal import Fence
-from ...transport.messages import Failure
+from ...transport.internal import Appended, Fence
+from ...transport.messages import Failure, Publish
 from ...transport.spin import Spinner
 from ..process import Launch
 from ..pulse import Pulse
@@ -17,6 +17,7 @@ from .core import BUSY_TICK_S, Broker
 from .outbox import FENCE, SUPERVISOR
 from .write_path import Clocks
 
+_WRITES = (Publish, Appended)
 _FAREWELL_S = 0.05
 """A client discards what it has not read when its connection ends, so the last replies get time."""
 
@@ -49,12 +50,13 @@ def run(launch: Launch, pulse: Pulse) -> None:
             wait_s, socket.rcvtimeo = wanted_s, int(wanted_s * 1000)
         spinner.before_receiving()
         if received := sockets.receive_from(socket):
-            spinner.received()
             address, frame = received
             try:
                 envelope = decode(frame)
             except UnreadableError as error:
                 send(address, error.id, Failure.of(error))
             else:
+                if isinstance(envelope.body, _WRITES):
+                    spinner.received()  # A replay has more use for the core than a wait has.
                 broker.handle(address, envelope)
     time.sleep(_FAREWELL_S)
