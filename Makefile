@@ -3,6 +3,9 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 SEEDS ?= 10000
 
+# Tests and benchmarks start thousands of processes, which would each compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint simulate bench bench-mesh
 
 demo: .venv/core
