@@ -17,7 +17,7 @@ from ..model.event import Event, Extensions
 from ..model.filter import check_channel
 from ..model.limits import MIB
 from ..model.payload import Payload, Row, own_extensions
-from ..model.units import format_time
+from ..model.units import counted, format_time
 from ..transport.messages import Stored
 from .flows import unwrap
 from .protocol import Conversation, Flow
@@ -86,7 +86,8 @@ class Batching:
         if not self.is_settled():
             left = self._unsettled()
             self.failure = OutcomeUnknownError(
-                f"the publisher was interrupted, and its last {left:,} events may not be stored."
+                f"the publisher was interrupted, and its last {counted(left, 'event')} "
+                "may not be stored."
             )
         self.waiting = []
         if self.failure and not self._is_reported:
@@ -106,7 +107,7 @@ class Batching:
             yield from self._store(events, now)
         except TidelogError as error:
             done = self.published + self.duplicates
-            error.add_note(f"The publisher stored its first {done:,} events, and then stopped.")
+            error.add_note(f"The publisher stored {counted(done, 'event')}, and then stopped.")
             raise
 
     def _store(self, events: list[Row], now: str) -> Flow[None]:

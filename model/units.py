@@ -33,6 +33,10 @@ def _quantity(value: object, units: dict[str, float] | dict[str, int], expected:
     raise ValueError(f"{value!r} is not {expected}")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def format_size(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:

@@ -187,7 +187,7 @@ def test_cancelled_async_publisher_says_that_its_events_may_be_lost(shared, chan
                 await out.flush()
 
     asyncio.run(main())
-    assert "last 1 events may not be stored" in caplog.text
+    assert "last 1 event may not be stored" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -78,7 +78,7 @@ def test_repair_keeps_good_records_expires_cursors_across_the_gap_and_a_peer_ref
     assert "nothing is damaged" in tidelog("repair", "--dir", node.dir).stderr
     spoil(segment, b"victim")
 
-    assert "1 events are lost" in tidelog("repair", "--dir", node.dir).stderr
+    assert "the damage cost 1 event." in tidelog("repair", "--dir", node.dir).stderr
 
     assert any(b"victil" in path.read_bytes() for path in (node.dir / "damaged").iterdir())
     assert "ok: 4,002 events" in tidelog("verify", "--dir", node.dir).stderr

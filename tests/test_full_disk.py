@@ -90,6 +90,6 @@ def test_trim_works_stopped_with_no_free_space(small_disk, start):
     publish_until_full(node)
     node.stop()
     take_all_space(small_disk / "ballast")
-    assert "removed 1 segments" in tidelog("trim", "--before", "0s", "--dir", node.dir).stderr
+    assert "removed 1 segment (" in tidelog("trim", "--before", "0s", "--dir", node.dir).stderr
     assert node.start().ids() == []
     node.bus.publish("c", EVENT)

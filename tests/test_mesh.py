@@ -139,10 +139,14 @@ def test_hole_is_seen_with_no_later_event_and_filled_from_a_third_node(start):
 def test_silent_link_is_shown_down_and_catches_up_when_it_heals(start, proxy, both_dial):
     a, b = start("a", listen=True), start("b", listen=True)
     to_a, to_b = proxy(a), proxy(b)
-    link(b, a, to_a.address)
-    if both_dial:
-        a.process.add_peer("b", b.key, to_b.address)
-    a.bus.sync()
+    a.process.add_peer("b", b.key, to_b.address if both_dial else None)
+    b.process.add_peer("a", a.key, to_a.address)
+
+    def every_connection_has_reported():
+        peer = a.peer("b")
+        return peer and peer["backfill_answers"] == 1 + both_dial and peer["unsent"] == 0
+
+    wait_for(every_connection_has_reported)
     with to_a.silent(), to_b.silent():
         silenced = time.monotonic()
         ids = bulk(a, "c", 5) + bulk(b, "c", 7)

@@ -101,10 +101,10 @@ def _tell(story: _Story, folder: Path, stack: ExitStack) -> None:
     story.check(held == len(story.acknowledged) - 20_000, f"hub has only {held:,} events")
 
     story.step("Bring field back")
+    started_at = time.monotonic()
     stack.enter_context(start_node(field_node.dir, name="field", listen=None))
-    met_at = time.monotonic()
     field.sync()
-    took_s = time.monotonic() - met_at
+    took_s = time.monotonic() - started_at
     story.check(
         story.holds_everything(hub) and story.holds_everything(field),
         f"after {took_s:.2f} s, both hold all {len(story.acknowledged):,} events, each once",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..client import Bus, TidelogError
+from ..model.units import counted
 from .terminal import progress_bar, say
 
 _REFRESH_S = 0.25
@@ -25,7 +26,8 @@ def sync(bus: Bus, peer: str | None, timeout_s: float) -> None:
         say(f"warning: not shared, so not copied: {', '.join(outcome['unshared'])}")
     if missing := sum(hole["events"] for hole in bus.status()["holes"]):
         say(
-            f"warning: no peer that was reached still has {missing:,} events. See `tidelog status`."
+            f"warning: no peer that was reached still has {counted(missing, 'event')}. "
+            "See `tidelog status`."
         )
 
 

@@ -12,7 +12,7 @@ from ..journal.disk import LocalDisk
 from ..journal.segment import list_segments, segment_name
 from ..model.audit import AuditRecord
 from ..model.errors import InvalidConfigError
-from ..model.units import format_size
+from ..model.units import counted, format_size
 from ..transport.directory import NodeDirectory, replace_file
 from ..transport.internal import CommitMark, GetCommitMark
 from ..transport.messages import Done, Trim
@@ -30,8 +30,8 @@ def verify(directory: NodeDirectory) -> str:
         for fault in findings.faults[1:_FAULTS_SHOWN]:
             say(f"also damaged: {str(fault).partition('. Restore')[0]}")
         raise findings.faults[0]
-    size = format_size(findings.bytes)
-    return f"ok: {findings.events:,} events in {findings.segments:,} segments ({size})"
+    events, segments = counted(findings.events, "event"), counted(findings.segments, "segment")
+    return f"ok: {events} in {segments} ({format_size(findings.bytes)})"
 
 
 def repair(directory: NodeDirectory) -> list[str]:
@@ -43,7 +43,7 @@ def repair(directory: NodeDirectory) -> list[str]:
             return ["nothing is damaged"]
         outcome = repairing.repair(disk, progress)
         lost = sum(gap.last - gap.first + 1 for gap in outcome.gaps)
-        summary = f"repaired the journal; {lost:,} events are lost to damage"
+        summary = f"repaired the journal; the damage cost {counted(lost, 'event')}"
         if outcome.kept_undecided:
             summary += (
                 "; the last write was kept, though with the fence lost it may be a rejected one"
@@ -84,7 +84,7 @@ def trim(directory: NodeDirectory, before: float) -> str:
     removed = [size for path, size in sizes.items() if not path.exists()]
     if not removed:
         return "removed nothing: only whole segments go, and the oldest has later events"
-    return f"removed {len(removed):,} segments ({format_size(sum(removed))})"
+    return f"removed {counted(len(removed), 'segment')} ({format_size(sum(removed))})"
 
 
 def _segment_sizes(directory: NodeDirectory) -> dict[Path, int]:

@@ -14,6 +14,7 @@ from ...model.payload import decode_payload
 from ...model.peer_record import PEERS
 from ...model.ranges import Inventory
 from ...model.settings import Settings
+from ...model.units import counted
 from ...transport.envelope import Body
 from ...transport.internal import Backfill, Feed, Follow
 from ...transport.messages import Done
@@ -110,7 +111,8 @@ class Replication:
                     self._unsent.holes.update(change.missing)
                 for channel in change.missing.channels:
                     events = change.missing.on(channel.__eq__).count()
-                    message = f"a peer no longer has {events:,} events of {channel} that we lack"
+                    lacking = counted(events, "event")
+                    message = f"a peer no longer has {lacking} of {channel} that we lack"
                     self._outbox.audit("hole", message, channel=channel, events=events)
 
     def on_floor(self) -> None:

@@ -77,7 +77,7 @@ class Syncs:
             elif status.problem or status.behind is None or status.unsent is None:
                 unreached[name] = status.problem or "it has not answered yet"
             else:
-                unreached[name] = f"{status.behind:,} events behind, {status.unsent:,} unsent"
+                unreached[name] = f"{status.behind:,} behind, {status.unsent:,} unsent"
         waiting = [mesh.book.pages[name].peer for name in unreached if name in mesh.book.pages]
         unshared = [
             channel
