@@ -1,7 +1,10 @@
 """The blocking client's own ZMTP, against libzmq's ROUTER."""
 
+import resource
+import signal
 import socket
-from contextlib import closing
+import threading
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -30,6 +33,15 @@ def pair(directory):
         yield router, connection
 
 
+@contextmanager
+def listener(directory):
+    """Stands for a node that is stopped."""
+    with socket.socket(socket.AF_UNIX) as stopped, directory.endpoint("broker") as endpoint:
+        stopped.bind(endpoint.removeprefix("ipc://"))
+        stopped.listen()
+        yield stopped
+
+
 def reply(connection, id):
     while (body := connection.reply_to(id)) is None:
         pass
@@ -41,6 +53,8 @@ def test_messages_of_every_size_cross_and_stale_replies_are_passed_over(pair):
     for size in (0, *range(220, 270), *range(16_330, 16_400), 5_000_000):
         body = Events(b"x" * size, "0", False, 0)
         assert connection.send(encode(2, body))
+        while not router.poll(100):
+            assert connection.reply_to(2) is None
         address, frame = sockets.receive_from(router)
         sockets.send_to(router, address, encode(1, Events(b"late", "0", False, 0)))
         sockets.send_to(router, address, frame)
@@ -56,13 +70,13 @@ def test_lost_node_is_noticed_by_a_wait_and_by_a_send(pair):
     assert not connection.send(b"x")
 
 
-def test_reply_that_trickles_in_over_many_ticks_is_whole(directory):
+def test_reply_that_trickles_in_over_many_ticks_is_whole(directory, monkeypatch):
+    monkeypatch.setattr("tidelog.transport.direct.TICK_S", 0.001)
     body = Events(b"x" * 300, "0", False, 0)
     frame = encode(1, body)
     wire = b"\x02" + len(frame).to_bytes(8) + frame
     with closing(connection := DirectConnection(Local(directory))):
         near, far = socket.socketpair()
-        near.setblocking(False)
         connection._socket.close()
         connection._socket = near
         with far:
@@ -72,9 +86,44 @@ def test_reply_that_trickles_in_over_many_ticks_is_whole(directory):
             assert connection.reply_to(1) == body
 
 
+@pytest.fixture
+def stream_of_signals():
+    """As a sampling profiler sends them. Each starts a blocked system call over."""
+    done, waiter = threading.Event(), threading.get_ident()
+
+    def interrupt():
+        while not done.wait(0.01):
+            signal.pthread_kill(waiter, signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: None)
+    (thread := threading.Thread(target=interrupt)).start()
+    yield
+    done.set()
+    thread.join()
+    signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("size", [10, 5_000_000])
+def test_node_that_neither_reads_nor_answers_leaves_the_caller_to_give_up(
+    directory, stream_of_signals, size
+):
+    with closing(connection := DirectConnection(Local(directory))), listener(directory) as stopped:
+        connection._socket.connect(stopped.getsockname())
+        assert connection.send(bytes(size))
+        assert [connection.reply_to(1) for _ in range(3)] == [None] * 3
+
+
 def test_node_that_does_not_shake_hands_is_sent_no_request(directory):
-    with socket.socket(socket.AF_UNIX) as stopped, directory.endpoint("broker") as endpoint:
-        stopped.bind(endpoint.removeprefix("ipc://"))
-        stopped.listen()
-        with pytest.raises(NodeUnavailableError):
-            DirectConnection(Local(directory)).dial()
+    with listener(directory), pytest.raises(NodeUnavailableError):
+        DirectConnection(Local(directory)).dial()
+
+
+def test_running_out_of_descriptors_is_an_error_of_tidelog(directory):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with pytest.raises(NodeUnavailableError, match="Too many open files"):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            DirectConnection(Local(directory))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -6,11 +6,13 @@ this is an ordinary DEALER: ZMTP 3.0 with the NULL mechanism, and one frame to a
 """
 
 import os
+import select
 import socket
 import struct
 import time
 from typing import Self
 
+from ..model.errors import NodeUnavailableError
 from ..model.limits import KIB, MAX_MESSAGE_BYTES
 from .envelope import Body, UnreadableError, decode
 from .targets import LOCAL_DIAL_S, TICK_S, ConnectionLostError, Local
@@ -21,16 +23,17 @@ _GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
 _READY = b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
 
 _CHUNK_BYTES = 16 * KIB
-_SEND_PATIENCE_S = 1.0
 _NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
-
-
-def _timeval(seconds: float) -> bytes:
-    return struct.pack("ll", *divmod(int(seconds * 1e6), 10**6))
+_TICK_TIMEVAL = struct.pack("ll", *divmod(int(TICK_S * 1e6), 10**6))
 
 
 class DirectConnection:
-    """Behaves as a `Connection` does. Used by one thread at a time, and never reconnects."""
+    """Behaves as a `Connection` does. Used by one thread at a time, and never reconnects.
+
+    The socket blocks, so that a whole message crosses in one call with the GIL released, and the
+    kernel ends a call that stalls for a tick. But a call that has moved nothing is started over by
+    every signal, and under gevent has no timeout, so each first waits until it can move a byte.
+    """
 
     fragment_at = float("-inf")
 
@@ -38,11 +41,15 @@ class DirectConnection:
         self._target = target
         self.pid = os.getpid()
         self._received = b""
-        self._socket = socket.socket(socket.AF_UNIX)
-        # The kernel's timeouts let a whole message cross in one call, with the GIL released.
+        self._unsent = memoryview(b"")
+        self._poller = select.poll()
+        try:
+            self._socket = socket.socket(socket.AF_UNIX)
+        except OSError as error:
+            raise NodeUnavailableError(f"no socket can be opened: {error.strerror}.") from None
         self._socket.setblocking(True)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _timeval(TICK_S))
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _timeval(_SEND_PATIENCE_S))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self._socket.setsockopt(socket.SOL_SOCKET, option, _TICK_TIMEVAL)
 
     def dial(self, deadline: float = float("inf")) -> Self:
         """Waits for the node's half of the handshake, so no request goes to one that is stopped."""
@@ -62,15 +69,20 @@ class DirectConnection:
         return self
 
     def send(self, frame: bytes) -> bool:
-        """False means that the node certainly did not get the whole message."""
-        try:
-            self._socket.sendall(_LONG_HEADER.pack(_LONG, len(frame)) + frame, _NO_SIGNAL)
-        except OSError:
-            return False
-        return True
+        """False means that the node certainly did not get the whole message.
+
+        The last request was answered, so the socket has room for the start of this one. What the
+        node does not take within a tick is sent while waiting for the reply.
+        """
+        self._unsent = memoryview(_LONG_HEADER.pack(_LONG, len(frame)) + frame)
+        return self._send_more()
 
     def reply_to(self, id: int) -> Body | None:
         """Waits for one tick."""
+        if self._unsent:
+            if self._becomes(select.POLLOUT) and not self._send_more():
+                raise ConnectionLostError
+            return None
         if (frame := self._next_frame()) is None:
             return None
         try:
@@ -78,6 +90,18 @@ class DirectConnection:
         except UnreadableError:
             raise ConnectionLostError from None
         return envelope.body if envelope.id == id else None
+
+    def _send_more(self) -> bool:
+        try:
+            sent = self._socket.send(self._unsent, _NO_SIGNAL)
+        except OSError:
+            return False
+        self._unsent = self._unsent[sent:] or memoryview(b"")  # An empty view would keep the frame.
+        return True
+
+    def _becomes(self, ready: int) -> bool:
+        self._poller.register(self._socket, ready)
+        return bool(self._poller.poll(TICK_S * 1000))
 
     def _next_frame(self) -> bytes | None:
         if not self._fill(1):
@@ -100,6 +124,8 @@ class DirectConnection:
         """False if a tick passed in silence before `size` bytes were at hand."""
         try:
             while (missing := size - len(self._received)) > 0:
+                if not self._becomes(select.POLLIN):
+                    return False
                 if missing > _CHUNK_BYTES:
                     more = self._socket.recv(missing, socket.MSG_WAITALL)
                 else:
@@ -107,8 +133,6 @@ class DirectConnection:
                 if not more:
                     raise ConnectionLostError
                 self._received += more
-        except BlockingIOError:
-            return False
         except ConnectionError:
             raise ConnectionLostError from None
         return True
