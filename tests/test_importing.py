@@ -1,4 +1,6 @@
+import csv
 import gzip
+import io
 import json
 import signal
 import subprocess
@@ -90,6 +92,7 @@ def test_file_gives_the_same_rows_however_it_is_saved_and_however_it_arrives(sav
 def test_numbers_keep_their_spelling():
     row = '{"price":1.10,"n":' + "9" * 5000 + ',"e":1E+999}'
     assert texts(row) == texts(f"[{row}]") == texts(row.replace(",", ",\n  ")) == [row]
+    assert texts(row.replace(",", ",\r  ")) == [row]
 
 
 def test_lines_that_are_arrays_stay_whole():
@@ -151,6 +154,28 @@ def test_table_is_read_as_spreadsheets_write_it(table):
 def test_table_may_leave_out_empty_last_cells_as_a_habit():
     assert [row["c"] for row in data("a,b,c\n1,2\n3,4,5\n6,7\n")] == ["", "5", ""]
     assert refusal("a,b,c\n1,2,3\n4,5\n").startswith("line 3: the number of cells is 2")
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("other", ",;\t|")
+@pytest.mark.parametrize("cell_lines, count", [(2, 3), (2, 200), (70, 3)])
+def test_lines_of_a_quoted_cell_are_not_taken_for_a_table(delimiter, other, cell_lines, count):
+    cell = "\n".join([f"Flat 1{other} High St"] * cell_lines)
+    rows = [{"id": str(n), "address": cell, "name": "Ann"} for n in range(count)]
+    writer = csv.DictWriter(table := io.StringIO(), rows[0], delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(rows)
+    assert data(table.getvalue(), "a.csv") == rows
+
+
+def test_short_rows_count_for_their_delimiter():
+    rows = data("id,tags,note\n1,a|b\n2,c|d,x\n3,e|f\n4,g|h,y\n", "a.csv")
+    assert [row["tags"] for row in rows] == ["a|b", "c|d", "e|f", "g|h"]
+
+
+def test_quote_that_may_have_swallowed_rows_of_tsv_is_pointed_out(capsys):
+    assert len(data('id\ttext\n1\t"two\nlines"\n2\t"Best\n3\tok\n4\tit is 15"\n')) == 2
+    assert capsys.readouterr().err.startswith("lines 4 to 6 are taken as one row")
 
 
 def test_no_cell_is_lost():
@@ -223,6 +248,8 @@ def test_misspelt_column_is_refused_before_any_row():
         ("Sun, 01 Mar 2026 12:00:00 GMT", "2026-03-01T12:00:00Z"),
         ("Sun Mar  1 12:00:00 +0530 2026", "2026-03-01T12:00:00+05:30"),
         ("01/Mar/2026:12:00:00 -0700", "2026-03-01T12:00:00-07:00"),
+        ("2026-03-01 12:00 (UTC+09:00)", "2026-03-01T12:00:00+09:00"),
+        ("Sun Mar 01 2026 12:00:00 GMT+0100 (Central European Time)", "2026-03-01T12:00:00+01:00"),
         ("1772366400", "2026-03-01T12:00:00Z"),
         ("1772366400.25", "2026-03-01T12:00:00.25Z"),
         ("1772366400250", "2026-03-01T12:00:00.25Z"),
@@ -233,7 +260,13 @@ def test_time_is_read_in_common_spellings(text, expected):
     assert events(lines({"at": text}), time_field="at")[0].time == expected
 
 
-@pytest.mark.parametrize("text", ["01/02/2026", "25/12/26", "45000", "1 Mar 2026 12:00 CST"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("01/02/2026", "Wed. 03/04/2026", "25/12/26", "45000"),
+        *("1 Mar 2026 12:00 CST", "2026-03-01 12:00:00 (CST)"),
+    ],
+)
 def test_ambiguous_time_is_refused(text):
     assert f"line 1: time '{text}' is ambiguous" in refusal(lines({"at": text}), time_field="at")
 
@@ -268,6 +301,11 @@ def test_earlier_row_settles_the_order_of_day_and_month():
 def test_one_id_on_two_different_rows_is_refused():
     error = refusal(lines({"id": 1}, {"id": 2}, {"id": 1, "x": 0}), id_field="id")
     assert error.startswith("line 3: id '1' is also on line 1")
+
+
+@pytest.mark.parametrize("difference", [{"time": "2026-01-02T00:00:00Z"}, {"turn": 2}])
+def test_one_id_on_cloudevents_that_differ_in_any_attribute_is_refused(difference):
+    assert "is also on line 1" in refusal(lines(ENVELOPE, ENVELOPE | difference))
 
 
 def test_one_id_on_two_identical_rows_is_a_duplicate(load):

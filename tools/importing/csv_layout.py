@@ -68,7 +68,18 @@ def _best_layout(lines: list[str]) -> Layout:
     if lines and (declared := _DECLARATION.fullmatch(lines[0])):
         return _layout(["\n", *lines[1:]], declared[1]) or Layout(declared[1], lines_above=1)
     layouts = [layout for delimiter in _DELIMITERS if (layout := _layout(lines, delimiter))]
-    return max(layouts, key=lambda layout: layout.agreeing_rows, default=Layout())
+    return max(layouts, key=lambda layout: _lines_explained(lines, layout), default=Layout())
+
+
+def _lines_explained(lines: list[str], layout: Layout) -> int:
+    """Not rows: a wrong delimiter misses the quotes, and finds a row in each line of a cell."""
+    records, explained = _records(lines, layout), 0
+    for (above, cells), (end, _) in pairwise([*records, (len(lines), [])]):
+        may_be_short = layout.is_ragged or end == _SAMPLE_LINES  # The sample may end inside it.
+        fits = len(cells) == layout.width or (may_be_short and len(cells) > 1)
+        if fits and above >= layout.lines_above:
+            explained += sum(1 for line in lines[above:end] if line.strip())
+    return explained
 
 
 def _layout(lines: list[str], delimiter: str) -> Layout | None:

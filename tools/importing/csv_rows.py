@@ -78,6 +78,11 @@ def _records(content: Content, layout: Layout) -> Iterator[tuple[int, list[str]]
     try:
         text.start_row()
         for cells in layout.split(lines):
+            if layout.delimiter == "\t" and text.line > text.row_line and _may_be_rows(cells):
+                say(
+                    f"lines {text.row_line} to {text.line} are taken as one row, because a quote "
+                    "opens on the first. If they are rows of their own, quote that cell."
+                )
             if "".join(cells).strip():
                 yield text.row_line, cells
             text.start_row()
@@ -88,24 +93,28 @@ def _records(content: Content, layout: Layout) -> Iterator[tuple[int, list[str]]
         ) from None
 
 
+def _may_be_rows(cells: list[str]) -> bool:
+    """Whether each line is as wide as the whole, as in TSV that was written with no quoting."""
+    return all(line.count("\t") == len(cells) - 1 for line in "\t".join(cells).splitlines())
+
+
 class _Text:
     """Lines of UTF-8, or else of Windows-1252, in which spreadsheets often save CSV."""
 
     def __init__(self, content: Content) -> None:
-        self.row_line = 1
+        self.line, self.row_line = 0, 1
         self._content = content
-        self._line = 0
         self._encoding: str | None = None
         """Settled by the first line that is not ASCII."""
 
     def start_row(self) -> None:
-        self.row_line = self._line + 1
+        self.row_line = self.line + 1
 
     def __iter__(self) -> Iterator[str]:
         for line in self._content.lines():
-            self._line += 1
+            self.line += 1
             if b"\0" in line:
-                raise BadRowError(self._line, "there is a NUL byte, so this is not text.")
+                raise BadRowError(self.line, "there is a NUL byte, so this is not text.")
             # DOS ends a file with Ctrl-Z.
             if line != b"\x1a":
                 yield line.decode() if line.isascii() else self._decode(line)
@@ -115,13 +124,13 @@ class _Text:
             text = line.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             if self._encoding == "utf-8" or _NOT_WESTERN.search(line):
-                raise not_utf8(self._line, error) from None
+                raise not_utf8(self.line, error) from None
             if self._encoding is None:
-                say(f"line {self._line} is not UTF-8, so the file is read as Windows-1252.")
+                say(f"line {self.line} is not UTF-8, so the file is read as Windows-1252.")
             self._encoding = "cp1252"
             return line.decode("cp1252")
         if self._encoding == "cp1252":
             cause = "this is UTF-8, but the encoding above was Windows-1252. Save it all as UTF-8."
-            raise BadRowError(self._line, cause)
+            raise BadRowError(self.line, cause)
         self._encoding = "utf-8"
         return text

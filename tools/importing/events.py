@@ -71,9 +71,8 @@ def _with_attributes(
 
 def _substance(event: Event) -> bytes:
     """What two events with one id must share, to be the same event."""
-    return msgspec.json.format(
-        msgspec.json.encode((event.type, event.subject, event.data)), indent=-1
-    )
+    about = event.type, event.subject, event.time, event.datacontenttype, event.extensions
+    return msgspec.json.format(msgspec.json.encode((about, event.data), order="sorted"), indent=-1)
 
 
 class _Fields:

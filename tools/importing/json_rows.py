@@ -102,7 +102,8 @@ class _Scanner:
         line, end = self.line, self._end_of_value()
         text = _checked(line, self._buffer[self._at : end].encode("latin-1"))
         self._advance(end)
-        return line, msgspec.json.format(text, indent=-1) if b"\n" in text else text
+        spans_lines = b"\n" in text or b"\r" in text
+        return line, msgspec.json.format(text, indent=-1) if spans_lines else text
 
     def _end_of_value(self) -> int:
         while True:

@@ -21,8 +21,10 @@ _CLOCK = re.compile(
 )
 _DECORATION = re.compile(
     r"\b(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?\b|\b(at|of|utc)\b"
-    r"|(?<=\d)(st|nd|rd|th)\b|\(.*\)"
+    r"|(?<=\d)(st|nd|rd|th)\b"
 )
+_REMARK = re.compile(r"\(.*\)")
+_DOTTED = re.compile(r"\d\. ?\d+\.")
 # From 1973 to 2286, a number's size tells seconds from milli-, micro- and nanoseconds.
 _EPOCH_SECONDS = range(10**8, 10**10)
 
@@ -56,6 +58,7 @@ class TimeParser:
             text += match[8] or ""
         elif _NUMBER.fullmatch(text):
             return _from_epoch(text)
+        text = _without_brackets(text)
         if clock := _CLOCK.search(text):
             day = self._date(f"{text[: clock.start()]} {text[clock.end() :]}")
             return f"{day}T{_time_of_day(clock)}"
@@ -75,7 +78,7 @@ class TimeParser:
         if not second.isdigit():
             return date(int(third), _MONTH_NUMBERS[second], int(first))
         # Wherever dates are written with dots, the day comes first.
-        if "." in text or self._has_day_first(int(first), int(second)):
+        if _DOTTED.search(text) or self._has_day_first(int(first), int(second)):
             return date(int(third), int(second), int(first))
         return date(int(third), int(first), int(second))
 
@@ -87,6 +90,13 @@ class TimeParser:
         elif self._is_day_first is None and first != second and first <= 12:
             raise _AmbiguousError("either the day or the month may come first")
         return bool(self._is_day_first)
+
+
+def _without_brackets(text: str) -> str:
+    """After an offset, brackets hold its name. Otherwise they may hold the zone itself."""
+    if (clock := _CLOCK.search(text)) and clock["sign"]:
+        return _REMARK.sub(" ", text)
+    return text.replace("(", " ").replace(")", " ")
 
 
 def _is_unknown(word: str) -> bool:
