@@ -140,14 +140,17 @@ def run(launch: Launch, pulse: Pulse) -> None:
     while broker := join_broker(launch, pulse, _TICK_S):
         pulse.ready()
         spinner, stop_at = Spinner(broker.socket), float("inf")
+        handled: type | None = None
         with suppress(ConnectionLostError):
             while not pulse.stopping or time.monotonic() < stop_at:
                 pulse.turns += 1
-                spinner.before_receiving()
-                if envelope := broker.receive():
+                spinner.before_receiving(handled)
+                envelope, handled = broker.receive(), None
+                spinner.after_receiving()
+                if envelope:
                     # A group of many means many publishers, who have more use for the core.
                     if isinstance(envelope.body, Append) and len(envelope.body.changes) == 1:
-                        spinner.received()
+                        handled = Append
                     writer.handle(envelope.id, envelope.body)
                 elif pulse.stopping:
                     break

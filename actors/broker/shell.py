@@ -38,6 +38,7 @@ def run(launch: Launch, pulse: Pulse) -> None:
     epoch = secrets.randbits(63) or 1
     broker = Broker(launch.settings, epoch, send, Clocks(time.monotonic, time.time))
     spinner, tick_at, wait_s = Spinner(socket), 0.0, 0.0
+    handled: type | None = None
     while not (pulse.stopping and broker.drain()):
         now = time.monotonic()
         if now >= tick_at:
@@ -48,15 +49,17 @@ def run(launch: Launch, pulse: Pulse) -> None:
                 pulse.ready()
         if wait_s != (wanted_s := broker.tick_s(now)):
             wait_s, socket.rcvtimeo = wanted_s, int(wanted_s * 1000)
-        spinner.before_receiving()
-        if received := sockets.receive_from(socket):
+        # A replay has more use for the core than a wait has, so only writes are spun after.
+        spinner.before_receiving(handled if handled in _WRITES else None)
+        received, handled = sockets.receive_from(socket), None
+        spinner.after_receiving()
+        if received:
             address, frame = received
             try:
                 envelope = decode(frame)
             except UnreadableError as error:
                 send(address, error.id, Failure.of(error))
             else:
-                if isinstance(envelope.body, _WRITES):
-                    spinner.received()  # A replay has more use for the core than a wait has.
+                handled = type(envelope.body)
                 broker.handle(address, envelope)
     time.sleep(_FAREWELL_S)
