@@ -1,9 +1,9 @@
 """Stays awake for a moment when the next message is likely to come at once.
 
 Waking a sleeping core can take longer than a sync, most of all in a virtual machine, and one
-publish passes through three processes. An actor spins after a kind of message only if one of the last
-few of that kind was followed within a millisecond, and gives way to any other work. So an idle node
-never spins, nor one that waits for a slow disk.
+publish passes through three processes. An actor spins after a kind of message only if one of the
+last few of that kind was followed within a millisecond, and gives way to any other work. So an idle
+node never spins, nor one that waits for a slow disk.
 """
 
 import os
