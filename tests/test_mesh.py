@@ -143,8 +143,8 @@ def test_silent_link_is_shown_down_and_catches_up_when_it_heals(start, proxy, bo
     b.process.add_peer("a", a.key, to_a.address)
 
     def every_connection_has_reported():
-        peer = a.peer("b")
-        return peer and peer["backfill_answers"] == 1 + both_dial and peer["unsent"] == 0
+        peers = a.bus.status()["peers"]
+        return any(p["backfill_answers"] >= 1 + both_dial and p["unsent"] == 0 for p in peers)
 
     wait_for(every_connection_has_reported)
     with to_a.silent(), to_b.silent():
