@@ -106,12 +106,8 @@ class Driver:
         try:
             step = next(flow)
             while True:
-                if isinstance(step, Pause):
-                    time.sleep(step.seconds)
-                    step = next(flow)
-                    continue
                 try:
-                    result = self._call(step)
+                    result = self._perform(step)
                 except (TidelogError, ConnectionLostError) as error:
                     step = flow.throw(error)
                 else:
@@ -120,7 +116,10 @@ class Driver:
             outcome: T = finished.value
             return outcome
 
-    def _call(self, call: Call) -> Body:
+    def _perform(self, call: Call | Pause) -> Body | None:
+        if isinstance(call, Pause):
+            time.sleep(call.seconds)
+            return None
         id = next(self.pool.ids)
         frame = encode_request(id, call)
         connection = self.pool.take_and_send(call, frame)

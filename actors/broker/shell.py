@@ -49,8 +49,7 @@ def run(launch: Launch, pulse: Pulse) -> None:
                 pulse.ready()
         if wait_s != (wanted_s := broker.tick_s(now)):
             wait_s, socket.rcvtimeo = wanted_s, int(wanted_s * 1000)
-        # A replay has more use for the core than a wait has, so only writes are spun after.
-        spinner.before_receiving(handled if handled in _WRITES else None)
+        spinner.before_receiving(handled)
         received, handled = sockets.receive_from(socket), None
         spinner.after_receiving()
         if received:
@@ -60,6 +59,8 @@ def run(launch: Launch, pulse: Pulse) -> None:
             except UnreadableError as error:
                 send(address, error.id, Failure.of(error))
             else:
-                handled = type(envelope.body)
+                # A replay has more use for the core than a wait has.
+                if isinstance(envelope.body, _WRITES):
+                    handled = type(envelope.body)
                 broker.handle(address, envelope)
     time.sleep(_FAREWELL_S)
