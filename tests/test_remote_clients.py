@@ -132,3 +132,16 @@ def test_malformed_url_is_refused(tmp_path, url):
     tidelog("key", "--dir", tmp_path)
     with pytest.raises(InvalidConfigError, match=r"^url"):
         connect(url, dir=tmp_path)
+
+
+def test_node_object_removes_a_client_and_a_peer(remote, start):
+    node = remote.node
+    node.process.add_peer("b", start("b").key)
+    remote.grant(write="c")
+    remote.bus.publish("c", 1)
+    node.process.remove_client("app")
+    assert [peer["name"] for peer in node.bus.status()["peers"]] == ["b"]
+    with pytest.raises(ForbiddenError):
+        remote.bus.publish("c", 2)
+    node.process.remove_peer("b")
+    assert node.bus.status()["peers"] == []
