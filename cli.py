@@ -17,7 +17,7 @@ from .model.units import parse_duration, parse_moment
 from .model.version import VERSION
 from .tools.extras import require_extra
 from .tools.terminal import open_bus, print_json, say, silence_stdout
-from .transport.directory import NodeDirectory
+from .transport.directory.layout import NodeDirectory
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -98,7 +98,7 @@ def tidelog() -> None:
 @settings_options
 def run(directory: NodeDirectory, **settings: str | None) -> None:
     """Run a node in the foreground. It drains on SIGTERM and Ctrl-C."""
-    from .transport.launch import Orders
+    from .transport.directory.launch import Orders
 
     command = Orders(given(settings)).command(str(directory.path))
     os.execv(command[0], command)
@@ -111,7 +111,7 @@ def start(directory: NodeDirectory, **settings: str | None) -> None:
     """Start a node in the background, and return when it is ready."""
     from .client import NodeUnavailableError
     from .client.node import launch
-    from .transport.launch import EXIT_FATAL
+    from .transport.directory.launch import EXIT_FATAL
 
     try:
         process, address = launch(directory, given(settings), parent_pid=None)
@@ -403,7 +403,7 @@ def catalog_remove(type: str, directory: NodeDirectory) -> None:
 @dir_option
 def key(new: bool, directory: NodeDirectory) -> None:
     """Print this node's public key."""
-    from .transport.keys import ensure_keys, format_key, replace_keys
+    from .transport.directory.keys import ensure_keys, format_key, replace_keys
 
     directory.create()
     click.echo(format_key((replace_keys if new else ensure_keys)(directory).public))
@@ -426,7 +426,7 @@ def peer() -> None:
 @dir_option
 def peer_add(directory: NodeDirectory, channel: tuple[str, ...], **fields: Any) -> None:
     """Add a peer, or replace the one with that name. Both sides add each other."""
-    from .transport.config import add_party, make_peer
+    from .transport.directory.config import add_party, make_peer
 
     add_party(directory, make_peer(channels=channel, **fields))
     limited = channel or fields["send"] or fields["receive"]
@@ -439,7 +439,7 @@ def peer_add(directory: NodeDirectory, channel: tuple[str, ...], **fields: Any) 
 def peer_list(directory: NodeDirectory) -> None:
     """Show each peer's key, address and grants."""
     from .tools.tables import print_table
-    from .transport.config import load_roster
+    from .transport.directory.config import load_roster
 
     directory.require()
     rows = [(p.name, p.address, p.send, p.receive, p.key) for p in load_roster(directory).peers]
@@ -451,7 +451,7 @@ def peer_list(directory: NodeDirectory) -> None:
 @dir_option
 def peer_remove(name: str, directory: NodeDirectory) -> None:
     """Stop sharing with a peer. The events that it sent stay."""
-    from .transport.config import remove_party
+    from .transport.directory.config import remove_party
 
     remove_party(directory, "peers", name)
     say(f"removed peer {name}")
@@ -472,7 +472,7 @@ def client() -> None:
 def client_add(directory: NodeDirectory, **fields: Any) -> None:
     """Add a remote client, or replace the one with that name. It has only the rights given."""
     from .model.grants import RemoteClient
-    from .transport.config import add_party
+    from .transport.directory.config import add_party
 
     add_party(directory, RemoteClient(**fields))
     rights = "" if fields["read"] or fields["write"] else ", with no rights. Use --read and --write"
@@ -484,7 +484,7 @@ def client_add(directory: NodeDirectory, **fields: Any) -> None:
 def client_list(directory: NodeDirectory) -> None:
     """Show each client's key and grants."""
     from .tools.tables import print_table
-    from .transport.config import load_roster
+    from .transport.directory.config import load_roster
 
     directory.require()
     rows = [(c.name, c.read, c.write, c.subject, c.key) for c in load_roster(directory).clients]
@@ -496,7 +496,7 @@ def client_list(directory: NodeDirectory) -> None:
 @dir_option
 def client_remove(name: str, directory: NodeDirectory) -> None:
     """Take away a client's rights, on open connections too."""
-    from .transport.config import remove_party
+    from .transport.directory.config import remove_party
 
     remove_party(directory, "clients", name)
     say(f"removed client {name}")

@@ -10,12 +10,12 @@ from multiprocessing import resource_tracker
 import msgspec
 
 from ..model.errors import InvalidConfigError, TidelogError
-from ..transport.config import load_settings, remember_name
-from ..transport.directory import NodeDirectory
-from ..transport.keys import ensure_keys
-from ..transport.launch import EXIT_FATAL, Orders, Report
-from ..transport.messages import Failure
-from ..transport.titles import SUPERVISOR, set_title
+from ..transport.directory.config import load_settings, remember_name
+from ..transport.directory.keys import ensure_keys
+from ..transport.directory.launch import EXIT_FATAL, Orders, Report
+from ..transport.directory.layout import NodeDirectory
+from ..transport.directory.titles import SUPERVISOR, set_title
+from ..transport.messages.client import Failure
 from .audit_log import AuditLog
 from .supervisor import Supervisor
 

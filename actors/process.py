@@ -15,13 +15,13 @@ from ..model.audit import AuditRecord
 from ..model.errors import NodeUnavailableError, TidelogError
 from ..model.limits import MIB
 from ..model.settings import Settings
-from ..transport.connection import Connection
-from ..transport.directory import NodeDirectory
-from ..transport.envelope import encode
-from ..transport.internal import Join, Role
-from ..transport.launch import EXIT_FATAL
-from ..transport.targets import Local
-from ..transport.titles import set_title
+from ..transport.directory.launch import EXIT_FATAL
+from ..transport.directory.layout import NodeDirectory
+from ..transport.directory.titles import set_title
+from ..transport.messages.envelope import encode
+from ..transport.messages.internal import Join, Role
+from ..transport.sockets.connection import Connection
+from ..transport.sockets.targets import Local
 from .pulse import Pulse
 
 _SHELLS = {

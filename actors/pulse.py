@@ -13,12 +13,12 @@ from typing import Literal
 
 from ..model.audit import AuditRecord
 from ..model.errors import NodeUnavailableError, TidelogError
-from ..transport.connection import Connection
-from ..transport.directory import NodeDirectory
-from ..transport.envelope import Body, encode
-from ..transport.internal import Beat, Fatal, Role
-from ..transport.messages import Done, Failure
-from ..transport.targets import ConnectionLostError, Local
+from ..transport.directory.layout import NodeDirectory
+from ..transport.messages.client import Done, Failure
+from ..transport.messages.envelope import Body, encode
+from ..transport.messages.internal import Beat, Fatal, Role
+from ..transport.sockets.connection import Connection
+from ..transport.sockets.targets import ConnectionLostError, Local
 
 BEAT_INTERVAL_S = 1.0
 _QUEUED_RECORDS = 1000

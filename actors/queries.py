@@ -10,8 +10,9 @@ from ..model.filter import Filter
 from ..model.id_marks import MARK_BYTES, fingerprints, make_mark, marks_until
 from ..model.paging import BatchPager, EventPager, Pager, matching_offsets
 from ..model.payload import decode_payload
-from ..transport.envelope import Body
-from ..transport.internal import (
+from ..transport.messages.client import Done
+from ..transport.messages.envelope import Body
+from ..transport.messages.internal import (
     Counted,
     CountEvents,
     EventsRead,
@@ -26,8 +27,7 @@ from ..transport.internal import (
     Query,
     ReadEvents,
 )
-from ..transport.messages import Done
-from ..transport.peering import Ask, Batches
+from ..transport.messages.peer import Ask, Batches
 
 Task = Generator[None, None, Body]
 

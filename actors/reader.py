@@ -10,11 +10,11 @@ from contextlib import suppress
 from ..journal.disk import Disk, LocalDisk
 from ..journal.replay import FloorMovedError, Replay
 from ..model.errors import JournalCorruptError, TidelogError
-from ..transport.envelope import Body, encode
-from ..transport.internal import FloorMoved, Read
-from ..transport.messages import Failure
-from ..transport.sockets import NOBLOCK
-from ..transport.targets import ConnectionLostError
+from ..transport.messages.client import Failure
+from ..transport.messages.envelope import Body, encode
+from ..transport.messages.internal import FloorMoved, Read
+from ..transport.sockets.targets import ConnectionLostError
+from ..transport.sockets.zeromq import NOBLOCK
 from .process import Launch, join_broker
 from .pulse import Pulse
 from .queries import Task, answer

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from ..model.status import ActorStatus, NodeStatus
-from ..transport.internal import Beat, Role
+from ..transport.messages.internal import Beat, Role
 
 ROLES: tuple[Role, ...] = get_args(Role)
 

@@ -19,11 +19,11 @@ from ..model.errors import JournalWriteFailedError, NodeUnavailableError, Tidelo
 from ..model.settings import Settings
 from ..model.status import NodeStatus
 from ..model.version import VERSION
-from ..transport import sockets
-from ..transport.directory import NodeDirectory
-from ..transport.envelope import Body, UnreadableError, decode, encode
-from ..transport.internal import Beat, Fatal, Role
-from ..transport.messages import AuditLines, Done, GetAudit, GetStatus, Status
+from ..transport.directory.layout import NodeDirectory
+from ..transport.messages.client import AuditLines, Done, GetAudit, GetStatus, Status
+from ..transport.messages.envelope import Body, UnreadableError, decode, encode
+from ..transport.messages.internal import Beat, Fatal, Role
+from ..transport.sockets import zeromq
 from . import process
 from .audit_log import AuditLog
 from .supervision import Supervision
@@ -40,7 +40,7 @@ class Supervisor:
         self._instance = secrets.randbits(63)
         self._supervision = Supervision(time.monotonic())
         self._processes: dict[Role, BaseProcess] = {}
-        self._socket = sockets.serve_locally(directory, "supervisor")
+        self._socket = zeromq.serve_locally(directory, "supervisor")
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
         self._is_ready = self._stopping = False
@@ -130,12 +130,12 @@ class Supervisor:
         with suppress(BlockingIOError):
             os.read(self._wakeup, 4096)
         for _ in range(_MESSAGES_PER_TURN):
-            if not (received := sockets.receive_from(self._socket, sockets.NOBLOCK)):
+            if not (received := zeromq.receive_from(self._socket, zeromq.NOBLOCK)):
                 break
             with suppress(UnreadableError):
                 envelope = decode(received[1])
                 if reply := self._handle(envelope.body):
-                    sockets.send_to(self._socket, received[0], encode(envelope.id, reply))
+                    zeromq.send_to(self._socket, received[0], encode(envelope.id, reply))
 
     def _handle(self, body: Body) -> Body | None:
         match body:

@@ -14,11 +14,19 @@ from ..journal.journal import Journal
 from ..model.audit import Audit, AuditRecord
 from ..model.errors import JournalWriteFailedError
 from ..model.state import End, JournalState
-from ..transport.envelope import Body, encode
-from ..transport.internal import Append, Appended, Confirm, Floor, OpenTerm, TermOpened, WriteFailed
-from ..transport.messages import Done, Failure, Trim
-from ..transport.spin import Spinner
-from ..transport.targets import ConnectionLostError
+from ..transport.messages.client import Done, Failure, Trim
+from ..transport.messages.envelope import Body, encode
+from ..transport.messages.internal import (
+    Append,
+    Appended,
+    Confirm,
+    Floor,
+    OpenTerm,
+    TermOpened,
+    WriteFailed,
+)
+from ..transport.sockets.spin import Spinner
+from ..transport.sockets.targets import ConnectionLostError
 from .process import Launch, join_broker
 from .pulse import Pulse
 

@@ -22,8 +22,8 @@ from tidelog.model.batch import Batch, Entry
 from tidelog.model.payload import Payload
 from tidelog.model.settings import Settings
 from tidelog.tools.chaos.proxy import Proxy
-from tidelog.transport.directory import NodeDirectory
-from tidelog.transport.keys import ensure_keys
+from tidelog.transport.directory.keys import ensure_keys
+from tidelog.transport.directory.layout import NodeDirectory
 
 CHANNEL = "readings"
 SETTLE_S = 0.3

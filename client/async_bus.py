@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Generator
 from typing import Any, Self, TypeVar
 
 from ..model.event import DEFAULT_TYPE, Event, Extensions, Page
-from ..transport.targets import Target
+from ..transport.sockets.targets import Target
 from .async_driver import AsyncDriver
 from .batching import Batching, make_row
 from .bus import Client, method

@@ -4,10 +4,10 @@ import asyncio
 from typing import TypeVar
 
 from ..model.errors import TidelogError
-from ..transport import sockets
-from ..transport.connection import Connection
-from ..transport.envelope import Body
-from ..transport.targets import TICK_S, ConnectionLostError, Target
+from ..transport.messages.envelope import Body
+from ..transport.sockets import zeromq
+from ..transport.sockets.connection import Connection
+from ..transport.sockets.targets import TICK_S, ConnectionLostError, Target
 from .driver import Pool, check_waiting, dial_deadline, encode_request, send_first
 from .protocol import Call, Flow, Pause
 
@@ -49,9 +49,9 @@ class AsyncDriver:
                 send_first(connection, frame)
             if call.meanwhile:
                 call.meanwhile()
-            while (reply := connection.reply_to(id, sockets.NOBLOCK)) is None:
+            while (reply := connection.reply_to(id, zeromq.NOBLOCK)) is None:
                 check_waiting(call, connection)
-                if not sockets.is_readable(connection.socket):
+                if not zeromq.is_readable(connection.socket):
                     await _activity(connection, TICK_S)
         except BaseException:
             if connection:

@@ -18,7 +18,7 @@ from ..model.filter import check_channel
 from ..model.limits import MIB
 from ..model.payload import Payload, Row, own_extensions
 from ..model.units import counted, format_time
-from ..transport.messages import Stored
+from ..transport.messages.client import Stored
 from .flows import unwrap
 from .protocol import Conversation, Flow
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from ..model.event import Event, Page
-from ..transport.targets import Target
+from ..transport.sockets.targets import Target
 from .batching import Batching
 from .driver import Driver
 from .flows import Duration, Flows, PathLike, find_target, seconds

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ..model.errors import InvalidEventError, NodeUnavailableError, TidelogError
-from ..transport.direct import DirectConnection
-from ..transport.envelope import Body, encode
-from ..transport.targets import ConnectionLostError, Local, Target
+from ..transport.messages.envelope import Body, encode
+from ..transport.sockets.direct import DirectConnection
+from ..transport.sockets.targets import ConnectionLostError, Local, Target
 from .protocol import Call, Flow, Pause
 
 if TYPE_CHECKING:
-    from ..transport.connection import Connection
+    from ..transport.sockets.connection import Connection
 
 T = TypeVar("T")
 C = TypeVar("C", bound="Connection | DirectConnection")
@@ -90,7 +90,9 @@ def check_waiting(call: Call, connection: "Connection | DirectConnection") -> No
 def _connection_to(target: Target) -> "Connection | DirectConnection":
     if isinstance(target, Local):
         return DirectConnection(target)
-    from ..transport.connection import Connection  # Importing zmq would slow down every command.
+    from ..transport.sockets.connection import (
+        Connection,  # Importing zmq would slow down every command.
+    )
 
     return Connection(target)
 

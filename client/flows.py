@@ -13,11 +13,11 @@ from ..model.event import DEFAULT_TYPE, Event, Extensions, Receipt
 from ..model.filter import check_channel
 from ..model.payload import Payload
 from ..model.units import format_time, parse_duration
-from ..transport.directory import NodeDirectory
-from ..transport.keys import load_keys
-from ..transport.messages import Sync, Synced
-from ..transport.registry import Consumers, GetConsumers
-from ..transport.targets import URL_SCHEME, Local, Remote, Target
+from ..transport.directory.keys import load_keys
+from ..transport.directory.layout import NodeDirectory
+from ..transport.messages.client import Sync, Synced
+from ..transport.messages.registry import Consumers, GetConsumers
+from ..transport.sockets.targets import URL_SCHEME, Local, Remote, Target
 from .protocol import Conversation, Flow, receipts
 from .reading import Moment, Reading, Types, make_filter, make_start
 from .status import gather_status

@@ -14,10 +14,10 @@ import msgspec
 from ..model.errors import NodeUnavailableError
 from ..model.grants import RemoteClient
 from ..model.settings import parse_settings
-from ..transport.config import add_party, load_settings, make_peer, remove_party
-from ..transport.directory import NodeDirectory
-from ..transport.keys import format_key, load_keys
-from ..transport.launch import Orders, Report, is_supervisor
+from ..transport.directory.config import add_party, load_settings, make_peer, remove_party
+from ..transport.directory.keys import format_key, load_keys
+from ..transport.directory.launch import Orders, Report, is_supervisor
+from ..transport.directory.layout import NodeDirectory
 from .flows import PathLike
 
 Patterns = str | Iterable[str]

@@ -27,9 +27,9 @@ from ..model.limits import MAX_BATCH_BYTES
 from ..model.payload import Payload
 from ..model.units import format_size
 from ..model.version import VERSION
-from ..transport.envelope import Body
-from ..transport.messages import Failure, Hello, Publish, Stale, Stored, Welcome
-from ..transport.targets import ConnectionLostError
+from ..transport.messages.client import Failure, Hello, Publish, Stale, Stored, Welcome
+from ..transport.messages.envelope import Body
+from ..transport.sockets.targets import ConnectionLostError
 
 T = TypeVar("T")
 Reply = TypeVar("Reply", bound=Body)

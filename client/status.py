@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from ..model.errors import InvalidConfigError, TidelogError
 from ..model.status import NodeStatus, PeerStatus
-from ..transport.directory import NodeDirectory
-from ..transport.messages import GetPeers, GetStatus, Status
-from ..transport.targets import ConnectionLostError, Remote, Target
+from ..transport.directory.layout import NodeDirectory
+from ..transport.messages.client import GetPeers, GetStatus, Status
+from ..transport.sockets.targets import ConnectionLostError, Remote, Target
 from .protocol import Call, Conversation, Flow, expect
 
 _PATIENCE_S = 2.0
@@ -34,7 +34,7 @@ def gather_status(conversation: Conversation, target: Target) -> Flow[NodeStatus
 def _add_local_facts(status: NodeStatus, directory: NodeDirectory) -> None:
     import psutil
 
-    from ..transport.config import load_roster
+    from ..transport.directory.config import load_roster
 
     for actor in status.actors.values():
         with suppress(psutil.Error):

@@ -20,11 +20,11 @@ from tidelog.model.id_marks import fingerprints
 from tidelog.model.paging import Slice
 from tidelog.model.payload import Payload
 from tidelog.model.validation import check_payload
-from tidelog.transport.connection import Connection
-from tidelog.transport.directory import NodeDirectory
-from tidelog.transport.envelope import UnreadableError, decode, encode
-from tidelog.transport.messages import Failure, Publish, Welcome
-from tidelog.transport.targets import Local
+from tidelog.transport.directory.layout import NodeDirectory
+from tidelog.transport.messages.client import Failure, Publish, Welcome
+from tidelog.transport.messages.envelope import UnreadableError, decode, encode
+from tidelog.transport.sockets.connection import Connection
+from tidelog.transport.sockets.targets import Local
 
 pack = msgspec.msgpack.encode
 atoms = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.binary()

@@ -9,12 +9,12 @@ from contextlib import closing, contextmanager
 import pytest
 
 from tidelog.client import NodeUnavailableError
-from tidelog.transport import sockets
-from tidelog.transport.direct import DirectConnection
-from tidelog.transport.directory import NodeDirectory
-from tidelog.transport.envelope import encode
-from tidelog.transport.messages import Events
-from tidelog.transport.targets import ConnectionLostError, Local
+from tidelog.transport.directory.layout import NodeDirectory
+from tidelog.transport.messages.client import Events
+from tidelog.transport.messages.envelope import encode
+from tidelog.transport.sockets import zeromq
+from tidelog.transport.sockets.direct import DirectConnection
+from tidelog.transport.sockets.targets import ConnectionLostError, Local
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def directory(tmp_path):
 @pytest.fixture
 def pair(directory):
     with (
-        sockets.serve_locally(directory, "broker") as router,
+        zeromq.serve_locally(directory, "broker") as router,
         closing(DirectConnection(Local(directory)).dial()) as connection,
     ):
         yield router, connection
@@ -55,9 +55,9 @@ def test_messages_of_every_size_cross_and_stale_replies_are_passed_over(pair):
         assert connection.send(encode(2, body))
         while not router.poll(100):
             assert connection.reply_to(2) is None
-        address, frame = sockets.receive_from(router)
-        sockets.send_to(router, address, encode(1, Events(b"late", "0", False, 0)))
-        sockets.send_to(router, address, frame)
+        address, frame = zeromq.receive_from(router)
+        zeromq.send_to(router, address, encode(1, Events(b"late", "0", False, 0)))
+        zeromq.send_to(router, address, frame)
         assert reply(connection, 2) == body
 
 
@@ -71,7 +71,7 @@ def test_lost_node_is_noticed_by_a_wait_and_by_a_send(pair):
 
 
 def test_reply_that_trickles_in_over_many_ticks_is_whole(directory, monkeypatch):
-    monkeypatch.setattr("tidelog.transport.direct.TICK_S", 0.001)
+    monkeypatch.setattr("tidelog.transport.sockets.direct.TICK_S", 0.001)
     body = Events(b"x" * 300, "0", False, 0)
     frame = encode(1, body)
     wire = b"\x02" + len(frame).to_bytes(8) + frame

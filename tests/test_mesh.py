@@ -14,11 +14,11 @@ from tidelog.client import Event, NodeUnavailableError
 from tidelog.model.batch import Batch
 from tidelog.model.payload import Payload
 from tidelog.model.ranges import Inventory
-from tidelog.transport.connection import Connection
-from tidelog.transport.envelope import encode
-from tidelog.transport.keys import KeyPair, format_key, parse_key
-from tidelog.transport.peering import Ask, Batches, Greet, Notice
-from tidelog.transport.targets import Remote
+from tidelog.transport.directory.keys import KeyPair, format_key, parse_key
+from tidelog.transport.messages.envelope import encode
+from tidelog.transport.messages.peer import Ask, Batches, Greet, Notice
+from tidelog.transport.sockets.connection import Connection
+from tidelog.transport.sockets.targets import Remote
 
 
 def bulk(node, channel, count, size=200):

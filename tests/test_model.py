@@ -12,9 +12,9 @@ from tidelog.model.filter import matches
 from tidelog.model.id_marks import make_mark
 from tidelog.model.ranges import Inventory
 from tidelog.model.settings import parse_settings
-from tidelog.transport.config import add_party, load_roster, load_settings, make_peer
-from tidelog.transport.directory import NodeDirectory
-from tidelog.transport.keys import format_key
+from tidelog.transport.directory.config import add_party, load_roster, load_settings, make_peer
+from tidelog.transport.directory.keys import format_key
+from tidelog.transport.directory.layout import NodeDirectory
 
 spans = st.lists(
     st.tuples(st.sampled_from("ab"), st.integers(1, 2), st.integers(1, 20), st.integers(1, 6)).map(

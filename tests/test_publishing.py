@@ -12,11 +12,11 @@ from support import wait_for
 from tidelog.client import Event, InvalidEventError, TooLargeError
 from tidelog.model.cursor import Cursor
 from tidelog.model.payload import Payload
-from tidelog.transport.connection import Connection
-from tidelog.transport.directory import NodeDirectory
-from tidelog.transport.envelope import encode
-from tidelog.transport.messages import Publish
-from tidelog.transport.targets import Local
+from tidelog.transport.directory.layout import NodeDirectory
+from tidelog.transport.messages.client import Publish
+from tidelog.transport.messages.envelope import encode
+from tidelog.transport.sockets.connection import Connection
+from tidelog.transport.sockets.targets import Local
 
 
 def nested(depth):

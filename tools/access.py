@@ -15,9 +15,9 @@ from ..journal.notes import MARK
 from ..model.audit import Audit
 from ..model.errors import InvalidConfigError, JournalWriteFailedError
 from ..model.settings import Settings
-from ..transport.directory import NodeDirectory
-from ..transport.envelope import Body
-from ..transport.targets import Local
+from ..transport.directory.layout import NodeDirectory
+from ..transport.messages.envelope import Body
+from ..transport.sockets.targets import Local
 
 _TIMEOUT_S = 30.0
 

@@ -35,7 +35,7 @@ from ..client import (
 )
 from ..model.cloudevents import to_json
 from ..model.filter import is_name
-from ..transport.directory import NodeDirectory
+from ..transport.directory.layout import NodeDirectory
 from .terminal import say
 
 _PAGE_EVENTS = 500

@@ -11,10 +11,10 @@ from ..model.registry import (
     check_catalog_change,
     encode_record,
 )
-from ..transport.directory import NodeDirectory
-from ..transport.keys import ensure_keys
-from ..transport.messages import Done
-from ..transport.registry import GetCatalog, ResetConsumer, SetType, Types
+from ..transport.directory.keys import ensure_keys
+from ..transport.directory.layout import NodeDirectory
+from ..transport.messages.client import Done
+from ..transport.messages.registry import GetCatalog, ResetConsumer, SetType, Types
 from .access import ask, if_stopped, open_journal
 from .terminal import await_node
 

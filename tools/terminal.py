@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ..model.cloudevents import json_line
-from ..transport.directory import NodeDirectory
+from ..transport.directory.layout import NodeDirectory
 
 if TYPE_CHECKING:
     from ..client import Bus

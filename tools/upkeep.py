@@ -13,9 +13,9 @@ from ..journal.segment import list_segments, segment_name
 from ..model.audit import AuditRecord
 from ..model.errors import InvalidConfigError
 from ..model.units import counted, format_size
-from ..transport.directory import NodeDirectory, replace_file
-from ..transport.internal import CommitMark, GetCommitMark
-from ..transport.messages import Done, Trim
+from ..transport.directory.layout import NodeDirectory, replace_file
+from ..transport.messages.client import Done, Trim
+from ..transport.messages.internal import CommitMark, GetCommitMark
 from .access import ask, if_stopped, open_audit, open_journal
 from .terminal import progress_bar, say
 

@@ -1,1 +1,1 @@
-"""How processes find and talk to each other: sockets, messages, keys and grants."""
+"""How processes find and talk to each other: messages, sockets, and a node's directory."""

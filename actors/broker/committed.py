@@ -8,9 +8,9 @@ from ...model.errors import JournalCorruptError, NodeUnavailableError
 from ...model.id_marks import MARK_BYTES
 from ...model.settings import Settings
 from ...model.state import End, JournalState
-from ...transport.envelope import Body
-from ...transport.internal import Floor, IdMarks, LoadIds, Query, Read
-from ...transport.messages import Failure
+from ...transport.messages.client import Failure
+from ...transport.messages.envelope import Body
+from ...transport.messages.internal import Floor, IdMarks, LoadIds, Query, Read
 from .dedup import IdWindow, RecentPublishes
 from .outbox import Outbox
 from .window import Window

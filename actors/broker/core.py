@@ -8,8 +8,23 @@ from ...model.batch import Change
 from ...model.errors import NodeUnavailableError, TidelogError, WriterQueueFullError
 from ...model.settings import Settings
 from ...model.version import VERSION
-from ...transport.envelope import Body, Envelope, refuse
-from ...transport.internal import (
+from ...transport.messages.client import (
+    Done,
+    Failure,
+    GetPeers,
+    GetStatus,
+    Hello,
+    Locate,
+    Poll,
+    Publish,
+    Status,
+    Sync,
+    Synced,
+    Trim,
+    Welcome,
+)
+from ...transport.messages.envelope import Body, Envelope, refuse
+from ...transport.messages.internal import (
     Appended,
     Backfill,
     CommitMark,
@@ -27,23 +42,8 @@ from ...transport.internal import (
     TermOpened,
     WriteFailed,
 )
-from ...transport.messages import (
-    Done,
-    Failure,
-    GetPeers,
-    GetStatus,
-    Hello,
-    Locate,
-    Poll,
-    Publish,
-    Status,
-    Sync,
-    Synced,
-    Trim,
-    Welcome,
-)
-from ...transport.peering import Ask, Batches
-from ...transport.registry import RegistryRequest
+from ...transport.messages.peer import Ask, Batches
+from ...transport.messages.registry import RegistryRequest
 from .committed import Committed
 from .delivery import Delivery
 from .outbox import Caller, Outbox

@@ -14,9 +14,16 @@ from ...model.errors import CursorExpiredError, TidelogError
 from ...model.filter import Filter
 from ...model.paging import EventPager
 from ...model.payload import decode_payload
-from ...transport.envelope import Body
-from ...transport.internal import EventsRead, FindLast, FindSince, FloorMoved, Found, ReadEvents
-from ...transport.messages import Events, Locate, Located, Poll
+from ...transport.messages.client import Events, Locate, Located, Poll
+from ...transport.messages.envelope import Body
+from ...transport.messages.internal import (
+    EventsRead,
+    FindLast,
+    FindSince,
+    FloorMoved,
+    Found,
+    ReadEvents,
+)
 from .committed import Committed, as_failure
 from .outbox import Caller, Outbox
 

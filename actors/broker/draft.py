@@ -9,7 +9,7 @@ from ...model.batch import Batch, Change, Control, Entry
 from ...model.id_marks import KEY_BYTES, make_mark
 from ...model.payload import Payload
 from ...model.ranges import Inventory
-from ...transport.messages import Publish
+from ...transport.messages.client import Publish
 from .committed import Committed
 
 Fingerprints = list[tuple[int, bytes]]

@@ -9,7 +9,7 @@ from ...model.filter import Filter
 from ...model.paging import matching_offsets
 from ...model.payload import Payload
 from ...model.state import JournalState
-from ...transport.messages import Failure
+from ...transport.messages.client import Failure
 from .draft import Draft
 
 

@@ -8,9 +8,9 @@ import zmq
 
 from ...journal.disk import Disk, File
 from ...journal.notes import FENCE, encode_fence
-from ...transport import sockets
-from ...transport.envelope import encode
-from ...transport.internal import Fenced
+from ...transport.messages.envelope import encode
+from ...transport.messages.internal import Fenced
+from ...transport.sockets import zeromq
 
 ENDPOINT = "inproc://fence"
 
@@ -43,7 +43,7 @@ class FenceWriter:
         self._groups.put(group)
 
     def _write(self) -> None:
-        broker = sockets.context().socket(zmq.DEALER)
+        broker = zeromq.context().socket(zmq.DEALER)
         broker.connect(ENDPOINT)
         while True:
             group = self._groups.get()

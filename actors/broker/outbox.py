@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from ...model.audit import AuditRecord, Detail
 from ...model.errors import NodeUnavailableError, TidelogError
-from ...transport.envelope import Body
-from ...transport.internal import Role
-from ...transport.messages import Failure
+from ...transport.messages.client import Failure
+from ...transport.messages.envelope import Body
+from ...transport.messages.internal import Role
 
 FENCE = b"fence"
 SUPERVISOR = b"supervisor"

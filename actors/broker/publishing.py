@@ -17,9 +17,9 @@ from ...model.payload import Payload
 from ...model.registry import DEAD_PREFIX
 from ...model.settings import Settings
 from ...model.validation import check_payload
-from ...transport.envelope import Body
-from ...transport.internal import FindGenerated, FindLast, FindPublish, Found, IdMarks
-from ...transport.messages import Failure, Publish, Stale, Stored
+from ...transport.messages.client import Failure, Publish, Stale, Stored
+from ...transport.messages.envelope import Body
+from ...transport.messages.internal import FindGenerated, FindLast, FindPublish, Found, IdMarks
 from .catalog import Catalog
 from .committed import Committed, as_failure
 from .draft import Draft

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from ...model.limits import MIB
-from ...transport.envelope import Body
+from ...transport.messages.envelope import Body
 from .outbox import Caller
 
 if TYPE_CHECKING:

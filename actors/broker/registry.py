@@ -28,10 +28,10 @@ from ...model.registry import (
     encode_record,
 )
 from ...model.settings import Settings
-from ...transport.envelope import Body
-from ...transport.internal import Counted, CountEvents
-from ...transport.messages import Done, Failure, Located
-from ...transport.registry import (
+from ...transport.messages.client import Done, Failure, Located
+from ...transport.messages.envelope import Body
+from ...transport.messages.internal import Counted, CountEvents
+from ...transport.messages.registry import (
     LEASE_S,
     Commit,
     Consumers,

@@ -15,10 +15,10 @@ from ...model.peer_record import PEERS
 from ...model.ranges import Inventory
 from ...model.settings import Settings
 from ...model.units import counted
-from ...transport.envelope import Body
-from ...transport.internal import Backfill, Feed, Follow
-from ...transport.messages import Done
-from ...transport.peering import Ask, Batches
+from ...transport.messages.client import Done
+from ...transport.messages.envelope import Body
+from ...transport.messages.internal import Backfill, Feed, Follow
+from ...transport.messages.peer import Ask, Batches
 from .committed import Committed, as_failure
 from .draft import Draft
 from .outbox import Caller, Outbox

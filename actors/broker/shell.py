@@ -5,11 +5,11 @@ import time
 
 from ...journal.disk import LocalDisk
 from ...model.audit import AuditRecord
-from ...transport import sockets
-from ...transport.envelope import Body, UnreadableError, decode, encode
-from ...transport.internal import Appended, Fence
-from ...transport.messages import Failure, Publish
-from ...transport.spin import Spinner
+from ...transport.messages.client import Failure, Publish
+from ...transport.messages.envelope import Body, UnreadableError, decode, encode
+from ...transport.messages.internal import Appended, Fence
+from ...transport.sockets import zeromq
+from ...transport.sockets.spin import Spinner
 from ..process import Launch
 from ..pulse import Pulse
 from . import fence
@@ -23,7 +23,7 @@ _FAREWELL_S = 0.05
 
 
 def run(launch: Launch, pulse: Pulse) -> None:
-    socket = sockets.serve_locally(launch.directory, "broker")
+    socket = zeromq.serve_locally(launch.directory, "broker")
     socket.bind(fence.ENDPOINT)
     fence_writer = fence.FenceWriter(LocalDisk(launch.directory.path))
 
@@ -33,7 +33,7 @@ def run(launch: Launch, pulse: Pulse) -> None:
         elif address is FENCE and isinstance(body, Fence):
             fence_writer.fence(body.group)
         else:
-            sockets.send_to(socket, address, encode(id, body))
+            zeromq.send_to(socket, address, encode(id, body))
 
     epoch = secrets.randbits(63) or 1
     broker = Broker(launch.settings, epoch, send, Clocks(time.monotonic, time.time))
@@ -50,7 +50,7 @@ def run(launch: Launch, pulse: Pulse) -> None:
         if wait_s != (wanted_s := broker.tick_s(now)):
             wait_s, socket.rcvtimeo = wanted_s, int(wanted_s * 1000)
         spinner.before_receiving(handled)
-        received, handled = sockets.receive_from(socket), None
+        received, handled = zeromq.receive_from(socket), None
         spinner.after_receiving()
         if received:
             address, frame = received

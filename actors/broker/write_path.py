@@ -22,8 +22,9 @@ from ...model.errors import (
 )
 from ...model.settings import Settings
 from ...model.status import SYNC_BOUNDS_S, Counters
-from ...transport.envelope import Body
-from ...transport.internal import (
+from ...transport.messages.client import Failure
+from ...transport.messages.envelope import Body
+from ...transport.messages.internal import (
     Append,
     Appended,
     Confirm,
@@ -33,7 +34,6 @@ from ...transport.internal import (
     TermOpened,
     WriteFailed,
 )
-from ...transport.messages import Failure
 from .committed import Committed
 from .draft import Draft
 from .outbox import Outbox

@@ -10,9 +10,9 @@ from ...model.errors import ForbiddenError
 from ...model.grants import Peer, Roster
 from ...model.limits import MAX_PATTERNS
 from ...model.version import VERSION
-from ...transport.envelope import Body, UnreadableError
-from ...transport.messages import Failure, GetPeers, Status, Sync
-from ...transport.peering import Bye, Greet, PeerMessage
+from ...transport.messages.client import Failure, GetPeers, Status, Sync
+from ...transport.messages.envelope import Body, UnreadableError
+from ...transport.messages.peer import Bye, Greet, PeerMessage
 from .gateway import Gateway
 from .mesh import Mesh
 from .ports import Ports

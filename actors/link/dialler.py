@@ -8,8 +8,8 @@ import zmq
 
 from ...model.grants import Peer
 from ...model.settings import join_address, split_address
-from ...transport import sockets
-from ...transport.keys import KeyPair, format_key, parse_key
+from ...transport.directory.keys import KeyPair, format_key, parse_key
+from ...transport.sockets import zeromq
 
 _CONNECT_MS = 3000
 _HANDSHAKE_S = 10.0
@@ -35,11 +35,11 @@ class Dialler:
         self.peer = peer
         self._address = str(peer.address)
         self._keys, self._poller = keys, poller
-        self.socket: sockets.Socket | None = None
+        self.socket: zeromq.Socket | None = None
         self.connection: int | None = None
         """Set by the shell once the handshake is done."""
         self.wake_at = 0.0
-        self._watch: sockets.Watch | None = None
+        self._watch: zeromq.Watch | None = None
         self._resolving: Future[list[str]] | None = None
         self._failures = 0
 
@@ -50,7 +50,7 @@ class Dialler:
             if ending is None and (self.connection is not None or now < self.wake_at):
                 return None
             key = format_key(self._keys.public)
-            return sockets.explain_ending(ending or "unreachable", self._address, key, "peer")
+            return zeromq.explain_ending(ending or "unreachable", self._address, key, "peer")
         if now < self.wake_at:
             return None
         if self._resolving is None:
@@ -80,9 +80,9 @@ class Dialler:
         return future
 
     def _dial(self, address: str, now: float) -> None:
-        self.socket = sockets.network_dealer(self._keys, parse_key(self.peer.key))
+        self.socket = zeromq.network_dealer(self._keys, parse_key(self.peer.key))
         self.socket.connect_timeout = _CONNECT_MS
-        self._watch = sockets.Watch(self.socket)
+        self._watch = zeromq.Watch(self.socket)
         self.socket.connect(f"tcp://{address}")
         self._poller.register(self.socket, zmq.POLLOUT)
         self._poller.register(self._watch.socket, zmq.POLLIN)

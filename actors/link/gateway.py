@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from ...model.errors import ForbiddenError, NodeUnavailableError, OutcomeUnknownError
 from ...model.grants import RemoteClient, Roster
-from ...transport.envelope import Body
-from ...transport.messages import Failure, GetStatus, Hello, Locate, Poll, Publish
-from ...transport.registry import Commit, Hold, OpenConsumer
+from ...transport.messages.client import Failure, GetStatus, Hello, Locate, Poll, Publish
+from ...transport.messages.envelope import Body
+from ...transport.messages.registry import Commit, Hold, OpenConsumer
 from .ports import Ports
 
 _ALLOWED = (Hello, Publish, Locate, Poll, GetStatus, OpenConsumer, Commit, Hold)

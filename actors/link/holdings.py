@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from ...model.ranges import Inventory
 from ...model.state import JournalState
-from ...transport.envelope import Body
-from ...transport.internal import Backfill, Feed, Follow
+from ...transport.messages.envelope import Body
+from ...transport.messages.internal import Backfill, Feed, Follow
 from .ports import Ports
 
 _RETRY_S = 0.1

@@ -10,10 +10,10 @@ from itertools import chain
 from ...model.errors import NodeUnavailableError
 from ...model.grants import Peer
 from ...model.ranges import Inventory
-from ...transport.envelope import Body, refuse
-from ...transport.internal import Backfill, Feed
-from ...transport.messages import Failure
-from ...transport.peering import Ask, Batches, Greet, Notice
+from ...transport.messages.client import Failure
+from ...transport.messages.envelope import Body, refuse
+from ...transport.messages.internal import Backfill, Feed
+from ...transport.messages.peer import Ask, Batches, Greet, Notice
 from .holdings import Holdings
 from .peer_book import PeerBook
 from .ports import Ports

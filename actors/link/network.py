@@ -9,11 +9,11 @@ import zmq
 
 from ...model.errors import InvalidConfigError
 from ...model.grants import Peer
-from ...transport import fragments, sockets
-from ...transport.envelope import Body, UnreadableError, decode, encode
-from ...transport.gate import Gate
-from ...transport.keys import KeyPair
-from ...transport.peering import Notice
+from ...transport.directory.keys import KeyPair
+from ...transport.messages.envelope import Body, UnreadableError, decode, encode
+from ...transport.messages.peer import Notice
+from ...transport.sockets import fragments, zeromq
+from ...transport.sockets.gate import Gate
 from .core import Link
 from .dialler import Dialler, resolve
 
@@ -38,13 +38,13 @@ class Network:
         self._callers: dict[tuple[bytes, str], int] = {}
         self._diallers: dict[Peer, Dialler] = {}
         self._broken: set[int] = set()
-        self._listener: sockets.Socket | None = None
+        self._listener: zeromq.Socket | None = None
         self.address = self._listen(listen) if listen else None
 
     def _listen(self, listen: str) -> str:
         self._gate = Gate(lambda key, host: self.link.admits(key, host))
-        self._listener = sockets.network_router(self._keys)
-        self._watch = sockets.Watch(self._listener)
+        self._listener = zeromq.network_router(self._keys)
+        self._watch = zeromq.Watch(self._listener)
         try:
             address = resolve(listen)[0]
             self._listener.ipv6 = address.startswith("[")
@@ -71,10 +71,10 @@ class Network:
             return
         for fragment in fragments.split(encode(id, body)):
             if wire.dialler and wire.dialler.socket:
-                sent = sockets.send(wire.dialler.socket, fragment)
+                sent = zeromq.send(wire.dialler.socket, fragment)
             else:
                 assert self._listener and wire.caller
-                sent = sockets.send_to(self._listener, wire.caller[0], fragment)
+                sent = zeromq.send_to(self._listener, wire.caller[0], fragment)
             if not sent:
                 self._broken.add(connection)
                 return
@@ -93,7 +93,7 @@ class Network:
 
     def has_knock(self) -> bool:
         """Whether a key is waiting to be admitted."""
-        return self._listener is not None and sockets.is_readable(self._gate.socket)
+        return self._listener is not None and zeromq.is_readable(self._gate.socket)
 
     def receive(self) -> None:
         if self._listener:
@@ -111,12 +111,12 @@ class Network:
             self.link.closed(connection, "the connection ended")
         return min((dialler.wake_at for dialler in self._diallers.values()), default=float("inf"))
 
-    def _receive_callers(self, listener: sockets.Socket) -> None:
+    def _receive_callers(self, listener: zeromq.Socket) -> None:
         for _ in range(_FRAMES_PER_TURN):
-            if not sockets.is_readable(listener):
+            if not zeromq.is_readable(listener):
                 return
             address, frame = listener.recv(), listener.recv(copy=False)
-            sockets.skip_rest(listener)
+            zeromq.skip_rest(listener)
             caller = address, str(frame.get("User-Id"))
             if caller not in self._callers:
                 number = self._callers[caller] = next(self._numbers)
@@ -125,15 +125,15 @@ class Network:
             self._deliver(self._callers[caller], frame.bytes)
 
     def _receive_dialled(self, dialler: Dialler) -> None:
-        if dialler.socket and dialler.connection is None and sockets.is_connected(dialler.socket):
+        if dialler.socket and dialler.connection is None and zeromq.is_connected(dialler.socket):
             dialler.established(number := next(self._numbers))
             self._wires[number] = _Wire(dialler)
             self.link.opened(number, dialler.peer.key, dialled=True)
         for _ in range(_FRAMES_PER_TURN):
-            if not (dialler.socket and dialler.connection and sockets.is_readable(dialler.socket)):
+            if not (dialler.socket and dialler.connection and zeromq.is_readable(dialler.socket)):
                 break
             frame = dialler.socket.recv()
-            sockets.skip_rest(dialler.socket)
+            zeromq.skip_rest(dialler.socket)
             if isinstance(self._deliver(dialler.connection, frame), Notice):
                 dialler.worked()
         if reason := dialler.advance(time.monotonic()):

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from ...model.audit import AuditRecord, Detail
 from ...model.grants import RemoteClient
-from ...transport.envelope import Body
+from ...transport.messages.envelope import Body
 
 _AUDIT_INTERVAL_S = 60.0
 _AUDITS_PER_INTERVAL = 100

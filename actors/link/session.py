@@ -9,8 +9,8 @@ from functools import lru_cache
 from ...model.filter import is_name, matches_any
 from ...model.grants import Peer
 from ...model.ranges import Inventory
-from ...transport.internal import Feed
-from ...transport.peering import Greet, Notice
+from ...transport.messages.internal import Feed
+from ...transport.messages.peer import Greet, Notice
 from .holdings import Holdings
 from .sink import Sink
 

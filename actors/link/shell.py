@@ -9,14 +9,14 @@ import zmq
 from ...model.audit import AuditRecord
 from ...model.errors import InvalidConfigError
 from ...model.grants import RemoteClient, Roster
-from ...transport import sockets
-from ...transport.config import load_roster
-from ...transport.connection import Connection
-from ...transport.directory import NodeDirectory
-from ...transport.envelope import Body, encode
-from ...transport.keys import load_keys
-from ...transport.messages import GetPeers, Sync
-from ...transport.targets import ConnectionLostError
+from ...transport.directory.config import load_roster
+from ...transport.directory.keys import load_keys
+from ...transport.directory.layout import NodeDirectory
+from ...transport.messages.client import GetPeers, Sync
+from ...transport.messages.envelope import Body, encode
+from ...transport.sockets import zeromq
+from ...transport.sockets.connection import Connection
+from ...transport.sockets.targets import ConnectionLostError
 from ..process import Launch, join_broker
 from ..pulse import Pulse
 from .core import Link
@@ -99,8 +99,8 @@ class _Shell:
 
     def _receive(self, link: Link, broker: Connection) -> None:
         for _ in range(_MESSAGES_PER_TURN):
-            if not sockets.is_readable(broker.socket):
-                if not sockets.is_connected(broker.socket):
+            if not zeromq.is_readable(broker.socket):
+                if not zeromq.is_connected(broker.socket):
                     raise ConnectionLostError
                 break
             if envelope := broker.receive():

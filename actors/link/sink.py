@@ -17,7 +17,7 @@ from ...model.limits import KIB, MAX_NUMBER, MIB
 from ...model.paging import decode_batches
 from ...model.ranges import Inventory
 from ...model.validation import check_batch
-from ...transport.peering import Ask, Batches
+from ...transport.messages.peer import Ask, Batches
 
 TURN_S = 1.0
 """A peer that takes longer than this for a page no longer makes others wait."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ...model.errors import InvalidConfigError
 from ...model.filter import matches_any
-from ...transport.messages import Failure, Sync, Synced
+from ...transport.messages.client import Failure, Sync, Synced
 from .mesh import Mesh
 from .ports import Ports
 from .session import Session

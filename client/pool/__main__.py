@@ -10,8 +10,8 @@ import time
 import msgspec
 
 from ...model.errors import TidelogError
-from ...transport.messages import Failure
-from ...transport.titles import set_title
+from ...transport.directory.titles import set_title
+from ...transport.messages.client import Failure
 from ..driver import Driver
 from ..flows import Flows
 from ..reading import Reading

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ...model.errors import InvalidConfigError
 from ...model.event import Event
 from ...model.filter import Filter
-from ...transport.targets import Target
+from ...transport.sockets.targets import Target
 from ..flows import Duration, Flows, seconds
 from ..reading import Types, make_filter
 

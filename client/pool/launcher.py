@@ -12,7 +12,7 @@ from typing import Self
 import msgspec
 
 from ...model.errors import NodeUnavailableError
-from ...transport.messages import Failure
+from ...transport.messages.client import Failure
 from .job import Job
 
 

@@ -18,7 +18,7 @@ from msgspec import Raw, Struct
 from ...model.data import decode_data
 from ...model.errors import InvalidConfigError
 from ...model.event import Event
-from ...transport.titles import set_title
+from ...transport.directory.titles import set_title
 from .job import Code, Handler
 from .schedule import Task
 

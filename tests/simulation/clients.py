@@ -14,7 +14,7 @@ from tidelog.model.errors import (
 )
 from tidelog.model.event import Event
 from tidelog.model.payload import Payload
-from tidelog.transport.targets import ConnectionLostError
+from tidelog.transport.sockets.targets import ConnectionLostError
 
 TIME = "2001-01-01T00:00:00Z"
 

@@ -13,8 +13,8 @@ from tidelog.actors.reader import Reader
 from tidelog.actors.writer import Writer
 from tidelog.journal.clock import Uptime
 from tidelog.journal.journal import Journal
-from tidelog.transport.envelope import PROTOCOL, Envelope
-from tidelog.transport.internal import Append, Fenced, Join
+from tidelog.transport.messages.envelope import PROTOCOL, Envelope
+from tidelog.transport.messages.internal import Append, Fenced, Join
 
 LOCAL_LATENCY = 0.001
 

@@ -4,7 +4,7 @@ import heapq
 import itertools
 from random import Random
 
-from tidelog.transport.envelope import decode, encode
+from tidelog.transport.messages.envelope import decode, encode
 
 
 class Killed(BaseException):

@@ -14,7 +14,7 @@ from ...client import Node, NodeUnavailableError, connect, start_node
 from ...model.limits import KIB
 from ...model.settings import Settings
 from ...model.status import NodeStatus
-from ...transport.internal import Role
+from ...transport.messages.internal import Role
 
 PATIENCE_S = 60.0
 """What has not come back after this long is taken never to."""

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from ...client import NodeUnavailableError, TidelogError, connect_async
 from ...model.status import NodeStatus
-from ...transport.directory import NodeDirectory
+from ...transport.directory.layout import NodeDirectory
 from ..audit_trail import recent_records
 from .metrics import Snapshot
 from .replies import json_reply

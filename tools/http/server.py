@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from ...client import InvalidConfigError, TidelogError, UnsupportedError, connect_async
 from ...model.settings import join_address, split_address
-from ...transport.directory import NodeDirectory
+from ...transport.directory.layout import NodeDirectory
 from ..terminal import say
 from .channels import Channels
 from .guard import CONSOLE_PATHS, Guard, is_loopback

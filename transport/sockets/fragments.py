@@ -4,8 +4,8 @@ Every frame that arrives is a sign of life, so a large batch on a slow link is n
 connection. It also lets a socket's limit on frames bound its memory.
 """
 
-from ..model.limits import KIB, MAX_MESSAGE_BYTES
-from .envelope import UnreadableError
+from ...model.limits import KIB, MAX_MESSAGE_BYTES
+from ..messages.envelope import UnreadableError
 
 FRAGMENT_BYTES = 32 * KIB
 _LAST, _MORE = b"\0", b"\1"

@@ -11,10 +11,10 @@ from typing import Any
 
 import zmq
 
-from ..model.limits import KIB, MAX_MESSAGE_BYTES
-from .directory import NodeDirectory
+from ...model.limits import KIB, MAX_MESSAGE_BYTES
+from ..directory.keys import KeyPair
+from ..directory.layout import NodeDirectory
 from .fragments import FRAGMENT_BYTES
-from .keys import KeyPair
 
 Socket = zmq.Socket[bytes]
 

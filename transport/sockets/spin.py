@@ -10,7 +10,7 @@ import os
 import sys
 import time
 
-from .sockets import Socket, is_readable
+from .zeromq import Socket, is_readable
 
 _LIMIT_S = 0.001
 _CHANCES = 4

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from ..model.filter import Filter
-from ..model.registry import ConsumerStatus, EventType, TypeStatus
-from .messages import Count, Message
+from ...model.filter import Filter
+from ...model.registry import ConsumerStatus, EventType, TypeStatus
+from .client import Count, Message
 
 LEASE_S = 4.0
 

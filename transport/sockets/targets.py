@@ -4,10 +4,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from ..model.errors import InvalidConfigError, NodeUnavailableError
-from ..model.settings import split_address
-from .directory import NodeDirectory
-from .keys import KeyPair, parse_key
+from ...model.errors import InvalidConfigError, NodeUnavailableError
+from ...model.settings import split_address
+from ..directory.keys import KeyPair, parse_key
+from ..directory.layout import NodeDirectory
 
 URL_SCHEME = "tidelog://"
 TICK_S = 0.1

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Self
 from zlib import crc32
 
-from ..model.errors import InvalidConfigError
-from .directory import NodeDirectory, replace_file
+from ...model.errors import InvalidConfigError
+from .layout import NodeDirectory, replace_file
 
 _KEY_BYTES = 32
 

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from ..model.ranges import Inventory
-from .messages import Count, Message
+from ...model.ranges import Inventory
+from .client import Count, Message
 
 
 class Greet(Message, tag=30):

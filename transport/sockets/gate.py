@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import zmq
 
-from .keys import format_key
-from .sockets import context, is_readable
+from ..directory.keys import format_key
+from .zeromq import context, is_readable
 
 
 class Gate:

@@ -4,13 +4,13 @@ from typing import Literal
 
 import msgspec
 
-from ..model.audit import AuditRecord
-from ..model.batch import Batch, Change, Control
-from ..model.filter import Filter
-from ..model.ranges import Inventory
-from ..model.state import End, JournalState
-from .messages import Failure, Message
-from .peering import Ask
+from ...model.audit import AuditRecord
+from ...model.batch import Batch, Change, Control
+from ...model.filter import Filter
+from ...model.ranges import Inventory
+from ...model.state import End, JournalState
+from .client import Failure, Message
+from .peer import Ask
 
 Role = Literal["broker", "writer", "reader", "peer-link"]
 

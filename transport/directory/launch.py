@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from .messages import Failure
+from ..messages.client import Failure
 from .titles import SUPERVISOR
 
 EXIT_FATAL = 78

@@ -8,10 +8,10 @@ from typing import Self
 
 import zmq
 
-from ..model.errors import ForbiddenError, NodeUnavailableError
-from . import fragments, sockets
-from .envelope import Body, Envelope, UnreadableError, decode
-from .keys import format_key
+from ...model.errors import ForbiddenError, NodeUnavailableError
+from ..directory.keys import format_key
+from ..messages.envelope import Body, Envelope, UnreadableError, decode
+from . import fragments, zeromq
 from .targets import LOCAL_DIAL_S, TICK_S, ConnectionLostError, Local, Remote, Target
 
 _REMOTE_DIAL_S = 10.0
@@ -25,10 +25,10 @@ class Connection:
         self._target = target
         self.pid = os.getpid()
         if isinstance(target, Remote):
-            self.socket = sockets.network_dealer(target.keys, target.server_key)
+            self.socket = zeromq.network_dealer(target.keys, target.server_key)
             self._joiner: fragments.Joiner | None = fragments.Joiner()
         else:
-            self.socket = sockets.local_dealer()
+            self.socket = zeromq.local_dealer()
             self._joiner = None
         self.socket.rcvtimeo = int(tick_s * 1000)
         self.fragment_at = float("-inf")
@@ -50,10 +50,10 @@ class Connection:
                     endpoint = stack.enter_context(target.directory.endpoint(target.name))
                 except OSError:
                     raise target.directory.not_running() from None
-            watch = sockets.Watch(self.socket)
+            watch = zeromq.Watch(self.socket)
             stack.callback(watch.close)
             self.socket.connect(endpoint)
-            while not sockets.is_connected(self.socket):
+            while not zeromq.is_connected(self.socket):
                 if (ending := watch.ending()) or time.monotonic() > deadline:
                     raise self._unreachable(ending or "unreachable")
                 yield
@@ -72,21 +72,21 @@ class Connection:
         if isinstance(target, Local):
             return target.unreachable()
         key = format_key(target.keys.public)
-        reason = sockets.explain_ending(ending, target.address, key, "client")
+        reason = zeromq.explain_ending(ending, target.address, key, "client")
         return ForbiddenError(reason) if ending == "refused" else NodeUnavailableError(reason)
 
     def send(self, frame: bytes) -> bool:
         """False means that the node certainly did not get the whole message."""
         if self._joiner is None:
-            return sockets.send(self.socket, frame)
-        return all(sockets.send(self.socket, fragment) for fragment in fragments.split(frame))
+            return zeromq.send(self.socket, frame)
+        return all(zeromq.send(self.socket, fragment) for fragment in fragments.split(frame))
 
     def receive(self, flags: int = 0) -> Envelope | None:
         """The next message, or None if there is none yet. Without flags it waits for one tick."""
         try:
             frame: bytes | None = self.socket.recv(flags)
         except zmq.Again:
-            if not sockets.is_connected(self.socket):
+            if not zeromq.is_connected(self.socket):
                 raise ConnectionLostError from None
             return None
         if self._joiner and frame is not None:

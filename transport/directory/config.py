@@ -8,19 +8,19 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from ..model.errors import InvalidConfigError
-from ..model.filter import NAME_RULE, is_channel_pattern, is_name
-from ..model.grants import Peer, RemoteClient, Roster
-from ..model.limits import MAX_PATTERNS
-from ..model.settings import (
+from ...model.errors import InvalidConfigError
+from ...model.filter import NAME_RULE, is_channel_pattern, is_name
+from ...model.grants import Peer, RemoteClient, Roster
+from ...model.limits import MAX_PATTERNS
+from ...model.settings import (
     Settings,
     check_known,
     parse_settings,
     settings_from_environment,
     split_address,
 )
-from .directory import NodeDirectory, replace_file
 from .keys import ensure_keys, format_key, parse_key
+from .layout import NodeDirectory, replace_file
 
 Party = TypeVar("Party", Peer, RemoteClient)
 Table = Literal["peers", "clients"]

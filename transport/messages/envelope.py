@@ -5,11 +5,11 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from ..model.errors import UnsupportedError
-from ..model.grants import RemoteClient
+from ...model.errors import UnsupportedError
+from ...model.grants import RemoteClient
+from .client import ClientMessage, Failure
 from .internal import InternalMessage
-from .messages import ClientMessage, Failure
-from .peering import PeerMessage
+from .peer import PeerMessage
 from .registry import RegistryMessage
 
 PROTOCOL = 1

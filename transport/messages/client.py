@@ -4,15 +4,15 @@ from typing import Annotated, Self
 
 from msgspec import Meta, Struct
 
-from ..model.cursor import Cursor
-from ..model.errors import (
+from ...model.cursor import Cursor
+from ...model.errors import (
     ERRORS_BY_CODE,
     CursorExpiredError,
     InvalidCursorError,
     TidelogError,
 )
-from ..model.filter import Filter
-from ..model.status import NodeStatus
+from ...model.filter import Filter
+from ...model.status import NodeStatus
 
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]

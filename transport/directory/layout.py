@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..model.errors import InvalidConfigError, NodeUnavailableError
+from ...model.errors import InvalidConfigError, NodeUnavailableError
 
 DEFAULT = "tidelog-data"
 

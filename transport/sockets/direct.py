@@ -12,9 +12,9 @@ import struct
 import time
 from typing import Self
 
-from ..model.errors import NodeUnavailableError
-from ..model.limits import KIB, MAX_MESSAGE_BYTES
-from .envelope import Body, UnreadableError, decode
+from ...model.errors import NodeUnavailableError
+from ...model.limits import KIB, MAX_MESSAGE_BYTES
+from ..messages.envelope import Body, UnreadableError, decode
 from .targets import LOCAL_DIAL_S, TICK_S, ConnectionLostError, Local
 
 _LONG, _COMMAND = 2, 4

@@ -1,0 +1,1 @@
+"""What processes say to each other, and the envelope that it travels in. No I/O."""

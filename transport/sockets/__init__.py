@@ -1,0 +1,1 @@
+"""How messages travel: over ipc on one machine, and over CURVE between two."""
