@@ -22,7 +22,7 @@ from ..transport.messages.envelope import encode
 from ..transport.messages.internal import Join, Role
 from ..transport.sockets.connection import Connection
 from ..transport.sockets.targets import Local
-from .pulse import Pulse
+from .heartbeat import Heartbeat
 
 _SHELLS = {
     "broker": ".broker.shell",
@@ -50,23 +50,25 @@ def main(launch: Launch) -> None:
     _die_with_parent(launch.supervisor_pid)
     set_title(f"tidelog-{launch.role} {launch.directory.path}")
     _keep_freed_memory()
-    pulse = Pulse(launch.directory, launch.role, launch.supervisor_pid)
-    signal.signal(signal.SIGTERM, lambda *_: setattr(pulse, "stopping", True))
+    heartbeat = Heartbeat(launch.directory, launch.role, launch.supervisor_pid)
+    signal.signal(signal.SIGTERM, lambda *_: setattr(heartbeat, "stopping", True))
     status = 0
     try:
         shell = importlib.import_module(_SHELLS[launch.role], __package__)
-        with pulse:
+        with heartbeat:
             launch.directory.succeed(launch.role)
         gc.freeze()
-        shell.run(launch, pulse)
+        shell.run(launch, heartbeat)
     except TidelogError as error:
-        pulse.fatal(error)
+        heartbeat.fatal(error)
         status = EXIT_FATAL
     except Exception as error:
         details = {"actor": launch.role, "traceback": traceback.format_exc()}
-        pulse.audit(AuditRecord("actor_crashed", f"{launch.role} crashed: {error!r}", {**details}))
+        heartbeat.audit(
+            AuditRecord("actor_crashed", f"{launch.role} crashed: {error!r}", {**details})
+        )
         status = 1
-    pulse.close()
+    heartbeat.close()
     os._exit(status)
 
 
@@ -86,10 +88,10 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 12 * MIB)
 
 
-def join_broker(launch: Launch, pulse: Pulse, tick_s: float) -> Connection | None:
+def join_broker(launch: Launch, heartbeat: Heartbeat, tick_s: float) -> Connection | None:
     """Waits for a broker. None if the actor is told to stop first."""
-    while not pulse.stopping:
-        pulse.turns += 1
+    while not heartbeat.stopping:
+        heartbeat.turns += 1
         try:
             connection = Connection(Local(launch.directory), tick_s).dial()
         except NodeUnavailableError:

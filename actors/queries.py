@@ -7,7 +7,7 @@ from ..journal.replay import Replay, Search
 from ..model.batch import Entry
 from ..model.errors import JournalCorruptError
 from ..model.filter import Filter
-from ..model.id_marks import MARK_BYTES, fingerprints, make_mark, marks_until
+from ..model.id_digests import DIGEST_BYTES, digests_until, fingerprints, make_digest
 from ..model.paging import BatchPager, EventPager, Pager, matching_offsets
 from ..model.payload import decode_payload
 from ..transport.messages.client import Done
@@ -21,7 +21,7 @@ from ..transport.messages.internal import (
     FindPublish,
     FindSince,
     Found,
-    IdMarks,
+    IdDigests,
     IndexRecent,
     LoadIds,
     Query,
@@ -130,7 +130,7 @@ def _find_last(replay: Replay, query: FindLast) -> Task:
 
 
 def _find_since(replay: Replay, query: FindSince) -> Task:
-    entries = replay.forward(replay.floor_head(), Search(since_ms=query.since_ms))
+    entries = replay.forward(replay.floor(), Search(since_ms=query.since_ms))
     for entry in _until(entries, query.until):
         if entry is None:
             yield
@@ -149,8 +149,8 @@ def _find_publish(replay: Replay, query: FindPublish) -> Task:
 
 
 def _find_generated(replay: Replay, query: FindGenerated) -> Task:
-    marks = []
-    after = max(query.after, replay.floor_head())
+    digests = []
+    after = max(query.after, replay.floor())
     for entry in replay.forward(after, Search([query.tokens, [query.channel]])):
         if entry is None:
             yield
@@ -159,18 +159,18 @@ def _find_generated(replay: Replay, query: FindGenerated) -> Task:
             if payload.token in query.tokens:
                 payload = payload.with_ids(batch.count)
                 prints = fingerprints(batch.channel, batch.origin_name, payload)
-                marks += [make_mark(print, entry.seq + offset) for offset, print in prints]
-    return IdMarks(b"".join(marks))
+                digests += [make_digest(print, entry.seq + offset) for offset, print in prints]
+    return IdDigests(b"".join(digests))
 
 
 def _load_ids(replay: Replay, query: LoadIds) -> Task:
     newest_first: list[bytes] = []
-    room = query.count * MARK_BYTES
-    for marks in replay.id_marks():
-        if marks is not None:
-            newest_first.append(marks_until(marks, query.until)[-room:])
+    room = query.count * DIGEST_BYTES
+    for digests in replay.id_digests():
+        if digests is not None:
+            newest_first.append(digests_until(digests, query.until)[-room:])
             room -= len(newest_first[-1])
             if not room:
                 break
         yield
-    return IdMarks(b"".join(reversed(newest_first)))
+    return IdDigests(b"".join(reversed(newest_first)))

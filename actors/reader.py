@@ -1,4 +1,4 @@
-"""The reader: answers the broker's queries from the journal, up to the commit mark.
+"""The reader: answers the broker's queries from the journal, up to the committed end.
 
 Queries take turns, a block at a time, so one long scan holds back no other.
 """
@@ -15,8 +15,8 @@ from ..transport.messages.envelope import Body, encode
 from ..transport.messages.internal import FloorMoved, Read
 from ..transport.sockets.targets import ConnectionLostError
 from ..transport.sockets.zeromq import NOBLOCK
+from .heartbeat import Heartbeat
 from .process import Launch, join_broker
-from .pulse import Pulse
 from .queries import Task, answer
 
 _TICK_S = 0.4
@@ -40,7 +40,7 @@ class Reader:
             self._waiting.append((id, self._task(message)))
 
     def _task(self, message: Read) -> Task:
-        self._replay.advance(message.floor, message.end)
+        self._replay.advance(message.oldest_segment, message.end)
         return (yield from answer(self._replay, message.query))
 
     def work(self) -> None:
@@ -68,14 +68,14 @@ class Reader:
         self._waiting.clear()
 
 
-def run(launch: Launch, pulse: Pulse) -> None:
-    disk = LocalDisk(launch.directory.path, pulse)
+def run(launch: Launch, heartbeat: Heartbeat) -> None:
+    disk = LocalDisk(launch.directory.path, heartbeat)
     reader = Reader(disk, lambda id, body: broker and broker.send(encode(id, body)))
-    while broker := join_broker(launch, pulse, _TICK_S):
-        pulse.ready()
+    while broker := join_broker(launch, heartbeat, _TICK_S):
+        heartbeat.ready()
         with suppress(ConnectionLostError):
-            while not pulse.stopping:
-                pulse.turns += 1
+            while not heartbeat.stopping:
+                heartbeat.turns += 1
                 if envelope := broker.receive(NOBLOCK if reader.busy else 0):
                     reader.handle(envelope.id, envelope.body)
                 if reader.busy:

@@ -20,15 +20,15 @@ from ..transport.messages.internal import (
     Append,
     Appended,
     Confirm,
-    Floor,
     OpenTerm,
+    Retained,
     TermOpened,
     WriteFailed,
 )
 from ..transport.sockets.spin import Spinner
 from ..transport.sockets.targets import ConnectionLostError
+from .heartbeat import Heartbeat
 from .process import Launch, join_broker
-from .pulse import Pulse
 
 _TICK_S = 0.3
 _DRAIN_S = 1.0
@@ -45,7 +45,7 @@ class Writer:
         self._journal: Journal | None = None
         self._term: int | None = None
         self._unconfirmed: int | None = None
-        self._reported_floor: JournalState | None = None
+        self._reported_removed: JournalState | None = None
         self._trims: list[tuple[int, Trim]] = []
         self._upkeep_problem: str | None = None
 
@@ -85,10 +85,10 @@ class Writer:
         except OSError as error:
             self._end_term(message.term, error)
         else:
-            self._term, self._reported_floor = message.term, journal.floor
+            self._term, self._reported_removed = message.term, journal.removed
             state = None if message.committed else journal.state
-            floor = Floor(journal.floor_segment, journal.floor)
-            self._send(0, TermOpened(message.term, journal.end, floor, state))
+            retained = Retained(journal.oldest_segment, journal.removed)
+            self._send(0, TermOpened(message.term, journal.end, retained, state))
 
     def _append(self, message: Append) -> None:
         self._confirm()
@@ -127,9 +127,9 @@ class Writer:
             if not journal.usable:
                 self.close()
                 self._end_term(term, error)
-        if journal.floor is not self._reported_floor:
-            self._reported_floor = journal.floor
-            self._send(0, Floor(journal.floor_segment, journal.floor))
+        if journal.removed is not self._reported_removed:
+            self._reported_removed = journal.removed
+            self._send(0, Retained(journal.oldest_segment, journal.removed))
         for id, _ in trims:
             self._send(id, outcome)
 
@@ -138,20 +138,20 @@ class Writer:
         self._send(0, WriteFailed(term, error.strerror or str(error)))
 
 
-def run(launch: Launch, pulse: Pulse) -> None:
-    disk, uptime = LocalDisk(launch.directory.path, pulse), Uptime.of_this_machine()
+def run(launch: Launch, heartbeat: Heartbeat) -> None:
+    disk, uptime = LocalDisk(launch.directory.path, heartbeat), Uptime.of_this_machine()
     writer = Writer(
-        lambda known: Journal(disk, launch.settings, uptime, pulse.audit, known),
+        lambda known: Journal(disk, launch.settings, uptime, heartbeat.audit, known),
         lambda id, body: broker and broker.send(encode(id, body)),
-        pulse.audit,
+        heartbeat.audit,
     )
-    while broker := join_broker(launch, pulse, _TICK_S):
-        pulse.ready()
+    while broker := join_broker(launch, heartbeat, _TICK_S):
+        heartbeat.ready()
         spinner, stop_at = Spinner(broker.socket), float("inf")
         handled: type | None = None
         with suppress(ConnectionLostError):
-            while not pulse.stopping or time.monotonic() < stop_at:
-                pulse.turns += 1
+            while not heartbeat.stopping or time.monotonic() < stop_at:
+                heartbeat.turns += 1
                 spinner.before_receiving(handled)
                 envelope, handled = broker.receive(), None
                 spinner.after_receiving()
@@ -160,11 +160,11 @@ def run(launch: Launch, pulse: Pulse) -> None:
                     if isinstance(envelope.body, Append) and len(envelope.body.changes) == 1:
                         handled = Append
                     writer.handle(envelope.id, envelope.body)
-                elif pulse.stopping:
+                elif heartbeat.stopping:
                     break
                 else:
                     writer.tick()
-                if pulse.stopping:  # The broker may be draining, so work goes on for a moment.
+                if heartbeat.stopping:  # The broker may be draining, so work goes on for a moment.
                     stop_at = min(stop_at, time.monotonic() + _DRAIN_S)
         writer.broker_lost()
         broker.close()

@@ -37,7 +37,7 @@ class AsyncBus(Client):
 
     async def close(self) -> None:
         self._flows.conversation.closed = True
-        self._driver.pool.close()
+        self._driver.connections.close()
 
     async def _run(self, flow: Flow[T]) -> T:
         return await self._driver.run(flow)

@@ -8,7 +8,7 @@ from ..transport.messages.envelope import Body
 from ..transport.sockets import zeromq
 from ..transport.sockets.connection import Connection
 from ..transport.sockets.targets import TICK_S, ConnectionLostError, Target
-from .driver import Pool, check_waiting, dial_deadline, encode_request, send_first
+from .driver import Connections, check_waiting, dial_deadline, encode_request, send_first
 from .protocol import Call, Flow, Pause
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ _DIAL_TICK_S = 0.005
 
 class AsyncDriver:
     def __init__(self, target: Target) -> None:
-        self.pool = Pool(target, Connection)
+        self.connections = Connections(target, Connection)
 
     async def run(self, flow: Flow[T]) -> T:
         try:
@@ -38,12 +38,12 @@ class AsyncDriver:
         if isinstance(call, Pause):
             await asyncio.sleep(call.seconds)
             return None
-        id = next(self.pool.ids)
+        id = next(self.connections.ids)
         frame = encode_request(id, call)
-        connection = self.pool.take_and_send(call, frame)
+        connection = self.connections.take_and_send(call, frame)
         try:
             if connection is None:
-                connection = self.pool.create(call)
+                connection = self.connections.create(call)
                 for _ in connection.dialling(dial_deadline(call)):
                     await _activity(connection, _DIAL_TICK_S)
                 send_first(connection, frame)
@@ -57,7 +57,7 @@ class AsyncDriver:
             if connection:
                 connection.close()
             raise
-        self.pool.give_back(call, connection)
+        self.connections.give_back(call, connection)
         return reply
 
 

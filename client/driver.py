@@ -23,7 +23,7 @@ _LEAST_DIAL_S = 0.25
 _PATIENCE_PER_FRAGMENT_S = 5.0
 
 
-class Pool(Generic[C]):
+class Connections(Generic[C]):
     """Each call has a connection to itself, so threads never share a socket."""
 
     def __init__(self, target: Target, connect: Callable[[Target], C]) -> None:
@@ -99,10 +99,10 @@ def _connection_to(target: Target) -> "Connection | DirectConnection":
 
 class Driver:
     def __init__(self, target: Target) -> None:
-        self.pool = Pool(target, _connection_to)
+        self.connections = Connections(target, _connection_to)
 
     def close(self) -> None:
-        self.pool.close()
+        self.connections.close()
 
     def run(self, flow: Flow[T]) -> T:
         try:
@@ -122,12 +122,12 @@ class Driver:
         if isinstance(call, Pause):
             time.sleep(call.seconds)
             return None
-        id = next(self.pool.ids)
+        id = next(self.connections.ids)
         frame = encode_request(id, call)
-        connection = self.pool.take_and_send(call, frame)
+        connection = self.connections.take_and_send(call, frame)
         try:
             if connection is None:
-                connection = self.pool.create(call)
+                connection = self.connections.create(call)
                 send_first(connection.dial(dial_deadline(call)), frame)
             if call.meanwhile:
                 call.meanwhile()
@@ -137,5 +137,5 @@ class Driver:
             if connection:
                 connection.close()
             raise
-        self.pool.give_back(call, connection)
+        self.connections.give_back(call, connection)
         return reply

@@ -9,7 +9,7 @@ from ..model.errors import JournalCorruptError
 from ..model.limits import MIB
 from ..model.state import End
 from .disk import Disk, write_whole
-from .notes import MARK, Mark, read_mark, reset_fence
+from .mark_and_fence import MARK, Mark, read_mark, reset_fence
 from .recovery import kept_segments
 from .segment import FOLDER, HEADER_BYTES, Segment, segment_name
 from .verify import Progress
@@ -26,7 +26,7 @@ def copy_journal(disk: Disk, target: Disk, committed: End, progress: Progress) -
     with Segment(disk, newest) as segment:
         size = committed.offset if newest == committed.segment else segment.checkpoint()[1]
         end, head = End(newest, size), _copy(segment, target, size)
-    total, floor = size, newest
+    total, kept = size, newest
     for number in reversed(range(oldest, newest)):
         progress(newest - number, newest - oldest + 1)
         size = segment.header.previous_size
@@ -34,13 +34,13 @@ def copy_journal(disk: Disk, target: Disk, committed: End, progress: Progress) -
             with Segment(disk, number) as segment:
                 _copy(segment, target, size)
         except JournalCorruptError:
-            if (moved := read_mark(disk)) and number < moved.floor:
+            if (moved := read_mark(disk)) and number < moved.oldest_segment:
                 break
             raise
-        total, floor = total + size, number
+        total, kept = total + size, number
     target.sync_folder(FOLDER)
     reset_fence(target)
-    finished = replace(unfinished, floor=floor, end=end, head=head, repairing=False)
+    finished = replace(unfinished, oldest_segment=kept, end=end, head=head, repairing=False)
     write_whole(target, MARK, finished.encode())
     return total
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from .notes import Mark
+from .mark_and_fence import Mark
 
 
 @dataclass(frozen=True, slots=True)

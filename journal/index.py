@@ -44,7 +44,7 @@ class SegmentIndex(Struct, array_like=True):
     arrivals_ms: list[int] = []
     """The latest arrival in each block."""
     keys: bytearray = msgspec.field(default_factory=bytearray)
-    id_marks: bytearray = msgspec.field(default_factory=bytearray)
+    id_digests: bytearray = msgspec.field(default_factory=bytearray)
     held: Inventory = msgspec.field(default_factory=Inventory)
     damaged: list[int] = []
     """Blocks that could hold anything. Every search visits them, and so reports them."""
@@ -74,7 +74,7 @@ class SegmentIndex(Struct, array_like=True):
         for entry in entries:
             payload = decode_payload(entry.batch.payload)
             keys.update((entry.batch.channel, payload.token), payload.type, payload.subject)
-            self.id_marks += entry.id_marks
+            self.id_digests += entry.id_digests
             self.held.add(*entry.batch.span)
             head, arrival_ms = entry.last, max(arrival_ms, entry.arrival_ms)
         if entries and self.damaged:

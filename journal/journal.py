@@ -18,7 +18,7 @@ from ..model.state import End, JournalState
 from . import retention
 from .clock import Uptime, resume_clock
 from .disk import Disk, publish, stage, write_whole
-from .notes import FENCE, MARK, Mark, read_fence, read_mark, reset_fence
+from .mark_and_fence import FENCE, MARK, Mark, read_fence, read_mark, reset_fence
 from .record import encode_group
 from .recovery import Group, read_headers, read_tail
 from .segment import FOLDER, Header, Segment, corrupt, list_segments, segment_name, set_aside
@@ -49,7 +49,7 @@ class Journal:
             )
         committed = max(mark.end if mark else End(0, 0), known or End(0, 0))
         self._headers = read_headers(disk, mark, committed)
-        self.floor = self._checkpoint(self._headers[0])
+        self.removed = self._checkpoint(self._headers[0])
         """The state before the oldest segment kept, which describes all that retention removed."""
         self._clock = resume_clock(uptime, mark, self._headers[-1].opened_s)
         self._segment = Segment(disk, self._headers[-1].number, "write")
@@ -64,7 +64,7 @@ class Journal:
                 if not is_new:
                     self._report_rebuilt(MARK)
             self._mark = mark
-            self._remove_below_floor()
+            self._delete_expired()
         except BaseException:
             self._segment.file.close()
             raise
@@ -84,7 +84,7 @@ class Journal:
         return End(self._segment.number, self._tail.end)
 
     @property
-    def floor_segment(self) -> int:
+    def oldest_segment(self) -> int:
         return self._headers[0].number
 
     # Groups
@@ -192,7 +192,7 @@ class Journal:
         if since_mark_s >= _MARK_INTERVAL_S:
             aging = self._settings.retention_age and since_mark_s >= _IDLE_MARK_INTERVAL_S
             if aging or self._mark.end != self.end:
-                self._write_mark(self._mark.floor)
+                self._write_mark(self._mark.oldest_segment)
         if now_s >= self._expire_at_s:
             self._expire(now_s)  # First, because a roll needs space.
         if not self._is_empty() and retention.should_roll(
@@ -240,24 +240,28 @@ class Journal:
         tail.first_group = tail.end = self._allocated = len(start)
         tail.arrival_ms = 0
         self.usable = True
-        self._write_mark(self._mark.floor)
+        self._write_mark(self._mark.oldest_segment)
         self._keep_reserve()
 
     def _remove_oldest(self, count: int) -> None:
         if not count:
             return
-        floor = self._checkpoint(self._headers[count])
+        removed = self._checkpoint(self._headers[count])
         self._write_mark(self._headers[count].number)
-        self.floor = floor
+        self.removed = removed
         del self._headers[:count]
-        self._remove_below_floor()
+        self._delete_expired()
         self._keep_reserve()
 
-    def _remove_below_floor(self) -> None:
-        expired = [number for number in list_segments(self._disk) if number < self._mark.floor]
+    def _delete_expired(self) -> None:
+        expired = [
+            number for number in list_segments(self._disk) if number < self._mark.oldest_segment
+        ]
         if not expired:
             return
-        self._write_mark(self._mark.floor)  # The floor must be durable before anything goes.
+        self._write_mark(
+            self._mark.oldest_segment
+        )  # The mark must be durable before anything goes.
         for number in expired:
             self._disk.remove(segment_name(number))
         self._disk.sync_folder(FOLDER)
@@ -273,12 +277,12 @@ class Journal:
 
     # The mark
 
-    def _new_mark(self, serial: int, floor: int) -> Mark:
+    def _new_mark(self, serial: int, oldest_segment: int) -> Mark:
         now = self._clock(), self._uptime.seconds(), self._uptime.boot
-        return Mark(serial, floor, self.end, self.state.head, *now)
+        return Mark(serial, oldest_segment, self.end, self.state.head, *now)
 
-    def _write_mark(self, floor: int) -> None:
-        mark = self._new_mark(self._mark.serial + 1, floor)
+    def _write_mark(self, oldest_segment: int) -> None:
+        mark = self._new_mark(self._mark.serial + 1, oldest_segment)
         try:
             file = self._disk.open(MARK, "write")
         except FileNotFoundError:
@@ -296,6 +300,6 @@ class Journal:
         try:
             if self.usable:
                 self._cut(self._tail.undecided.end if self._tail.undecided else self._tail.end)
-                self._write_mark(self._mark.floor)
+                self._write_mark(self._mark.oldest_segment)
         finally:
             self._segment.file.close()

@@ -11,7 +11,7 @@ from itertools import pairwise
 from ..model.batch import Change, Entry
 from ..model.state import End, JournalState
 from .disk import Disk
-from .notes import MARK, Mark
+from .mark_and_fence import MARK, Mark
 from .record import FIRST, LAST, BadRecordError, find_header, read_records
 from .segment import Header, Segment, corrupt, list_segments, segment_name
 
@@ -49,8 +49,8 @@ class Tail:
 def kept_segments(disk: Disk, mark: Mark | None, committed: End) -> range:
     """The numbers of the segments that should be there."""
     found = list_segments(disk)
-    floor = mark.floor if mark else min(found, default=1)
-    return range(floor, max(floor, committed.segment, *found) + 1)
+    oldest = mark.oldest_segment if mark else min(found, default=1)
+    return range(oldest, max(oldest, committed.segment, *found) + 1)
 
 
 def read_headers(disk: Disk, mark: Mark | None, committed: End) -> list[Header]:

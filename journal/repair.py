@@ -21,11 +21,11 @@ from ..model.ranges import Inventory
 from ..model.state import End, JournalState
 from .disk import Disk, File, write_whole
 from .index import remove_indexes
-from .notes import MARK, Mark, read_fence, read_mark, reset_fence
+from .mark_and_fence import MARK, Mark, read_fence, read_mark, reset_fence
 from .record import Record, encode_group, recover_salt
 from .recovery import kept_segments, read_tail
+from .scan import Damage, scan
 from .segment import HEADER_BYTES, Header, Segment, has_intact_header, segment_name, set_aside
-from .survey import Damage, survey
 from .verify import Progress
 
 
@@ -100,7 +100,7 @@ def _read(disk: Disk, number: int, newest: int, durable: End) -> _Remains:
             remains.bad_bytes.append((0, file.read(0, end if salt is None else HEADER_BYTES)))
         if salt is not None:
             fenced = read_fence(disk) if number == newest else set()
-            _take_records(file, survey(file, salt, HEADER_BYTES, end), fenced, remains)
+            _take_records(file, scan(file, salt, HEADER_BYTES, end), fenced, remains)
         if torn := file.read(end, remains.size - end).rstrip(b"\0"):
             remains.bad_bytes.append((end, torn))
         remains.is_whole = not remains.bad_bytes and end == remains.size
@@ -201,7 +201,7 @@ def _first_state(remains: _Remains, following: _Remains | None, serial: int) -> 
     state.gaps = [gap for gap in known.gaps if gap.last <= head]
     for entry in entries:
         state.held.discard(*entry.batch.span)
-        state.id_mark_bytes -= len(entry.id_marks)
+        state.id_digest_bytes -= len(entry.id_digests)
         tally = state.channels[entry.batch.channel]
         tally.last, tally.events = head, tally.events - entry.batch.count + len(entry.hidden)
     return state

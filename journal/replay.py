@@ -15,7 +15,7 @@ from ..model.errors import JournalCorruptError
 from ..model.state import End
 from .disk import Disk
 from .index import SegmentIndex, load_index, remove_indexes, save_index
-from .notes import read_mark
+from .mark_and_fence import read_mark
 from .segment import HEADER_BYTES, Header, Segment, list_segments
 
 _CACHED_INDEXES = 3
@@ -41,28 +41,28 @@ class Replay:
         self._headers: dict[int, Header] = {}
         self._indexes: dict[int, SegmentIndex] = {}
         self._building: dict[int, SegmentIndex] = {}
-        self._floor = 0
+        self._oldest = 0
         self._end = End(0, 0)
 
-    def advance(self, floor: int, end: End) -> None:
-        """Learns the oldest segment kept, and the commit mark."""
+    def advance(self, oldest: int, end: End) -> None:
+        """Learns the oldest segment kept, and the committed end."""
         self._end = max(self._end, end)
-        if floor > self._floor:
-            self._floor = floor
+        if oldest > self._oldest:
+            self._oldest = oldest
             for cache in (self._headers, self._indexes, self._building):
-                for number in [number for number in cache if number < floor]:
+                for number in [number for number in cache if number < oldest]:
                     del cache[number]
             with suppress(OSError):
                 remove_indexes(self._disk, keep=list_segments(self._disk))
 
-    def floor_head(self) -> int:
+    def floor(self) -> int:
         """The last sequence number that retention has removed."""
-        return self._header(self._floor).head
+        return self._header(self._oldest).head
 
     def forward(self, after: int, search: Search) -> Iterator[Entry | None]:
         """The entries that end after sequence number `after`, oldest first."""
         numbers = self._numbers()
-        if after < self.floor_head():
+        if after < self.floor():
             raise FloorMovedError
         first = next(n for n in reversed(numbers) if self._header(n).head <= after)
         for number in range(first, numbers.stop):
@@ -72,12 +72,12 @@ class Replay:
         for number in reversed(self._numbers()):
             yield from self._walk(number, 0, search, backward=True)
 
-    def id_marks(self) -> Iterator[bytes | None]:
+    def id_digests(self) -> Iterator[bytes | None]:
         """Each segment's, newest first."""
         for number in reversed(self._numbers()):
             with self._open(number) as segment:
-                index = yield from self._index(segment, with_marks=True)
-            yield bytes(index.id_marks)
+                index = yield from self._index(segment, with_digests=True)
+            yield bytes(index.id_digests)
 
     def index_recent(self) -> Iterator[None]:
         """Indexes what was written lately, so that no search has to wait for it."""
@@ -87,7 +87,7 @@ class Replay:
                 yield from self._index(segment)
 
     def _numbers(self) -> range:
-        return range(self._floor, max(self._floor, self._end.segment) + 1)
+        return range(self._oldest, max(self._oldest, self._end.segment) + 1)
 
     def _walk(
         self, number: int, after: int, search: Search, backward: bool
@@ -108,7 +108,7 @@ class Replay:
                 yield None
 
     def _index(
-        self, segment: Segment, with_marks: bool = False
+        self, segment: Segment, with_digests: bool = False
     ) -> Generator[None, None, SegmentIndex]:
         number = segment.number
         if number >= self._end.segment:
@@ -120,7 +120,7 @@ class Replay:
         following = self._header(number + 1)
         stamp = segment.salt, following.salt
         cached = self._indexes.pop(number, None)
-        sealed = cached if cached and not with_marks else load_index(self._disk, number, stamp)
+        sealed = cached if cached and not with_digests else load_index(self._disk, number, stamp)
         if sealed is None:
             sealed = self._unfinished(segment)
             yield from sealed.extend(segment, following.previous_size)
@@ -128,8 +128,8 @@ class Replay:
             if not sealed.damaged:
                 save_index(self._disk, number, sealed)
         self._building.pop(number, None)
-        # Only a new broker wants the marks, and they are most of an index.
-        self._indexes[number] = replace(sealed, id_marks=bytearray())
+        # Only a new broker wants the digests, and they are most of an index.
+        self._indexes[number] = replace(sealed, id_digests=bytearray())
         if len(self._indexes) > _CACHED_INDEXES:
             del self._indexes[next(iter(self._indexes))]
         return sealed
@@ -151,6 +151,6 @@ class Replay:
             return Segment(self._disk, number)
         except JournalCorruptError:
             mark = read_mark(self._disk)
-            if mark and number < mark.floor:
+            if mark and number < mark.oldest_segment:
                 raise FloorMovedError from None
             raise

@@ -7,10 +7,10 @@ from ..model.batch import Entry
 from ..model.errors import JournalCorruptError
 from ..model.state import End, JournalState
 from .disk import Disk
-from .notes import FENCE, MARK, read_fence, read_mark
+from .mark_and_fence import FENCE, MARK, read_fence, read_mark
 from .recovery import kept_segments, read_tail
+from .scan import Damage, scan
 from .segment import HEADER_BYTES, Header, Segment, corrupt
-from .survey import Damage, survey
 
 Progress = Callable[[int, int], object]
 """Told how many segments are done, and how many there are."""
@@ -25,7 +25,7 @@ class Findings:
 
 
 def verify(disk: Disk, committed: End | None, progress: Progress) -> Findings:
-    """`committed` is a running broker's commit mark. Without one, no writer may be running."""
+    """`committed` is a running broker's committed end. Without one, no writer may be running."""
     findings, mark = Findings(), read_mark(disk)
     if mark and mark.repairing:
         findings.faults.append(corrupt(disk, MARK, 0, "a repair was interrupted"))
@@ -45,7 +45,7 @@ def verify(disk: Disk, committed: End | None, progress: Progress) -> Findings:
                     _check_newest(disk, segment, durable, findings)
         except JournalCorruptError as error:
             moved = read_mark(disk)
-            if not (moved and number < moved.floor):  # Retention may have come by.
+            if not (moved and number < moved.oldest_segment):  # Retention may have come by.
                 findings.faults.append(error)
     return findings
 
@@ -82,7 +82,7 @@ def _check(segment: Segment, end: int, findings: Findings) -> int:
     findings.segments += 1
     findings.bytes += end
     state = JournalState(segment.header.head)
-    for found in survey(segment.file, segment.salt, HEADER_BYTES, end):
+    for found in scan(segment.file, segment.salt, HEADER_BYTES, end):
         if isinstance(found, Damage):
             what = f"{found.end - found.start} bytes are damaged or missing"
             findings.faults.append(segment.corrupt(found.start, what))

@@ -12,7 +12,7 @@ class Batch(Struct, array_like=True, omit_defaults=True, gc=False):
     """The events of one publish. It is the same, byte for byte, on every node that holds it."""
 
     channel: str
-    origin: int
+    origin_id: int
     origin_name: str
     first: int
     """The first event's number. Numbers count from 1 for each channel and origin."""
@@ -30,7 +30,7 @@ class Batch(Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def span(self) -> Span:
-        return self.channel, self.origin, self.first, self.first + self.count
+        return self.channel, self.origin_id, self.first, self.first + self.count
 
 
 class Entry(Struct, tag=1, array_like=True, omit_defaults=True, gc=False):
@@ -40,7 +40,7 @@ class Entry(Struct, tag=1, array_like=True, omit_defaults=True, gc=False):
     epoch: int
     arrival_ms: int
     batch: Batch
-    id_marks: bytes = b""
+    id_digests: bytes = b""
     """What deduplication remembers of each id that a caller gave."""
     hidden: tuple[int, ...] = ()
     """Offsets of events that another origin delivered first. They are kept only for relay."""

@@ -58,32 +58,32 @@ class Inventory(Struct, array_like=True):
 
     def __iter__(self) -> Iterator[Span]:
         for channel, origins in self.channels.items():
-            for origin, ranges in origins.items():
+            for origin_id, ranges in origins.items():
                 for start, stop in ranges:
-                    yield channel, origin, start, stop
+                    yield channel, origin_id, start, stop
 
-    def ranges(self, channel: str, origin: int) -> RangeSet | None:
+    def ranges(self, channel: str, origin_id: int) -> RangeSet | None:
         origins = self.channels.get(channel)
-        return origins.get(origin) if origins else None
+        return origins.get(origin_id) if origins else None
 
-    def add(self, channel: str, origin: int, start: int, stop: int) -> None:
-        ranges = self.ranges(channel, origin)
+    def add(self, channel: str, origin_id: int, start: int, stop: int) -> None:
+        ranges = self.ranges(channel, origin_id)
         if ranges is None:
-            ranges = self.channels.setdefault(channel, {})[origin] = RangeSet()
+            ranges = self.channels.setdefault(channel, {})[origin_id] = RangeSet()
         ranges.add(start, stop)
 
-    def discard(self, channel: str, origin: int, start: int, stop: int) -> None:
-        ranges = self.ranges(channel, origin)
+    def discard(self, channel: str, origin_id: int, start: int, stop: int) -> None:
+        ranges = self.ranges(channel, origin_id)
         if ranges is None:
             return
         ranges.discard(start, stop)
         if not ranges.bounds:
-            del self.channels[channel][origin]
+            del self.channels[channel][origin_id]
             if not self.channels[channel]:
                 del self.channels[channel]
 
-    def has_any(self, channel: str, origin: int, start: int, stop: int) -> bool:
-        ranges = self.ranges(channel, origin)
+    def has_any(self, channel: str, origin_id: int, start: int, stop: int) -> bool:
+        ranges = self.ranges(channel, origin_id)
         return ranges is not None and ranges.overlaps(start, stop)
 
     def overlaps(self, other: "Inventory") -> bool:
@@ -102,9 +102,9 @@ class Inventory(Struct, array_like=True):
     def minus(self, other: "Inventory") -> "Inventory":
         rest = self.copy()
         for channel, origins in self.channels.items():
-            for origin in origins:
-                for start, stop in other.ranges(channel, origin) or ():
-                    rest.discard(channel, origin, start, stop)
+            for origin_id in origins:
+                for start, stop in other.ranges(channel, origin_id) or ():
+                    rest.discard(channel, origin_id, start, stop)
         return rest
 
     def copy(self) -> "Inventory":

@@ -38,7 +38,7 @@ class JournalState(Struct, tag=0, array_like=True):
     holes: Inventory = msgspec.field(default_factory=Inventory)
     gaps: list[Gap] = []
     controls: dict[str, dict[str, bytes]] = {}
-    id_mark_bytes: int = 0
+    id_digest_bytes: int = 0
 
     def apply(self, change: Change) -> None:
         if isinstance(change, Entry):
@@ -66,7 +66,7 @@ class JournalState(Struct, tag=0, array_like=True):
             tally = self.channels[batch.channel] = Tally()
         self.head = tally.last = entry.seq + batch.count - 1
         tally.events += batch.count - len(entry.hidden)
-        self.id_mark_bytes += len(entry.id_marks)
+        self.id_digest_bytes += len(entry.id_digests)
         self.held.add(*batch.span)
         if self.holes.channels:
             self.holes.discard(*batch.span)

@@ -16,7 +16,7 @@ from tidelog.client import Event, TidelogError
 from tidelog.journal.record import BadRecordError, encode_group, frame, read_records, recover_salt
 from tidelog.model.batch import Control
 from tidelog.model.cloudevents import to_json
-from tidelog.model.id_marks import fingerprints
+from tidelog.model.id_digests import fingerprints
 from tidelog.model.paging import Slice
 from tidelog.model.payload import Payload
 from tidelog.model.validation import check_payload

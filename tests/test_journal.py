@@ -61,8 +61,8 @@ class Store:
     def read(self):
         with closing(self.open()) as journal:
             replay = Replay(self.disk)
-            replay.advance(journal.floor_segment, journal.end)
-            return [entry.seq for entry in replay.forward(replay.floor_head(), Search()) if entry]
+            replay.advance(journal.oldest_segment, journal.end)
+            return [entry.seq for entry in replay.forward(replay.floor(), Search()) if entry]
 
     def segments(self):
         return sorted(self.path.glob("journal/*.seg"))
@@ -244,12 +244,12 @@ def test_lost_oldest_checkpoint_does_not_turn_what_expired_into_holes(tmp_path):
     store = Store(tmp_path / "d", segment_size=1, retention_size=1000)
     store.write(*[1] * 12)
     with closing(store.open()) as journal:
-        state, floor = journal.state, journal.floor
-    assert 0 < floor.head < 11
+        state, removed = journal.state, journal.removed
+    assert 0 < removed.head < 11
     flip(store.segments()[0], 85)
     assert store.repair().gaps == []
     with closing(store.open()) as journal:
-        assert (journal.state, journal.floor) == (state, floor)
+        assert (journal.state, journal.removed) == (state, removed)
 
 
 def test_segment_under_the_wrong_name_is_set_aside_and_its_cursors_still_resolve(tmp_path):

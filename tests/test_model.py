@@ -9,7 +9,7 @@ from tidelog.actors.broker.dedup import IdWindow
 from tidelog.model.cursor import Cursor, format_cursors
 from tidelog.model.errors import InvalidConfigError
 from tidelog.model.filter import matches
-from tidelog.model.id_marks import make_mark
+from tidelog.model.id_digests import make_digest
 from tidelog.model.ranges import Inventory
 from tidelog.model.settings import parse_settings
 from tidelog.transport.directory.config import add_party, load_roster, load_settings, make_peer
@@ -61,7 +61,7 @@ def test_cursors_round_trip_and_sort_as_text(seq, step, epoch):
 def test_id_window_holds_exactly_the_last_ids(capacity):
     window, prints = IdWindow(capacity), [os.urandom(24) for _ in range(2500)]
     for seq, fingerprint in enumerate(prints, 1):
-        window.add(make_mark(fingerprint, seq))
+        window.add(make_digest(fingerprint, seq))
     expected = [seq if seq > 2500 - capacity else None for seq in range(1, 2501)]
     assert [window.find(fingerprint[:16]) for fingerprint in prints] == expected
 

@@ -85,6 +85,6 @@ def test_peers_with_the_same_events_take_turns_by_page():
     world.run(10)
     late.side = a.side
     world.run(20)
-    pages = late.actors["peer-link"].core.mesh.book.pages
+    pages = late.actors["peer-link"].core.mesh.book.peers
     shares = [pages[name].status.events_received for name in "ab"]
     assert sum(shares) == 200 and min(shares) > 60

@@ -11,7 +11,7 @@ from ..client.protocol import Conversation, Reply
 from ..journal.clock import Uptime
 from ..journal.disk import LocalDisk
 from ..journal.journal import Journal
-from ..journal.notes import MARK
+from ..journal.mark_and_fence import MARK
 from ..model.audit import Audit
 from ..model.errors import InvalidConfigError, JournalWriteFailedError
 from ..model.settings import Settings

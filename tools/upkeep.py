@@ -15,7 +15,7 @@ from ..model.errors import InvalidConfigError
 from ..model.units import counted, format_size
 from ..transport.directory.layout import NodeDirectory, replace_file
 from ..transport.messages.client import Done, Trim
-from ..transport.messages.internal import CommitMark, GetCommitMark
+from ..transport.messages.internal import CommittedEnd, GetCommittedEnd
 from .access import ask, if_stopped, open_audit, open_journal
 from .terminal import progress_bar, say
 
@@ -24,7 +24,7 @@ _FAULTS_SHOWN = 20
 
 def verify(directory: NodeDirectory) -> str:
     with if_stopped(directory) as stopped, _progress("verifying") as progress:
-        committed = None if stopped else ask(directory, GetCommitMark(), CommitMark).end
+        committed = None if stopped else ask(directory, GetCommittedEnd(), CommittedEnd).end
         findings = verifying.verify(LocalDisk(directory.path), committed, progress)
     if findings.faults:
         for fault in findings.faults[1:_FAULTS_SHOWN]:
@@ -63,7 +63,7 @@ def backup(directory: NodeDirectory, target: NodeDirectory) -> str:
             with open_journal(directory) as journal:
                 committed = journal.end
         else:
-            committed = ask(directory, GetCommitMark(), CommitMark).end
+            committed = ask(directory, GetCommittedEnd(), CommittedEnd).end
         target.create()
         size = copy_journal(LocalDisk(directory.path), LocalDisk(target.path), committed, progress)
         for original in (directory.config_file, directory.key_file):

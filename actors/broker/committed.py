@@ -1,16 +1,16 @@
-"""What the broker knows to be committed. It changes only when the commit mark moves."""
+"""What the broker knows to be committed. It changes only when the committed end moves."""
 
 from collections.abc import Callable
 
 from ...model.batch import Change, Entry
 from ...model.cursor import Cursor
 from ...model.errors import JournalCorruptError, NodeUnavailableError
-from ...model.id_marks import MARK_BYTES
+from ...model.id_digests import DIGEST_BYTES
 from ...model.settings import Settings
 from ...model.state import End, JournalState
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import Floor, IdMarks, LoadIds, Query, Read
+from ...transport.messages.internal import IdDigests, LoadIds, Query, Read, Retained
 from .dedup import IdWindow, RecentPublishes
 from .outbox import Outbox
 from .window import Window
@@ -18,15 +18,15 @@ from .window import Window
 
 class Committed:
     def __init__(
-        self, state: JournalState, end: End, floor: Floor, settings: Settings, outbox: Outbox
+        self, state: JournalState, end: End, retained: Retained, settings: Settings, outbox: Outbox
     ) -> None:
         self.state = state
         self.end = end
-        self.floor = floor
+        self.retained = retained
         self.window = Window(state.head, settings.cache_size, settings.cache_age)
         self.recent = RecentPublishes(state.head)
         self.ids = IdWindow(settings.dedup_ids)
-        kept = (state.id_mark_bytes - floor.state.id_mark_bytes) // MARK_BYTES
+        kept = (state.id_digest_bytes - retained.removed.id_digest_bytes) // DIGEST_BYTES
         self._load_ids = LoadIds(min(settings.dedup_ids, kept), state.head)
         self.has_ids = not self._load_ids.count
         """Whether `ids` has been loaded. Until then, no event with a given id can be judged."""
@@ -42,8 +42,8 @@ class Committed:
             self.state.apply(change)
             if isinstance(change, Entry):
                 self.window.add(change, now)
-                if change.id_marks:
-                    self.ids.add(change.id_marks)
+                if change.id_digests:
+                    self.ids.add(change.id_digests)
 
     def read(self, query: Query, then: Callable[[Body], None]) -> None:
         """Asks the reader, which reads no further than what is committed now."""
@@ -55,14 +55,14 @@ class Committed:
                 self.damage = reply.message
             then(reply)
 
-        self._outbox.ask("reader", Read(self.floor.segment, self.end, query), answered)
+        self._outbox.ask("reader", Read(self.retained.oldest_segment, self.end, query), answered)
 
     def load_ids(self, then: Callable[[], None]) -> None:
         """Calls `then` when the reader has answered. Check `has_ids` for whether it could."""
 
         def loaded(reply: Body) -> None:
-            if isinstance(reply, IdMarks):
-                self.ids.add(reply.marks)
+            if isinstance(reply, IdDigests):
+                self.ids.add(reply.digests)
                 self.has_ids = True
             then()
 

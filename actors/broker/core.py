@@ -26,30 +26,30 @@ from ...transport.messages.client import (
 from ...transport.messages.envelope import Body, Envelope, refuse
 from ...transport.messages.internal import (
     Appended,
-    Backfill,
-    CommitMark,
+    CommittedEnd,
     Counted,
     EventsRead,
     Fenced,
-    Floor,
     FloorMoved,
     Follow,
     Found,
-    GetCommitMark,
-    IdMarks,
+    GetCommittedEnd,
+    IdDigests,
     IndexRecent,
     Join,
+    Retained,
+    Store,
     TermOpened,
     WriteFailed,
 )
 from ...transport.messages.peer import Ask, Batches
 from ...transport.messages.registry import RegistryRequest
+from .backfill import Backfill
 from .committed import Committed
 from .delivery import Delivery
 from .outbox import Caller, Outbox
 from .publishing import Publishing
 from .registry import Registry
-from .replication import Replication
 from .report import report
 from .write_path import Clocks, WritePath
 
@@ -58,7 +58,18 @@ IDLE_TICK_S = 0.4
 
 _HOUSEKEEPING_S = 1.0
 _MAX_EARLY_REQUESTS = 4096
-_REPLIES = (Done, Failure, Counted, EventsRead, Batches, Found, IdMarks, FloorMoved, Status, Synced)
+_REPLIES = (
+    Done,
+    Failure,
+    Counted,
+    EventsRead,
+    Batches,
+    Found,
+    IdDigests,
+    FloorMoved,
+    Status,
+    Synced,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +79,7 @@ class _Services:
     committed: Committed
     publishing: Publishing
     delivery: Delivery
-    replication: Replication
+    backfill: Backfill
     registry: Registry
 
 
@@ -112,7 +123,7 @@ class Broker:
         if isinstance(body, Appended):
             self._path.on_appended(body)
             if self._services:
-                self._services.replication.wake()
+                self._services.backfill.wake()
         elif isinstance(body, Publish) or not self._handle_actor(address, envelope):
             self._handle_request(Caller(address, envelope.id), envelope, self._clock())
         self._path.advance()
@@ -126,16 +137,16 @@ class Broker:
                 if role == "writer":
                     self._path.open_term()
                 elif role == "peer-link" and self._services:
-                    self._services.replication.link_joined()
+                    self._services.backfill.link_joined()
             case TermOpened():
                 if self._path.on_term_opened(body):
-                    self._on_report(body.floor)
+                    self._on_report(body.retained)
             case WriteFailed():
                 self._path.on_write_failed(body)
             case Fenced():
                 self._path.on_fenced(body)
-            case Floor():
-                self._on_floor(body)
+            case Retained():
+                self._on_retained(body)
             case _ if isinstance(body, _REPLIES):
                 self._outbox.answered(address, envelope.id, body)
             case _:
@@ -174,13 +185,13 @@ class Broker:
                 services.publishing.catalog.check_filter(body.filter)
                 services.delivery.locate(caller, body)
             case Follow() if self._outbox.is_from("peer-link", caller.address):
-                services.replication.follow(caller, body)
-            case Backfill() if self._outbox.is_from("peer-link", caller.address):
-                services.replication.backfill(caller, body, now)
+                services.backfill.follow(caller, body)
+            case Store() if self._outbox.is_from("peer-link", caller.address):
+                services.backfill.store(caller, body, now)
             case Ask():
-                services.replication.serve(caller, body)
-            case GetCommitMark():
-                self._outbox.reply(caller, CommitMark(services.committed.end))
+                services.backfill.serve(caller, body)
+            case GetCommittedEnd():
+                self._outbox.reply(caller, CommittedEnd(services.committed.end))
             case GetPeers() | Sync() | Trim():
                 self._pass_on(caller, body)
             case _ if isinstance(body, RegistryRequest):
@@ -219,18 +230,18 @@ class Broker:
             else:
                 self._outbox.fail(caller, NodeUnavailableError("the node is still starting."))
 
-    def _on_report(self, floor: Floor) -> None:
+    def _on_report(self, retained: Retained) -> None:
         committed, path, outbox = self._path.committed, self._path, self._outbox
         assert committed
         if self._services:
-            self._on_floor(floor)
+            self._on_retained(retained)
             return
         delivery = Delivery(committed, outbox, self._clock)
         self._services = _Services(
             committed,
             Publishing(self._settings, committed, path, outbox),
             delivery,
-            Replication(self._settings, committed, path, outbox),
+            Backfill(self._settings, committed, path, outbox),
             Registry(self._settings, committed, path, delivery, outbox, self._clock),
         )
         self._prepare_reads(committed)
@@ -243,14 +254,17 @@ class Broker:
         assert self._services
         self._services.publishing.on_commit(changes)
         self._services.delivery.on_commit(changes)
-        self._services.replication.on_commit(changes)
+        self._services.backfill.on_commit(changes)
 
-    def _on_floor(self, floor: Floor) -> None:
-        if self._services and floor.segment > self._services.committed.floor.segment:
+    def _on_retained(self, retained: Retained) -> None:
+        if (
+            self._services
+            and retained.oldest_segment > self._services.committed.retained.oldest_segment
+        ):
             committed = self._services.committed
-            committed.floor = floor
-            committed.window.expire(self._clock(), floor.state.head)
-            self._services.replication.on_floor()
+            committed.retained = retained
+            committed.window.expire(self._clock(), retained.removed.head)
+            self._services.backfill.on_retained()
 
     def tick(self, now: float) -> None:
         self._path.tick(now)
@@ -262,7 +276,7 @@ class Broker:
         if now >= self._housekeeping_at:
             self._housekeeping_at = now + _HOUSEKEEPING_S
             committed = self._services.committed
-            committed.window.expire(now, committed.floor.state.head)
+            committed.window.expire(now, committed.retained.removed.head)
             self._outbox.tick(now)
             self._prepare_reads(committed)
 

@@ -95,7 +95,7 @@ class Delivery:
 
         if after == until or committed.state.last_seq(filter) <= after:
             answer(EventsRead(_NO_SLICES, 0, until, False))
-        elif after >= committed.window.floor:
+        elif after >= committed.window.reach:
             pager = EventPager(filter, after, request.max_events)
             more = committed.window.fill(pager, until)
             answer(EventsRead(pager.encode(), len(pager.items), pager.position, more))
@@ -104,16 +104,16 @@ class Delivery:
 
     def start(self, filter: Filter, after: str, repairs: int) -> tuple[int, int]:
         """Where reading starts, and how many repairs are older than this reader."""
-        state, floor = self._committed.state, self._committed.floor.state
+        state, removed = self._committed.state, self._committed.retained.removed
         if after == OLDEST:
-            return floor.head, state.repairs()
+            return removed.head, state.repairs()
         seq, gaps = state.resolve(after), [gap for gap in state.gaps if gap.repair > repairs]
-        if seq < floor.head:
-            if floor.last_seq(filter) > seq:
-                raise self._expired(filter, after, floor.head, "retention has removed events")
-            if any(seq < gap.last <= floor.head for gap in gaps):
-                raise self._expired(filter, after, floor.head, "damage has destroyed events")
-            seq = floor.head
+        if seq < removed.head:
+            if removed.last_seq(filter) > seq:
+                raise self._expired(filter, after, removed.head, "retention has removed events")
+            if any(seq < gap.last <= removed.head for gap in gaps):
+                raise self._expired(filter, after, removed.head, "damage has destroyed events")
+            seq = removed.head
         for gap in gaps:
             if gap.first - 1 <= seq < gap.last:
                 raise self._expired(filter, after, gap.last, "damage has destroyed events")

@@ -6,7 +6,7 @@ are free again.
 """
 
 from ...model.batch import Batch, Change, Control, Entry
-from ...model.id_marks import KEY_BYTES, make_mark
+from ...model.id_digests import KEY_BYTES, make_digest
 from ...model.payload import Payload
 from ...model.ranges import Inventory
 from ...transport.messages.client import Publish
@@ -25,7 +25,7 @@ class Draft:
         self._backfilled = Inventory()
         self._controls: dict[tuple[str, str], bytes | None] = {}
         self._ids: dict[bytes, int] = {}
-        """The group's own marks, under both their key and their whole fingerprint."""
+        """The group's own digests, under both their key and their whole fingerprint."""
 
     def control(self, table: str, key: str) -> bytes | None:
         committed = self.committed.state.controls.get(table, {}).get(key)
@@ -72,7 +72,7 @@ class Draft:
         span = batch.span
         if self.committed.state.held.has_any(*span) or self._backfilled.has_any(*span):
             return None
-        if batch.origin == self._epoch:
+        if batch.origin_id == self._epoch:
             return None  # Only this broker numbers that origin.
         self._backfilled.add(*span)
         hidden = {offset for offset, fingerprint in prints if self._find(fingerprint)}
@@ -87,7 +87,7 @@ class Draft:
     def _add(self, batch: Batch, prints: Fingerprints) -> Entry:
         entry = Entry(self.head + 1, self._epoch, self._arrival_ms, batch)
         if prints:
-            entry.id_marks = b"".join([make_mark(print, entry.seq + i) for i, print in prints])
+            entry.id_digests = b"".join([make_digest(print, entry.seq + i) for i, print in prints])
             for offset, fingerprint in prints:
                 self._ids[fingerprint] = self._ids[fingerprint[:KEY_BYTES]] = entry.seq + offset
         self.changes.append(entry)

@@ -7,7 +7,7 @@ from contextlib import suppress
 import zmq
 
 from ...journal.disk import Disk, File
-from ...journal.notes import FENCE, encode_fence
+from ...journal.mark_and_fence import FENCE, encode_fence
 from ...transport.messages.envelope import encode
 from ...transport.messages.internal import Fenced
 from ...transport.sockets import zeromq

@@ -11,7 +11,7 @@ from ...model.batch import Change
 from ...model.errors import NodeUnavailableError, OutcomeUnknownError, TidelogError
 from ...model.filter import check_channel
 from ...model.grants import RemoteClient
-from ...model.id_marks import fingerprints, seqs_by_key
+from ...model.id_digests import fingerprints, seqs_by_key
 from ...model.limits import MAX_BATCH_BYTES
 from ...model.payload import Payload
 from ...model.registry import DEAD_PREFIX
@@ -19,7 +19,7 @@ from ...model.settings import Settings
 from ...model.validation import check_payload
 from ...transport.messages.client import Failure, Publish, Stale, Stored
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import FindGenerated, FindLast, FindPublish, Found, IdMarks
+from ...transport.messages.internal import FindGenerated, FindLast, FindPublish, Found, IdDigests
 from .catalog import Catalog
 from .committed import Committed, as_failure
 from .draft import Draft
@@ -127,10 +127,10 @@ class Publishing:
             self._outbox.reply(caller, _receipt(committed, *stored))
             return
         known = since.seq if since and committed.state.knows(since) else -1
-        if known < committed.recent.floor and not request.retry:
+        if known < committed.recent.reach and not request.retry:
             self._outbox.reply(caller, Stale(committed.head()))
             return
-        if known < min(committed.recent.floor, self._journal_reach()):
+        if known < min(committed.recent.reach, self._journal_reach()):
             raise OutcomeUnknownError(_OUT_OF_REACH)
         refusal = None if is_dead else self._apply_catalog(request, payload)
         write = PublishWrite(caller, request, payload, self._path, settings, arrived_at)
@@ -144,7 +144,7 @@ class Publishing:
         self._path.submit(write)
         if write.expectation:
             self._look_for_last(write, write.expectation)
-        if known < committed.recent.floor:
+        if known < committed.recent.reach:
             self._look_back(write, FindPublish(request.channel, payload.token, known))
         if write.earlier_tokens:
             self._look_for_generated(write)
@@ -161,7 +161,7 @@ class Publishing:
     def _journal_reach(self) -> int:
         """The journal holds every entry after this."""
         gaps = self._committed.state.gaps
-        return max(self._committed.floor.state.head, gaps[-1].last if gaps else 0)
+        return max(self._committed.retained.removed.head, gaps[-1].last if gaps else 0)
 
     def _look_back(self, write: Write, query: FindPublish) -> None:
         def answered(reply: Body) -> None:
@@ -175,12 +175,12 @@ class Publishing:
         self._committed.read(query, answered)
 
     def _look_for_generated(self, write: PublishWrite) -> None:
-        """Generated ids have no marks, so one that is given again is sought in the journal."""
+        """Generated ids have no digests, so one that is given again is sought in the journal."""
 
         def answered(reply: Body) -> None:
             write.lookups -= 1
-            if isinstance(reply, IdMarks):
-                write.generated = seqs_by_key(reply.marks)
+            if isinstance(reply, IdDigests):
+                write.generated = seqs_by_key(reply.digests)
             else:
                 self._path.answer(write, as_failure(reply))
 

@@ -34,7 +34,7 @@ def _add_channels(status: NodeStatus, committed: Committed, client: RemoteClient
         # Counts would tell a client that is held to one subject about the others.
         return not client or (client.subject is None and matches_any(client.read, channel))
 
-    expired = committed.floor.state.channels
+    expired = committed.retained.removed.channels
     status.channels = [
         ChannelStatus(channel, tally.events - expired.get(channel, Tally()).events)
         for channel, tally in sorted(committed.state.channels.items())

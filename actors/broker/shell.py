@@ -10,8 +10,8 @@ from ...transport.messages.envelope import Body, UnreadableError, decode, encode
 from ...transport.messages.internal import Appended, Fence
 from ...transport.sockets import zeromq
 from ...transport.sockets.spin import Spinner
+from ..heartbeat import Heartbeat
 from ..process import Launch
-from ..pulse import Pulse
 from . import fence
 from .core import BUSY_TICK_S, Broker
 from .outbox import FENCE, SUPERVISOR
@@ -22,14 +22,14 @@ _FAREWELL_S = 0.05
 """A client discards what it has not read when its connection ends, so the last replies get time."""
 
 
-def run(launch: Launch, pulse: Pulse) -> None:
+def run(launch: Launch, heartbeat: Heartbeat) -> None:
     socket = zeromq.serve_locally(launch.directory, "broker")
     socket.bind(fence.ENDPOINT)
     fence_writer = fence.FenceWriter(LocalDisk(launch.directory.path))
 
     def send(address: bytes, id: int, body: Body) -> None:
         if address is SUPERVISOR and isinstance(body, AuditRecord):
-            pulse.audit(body)
+            heartbeat.audit(body)
         elif address is FENCE and isinstance(body, Fence):
             fence_writer.fence(body.group)
         else:
@@ -39,14 +39,14 @@ def run(launch: Launch, pulse: Pulse) -> None:
     broker = Broker(launch.settings, epoch, send, Clocks(time.monotonic, time.time))
     spinner, tick_at, wait_s = Spinner(socket), 0.0, 0.0
     handled: type | None = None
-    while not (pulse.stopping and broker.drain()):
+    while not (heartbeat.stopping and broker.drain()):
         now = time.monotonic()
         if now >= tick_at:
             tick_at = now + BUSY_TICK_S / 2
-            pulse.turns += 1
+            heartbeat.turns += 1
             broker.tick(now)
             if broker.is_ready:
-                pulse.ready()
+                heartbeat.ready()
         if wait_s != (wanted_s := broker.tick_s(now)):
             wait_s, socket.rcvtimeo = wanted_s, int(wanted_s * 1000)
         spinner.before_receiving(handled)

@@ -13,10 +13,10 @@ _ENTRIES_PER_PAGE = 2000
 
 
 class Window:
-    """Holds every entry after `floor`. A new broker's starts at the journal's head."""
+    """Holds every entry after `reach`. A new broker's starts at the journal's head."""
 
-    def __init__(self, floor: int, max_bytes: int, max_age_s: float) -> None:
-        self.floor = floor
+    def __init__(self, reach: int, max_bytes: int, max_age_s: float) -> None:
+        self.reach = reach
         self._max_bytes, self._max_age_s = max_bytes, max_age_s
         self._entries: deque[Entry] = deque()
         self._added_at: deque[float] = deque()
@@ -29,17 +29,15 @@ class Window:
         while self._bytes > self._max_bytes:
             self._drop()
 
-    def expire(self, now: float, journal_floor: int) -> None:
-        while self._entries and (
-            now - self._added_at[0] > self._max_age_s or self.floor < journal_floor
-        ):
+    def expire(self, now: float, floor: int) -> None:
+        while self._entries and (now - self._added_at[0] > self._max_age_s or self.reach < floor):
             self._drop()
 
     def _drop(self) -> None:
         entry = self._entries.popleft()
         self._added_at.popleft()
         self._bytes -= _size(entry)
-        self.floor = entry.last
+        self.reach = entry.last
 
     def fill(self, pager: Pager, until: int) -> bool:
         """Returns whether the page stops short of `until`."""
@@ -57,4 +55,4 @@ class Window:
 
 def _size(entry: Entry) -> int:
     numbers = len(entry.left_out) + len(entry.hidden)
-    return entry.batch.size + len(entry.id_marks) + _ENTRY_BYTES + numbers * _NUMBER_BYTES
+    return entry.batch.size + len(entry.id_digests) + _ENTRY_BYTES + numbers * _NUMBER_BYTES

@@ -1,4 +1,4 @@
-"""From the queue to the commit mark.
+"""From the queue to the committed end.
 
 Invariant: a write is acknowledged only if its group was synced in time, and rejected only if no
 restart could bring it back. Where neither is certain, the answer is `outcome_unknown`.
@@ -186,7 +186,7 @@ class WritePath:
         if self.committed is None:
             assert message.state
             self.committed = Committed(
-                message.state, message.end, message.floor, self._settings, self._outbox
+                message.state, message.end, message.retained, self._settings, self._outbox
             )
         self._is_open, self._failure = True, None
         if self._fencing:

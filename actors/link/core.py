@@ -15,7 +15,7 @@ from ...transport.messages.envelope import Body, UnreadableError
 from ...transport.messages.peer import Bye, Greet, PeerMessage
 from .gateway import Gateway
 from .mesh import Mesh
-from .ports import Ports
+from .outbox import Outbox
 from .session import SILENCE_S
 from .syncs import Syncs
 
@@ -32,11 +32,11 @@ class _Party:
 
 
 class Link:
-    def __init__(self, roster: Roster, instance: int, ports: Ports) -> None:
-        self._instance, self._ports = instance, ports
-        self.mesh = Mesh(ports)
-        self._syncs = Syncs(self.mesh, ports)
-        self._gateway = Gateway(ports)
+    def __init__(self, roster: Roster, instance: int, outbox: Outbox) -> None:
+        self._instance, self._outbox = instance, outbox
+        self.mesh = Mesh(outbox)
+        self._syncs = Syncs(self.mesh, outbox)
+        self._gateway = Gateway(outbox)
         self._parties: dict[int, _Party] = {}
         self._sweep_at = 0.0
         self.roster_problem: str | None = None
@@ -47,7 +47,7 @@ class Link:
         for connection, party in list(self._parties.items()):
             if party.greeted and roster.peer(party.key) != party.greeted:
                 self._hang_up(connection, "its grants were changed")
-        self.mesh.book.configure(roster.peers, self.mesh.holdings.floor)
+        self.mesh.book.configure(roster.peers, self.mesh.holdings.removed)
         self._gateway.configure(roster)
 
     def admits(self, key: str, host: str) -> bool:
@@ -59,19 +59,19 @@ class Link:
     def _audit_refusal(self, key: str, host: str) -> None:
         command = f"tidelog peer add NAME --key {key}"
         message = f"refused a key from {host}. To admit it, run: {command} (or `client add`)"
-        self._ports.audit_rarely("key_refused", message, key=key, command=command)
+        self._outbox.audit_rarely("key_refused", message, key=key, command=command)
 
     # Connections
 
     def opened(self, connection: int, key: str, dialled: bool) -> None:
-        self._parties[connection] = _Party(key, self._ports.clock())
+        self._parties[connection] = _Party(key, self._outbox.clock())
         if dialled and (peer := self._roster.peer(key)):
             self._greet(connection, peer)
 
     def heard(self, connection: int) -> None:
         """Part of a message arrived."""
         if party := self._parties.get(connection):
-            party.heard_at = self._ports.clock()
+            party.heard_at = self._outbox.clock()
             if session := self.mesh.sessions.get(connection):
                 session.heard_at = party.heard_at
 
@@ -82,13 +82,13 @@ class Link:
             self.unreachable(party.greeted.name, reason)
 
     def unreachable(self, name: str, reason: str) -> None:
-        if page := self.mesh.book.pages.get(name):
-            page.status.problem = reason
+        if known := self.mesh.book.peers.get(name):
+            known.status.problem = reason
 
     def probe(self) -> None:
         """Some connection has ended. Sending on each is the only way to learn which."""
         for session in self.mesh.sessions.values():
-            session.hurry(self._ports.clock())
+            session.hurry(self._outbox.clock())
 
     def shut_down(self, reason: str) -> None:
         self._gateway.abandon()
@@ -98,14 +98,14 @@ class Link:
 
     def _greet(self, connection: int, peer: Peer) -> None:
         self._parties[connection].greeted = peer
-        self._ports.send(connection, 0, Greet(VERSION, self._instance, peer.send, peer.receive))
+        self._outbox.send(connection, 0, Greet(VERSION, self._instance, peer.send, peer.receive))
 
     def _hang_up(self, connection: int, reason: str) -> None:
-        self._ports.send(connection, 0, Bye(reason))
+        self._outbox.send(connection, 0, Bye(reason))
         self._drop(connection, reason)
 
     def _drop(self, connection: int, reason: str) -> None:
-        self._ports.close(connection)
+        self._outbox.close(connection)
         self.closed(connection, reason)
 
     # Messages
@@ -127,7 +127,7 @@ class Link:
         else:
             remedy = f"On the node, run: tidelog client add NAME --key {party.key}"
             error = ForbiddenError(f"this key is not listed as a client. {remedy}")
-            self._ports.send(connection, id, Failure.of(error))
+            self._outbox.send(connection, id, Failure.of(error))
 
     def _on_greet(self, connection: int, party: _Party, greet: Greet) -> None:
         peer = self._roster.peer(party.key)
@@ -147,10 +147,10 @@ class Link:
         party, session = self._parties.get(connection), self.mesh.sessions.get(connection)
         if party is None:
             return
-        self._ports.audit_rarely("message_refused", f"refused {error}", key=party.key)
-        is_awaited = session and (pull := session.sink.awaited) and pull.id == error.id
+        self._outbox.audit_rarely("message_refused", f"refused {error}", key=party.key)
+        is_awaited = session and (asked := session.backfill.awaited) and asked.id == error.id
         if error.id and not is_awaited:
-            self._ports.send(connection, error.id, Failure.of(error))
+            self._outbox.send(connection, error.id, Failure.of(error))
         else:
             self._hang_up(
                 connection, str(error)
@@ -162,12 +162,12 @@ class Link:
         elif isinstance(body, GetPeers):
             self.mesh.holdings.catch_up(lambda: self._report(id))
         else:
-            self._ports.broker_answered(id, body)
+            self._outbox.broker_answered(id, body)
 
     def _report(self, id: int) -> None:
         status = self.mesh.book.report(list(self.mesh.sessions.values()))
         status.problems += filter(None, [self.roster_problem])
-        self._ports.answer_broker(id, Status(status))
+        self._outbox.answer_broker(id, Status(status))
 
     def tick(self, now: float) -> float:
         """Call after every message. Returns when to call again, if none comes first."""

@@ -8,7 +8,7 @@ from ...model.grants import RemoteClient, Roster
 from ...transport.messages.client import Failure, GetStatus, Hello, Locate, Poll, Publish
 from ...transport.messages.envelope import Body
 from ...transport.messages.registry import Commit, Hold, OpenConsumer
-from .ports import Ports
+from .outbox import Outbox
 
 _ALLOWED = (Hello, Publish, Locate, Poll, GetStatus, OpenConsumer, Commit, Hold)
 _MAX_OPEN = 2048
@@ -24,29 +24,29 @@ class _Request:
 
 
 class Gateway:
-    def __init__(self, ports: Ports) -> None:
-        self._ports = ports
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
         self._open: dict[_Request, None] = {}
         self._open_by_key: Counter[str] = Counter()
 
     def handle(self, connection: int, client: RemoteClient, id: int, body: Body) -> None:
         if not isinstance(body, _ALLOWED):
             error = ForbiddenError("only the node's owner may do that, on the node's own machine.")
-            self._ports.send(connection, id, Failure.of(error))
+            self._outbox.send(connection, id, Failure.of(error))
         elif len(self._open) >= _MAX_OPEN or self._open_by_key[client.key] >= _MAX_OPEN // 2:
             busy = NodeUnavailableError("too many requests are open. Try again.")
-            self._ports.send(connection, id, Failure.of(busy))
+            self._outbox.send(connection, id, Failure.of(busy))
         else:
             request = _Request(connection, id, client, isinstance(body, Publish))
             self._open[request] = None
             self._open_by_key[client.key] += 1
-            self._ports.ask_broker(body, lambda reply: self._answer(request, reply), client)
+            self._outbox.ask_broker(body, lambda reply: self._answer(request, reply), client)
 
     def _answer(self, request: _Request, reply: Body) -> None:
         if request in self._open:
             del self._open[request]
             self._open_by_key[request.client.key] -= 1
-            self._ports.send(request.connection, request.id, reply)
+            self._outbox.send(request.connection, request.id, reply)
 
     def configure(self, roster: Roster) -> None:
         """A read that began under other grants must begin again."""

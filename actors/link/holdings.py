@@ -5,26 +5,26 @@ from collections.abc import Callable
 from ...model.ranges import Inventory
 from ...model.state import JournalState
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import Backfill, Feed, Follow
-from .ports import Ports
+from ...transport.messages.internal import Feed, Follow, Store
+from .outbox import Outbox
 
 _RETRY_S = 0.1
 
 
 class Holdings:
-    def __init__(self, ports: Ports, on_feed: Callable[[Feed, bool], None]) -> None:
+    def __init__(self, outbox: Outbox, on_feed: Callable[[Feed, bool], None]) -> None:
         """`on_feed` is also told whether the news came from a peer."""
-        self._ports, self._on_feed = ports, on_feed
+        self._outbox, self._on_feed = outbox, on_feed
         self.head = 0
         self.held = Inventory()
         self.holes = Inventory()
-        self.floor = JournalState()
+        self.removed = JournalState()
         self.is_known = False
         self._follow_at: float | None = 0.0
         self._stalled: list[Callable[[], None]] = []
 
-    def store(self, request: Backfill, then: Callable[[bool], None]) -> None:
-        self._ports.ask_broker(request, lambda reply: then(self._take(reply, relayed=True)))
+    def store(self, request: Store, then: Callable[[bool], None]) -> None:
+        self._outbox.ask_broker(request, lambda reply: then(self._take(reply, relayed=True)))
 
     def catch_up(self, then: Callable[[], None]) -> None:
         """Calls `then` once this copy has everything that was committed before now."""
@@ -35,7 +35,7 @@ class Holdings:
             else:
                 self._stalled.append(then)
 
-        self._ports.ask_broker(Follow(wait=False), answered)
+        self._outbox.ask_broker(Follow(wait=False), answered)
 
     def tick(self, now: float, pause_s: float) -> float:
         """Follows the broker, pausing between feeds so that each gathers more. Returns when to
@@ -43,11 +43,11 @@ class Holdings:
 
         def answered(reply: Body) -> None:
             taken = self._take(reply, relayed=False)
-            self._follow_at = self._ports.clock() + (pause_s if taken else _RETRY_S)
+            self._follow_at = self._outbox.clock() + (pause_s if taken else _RETRY_S)
 
         if self._follow_at is not None and now >= self._follow_at:
             self._follow_at = None
-            self._ports.ask_broker(Follow(wait=True), answered)
+            self._outbox.ask_broker(Follow(wait=True), answered)
             stalled, self._stalled = self._stalled, []
             for then in stalled:
                 self.catch_up(then)
@@ -60,6 +60,6 @@ class Holdings:
         self.held.update(feed.held)
         self.holes.subtract(feed.held)
         self.holes.update(feed.holes.minus(self.held))
-        self.floor = feed.floor or self.floor
+        self.removed = feed.removed or self.removed
         self._on_feed(feed, relayed)
         return True

@@ -12,13 +12,13 @@ from ...model.grants import Peer
 from ...model.ranges import Inventory
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body, refuse
-from ...transport.messages.internal import Backfill, Feed
+from ...transport.messages.internal import Feed, Store
 from ...transport.messages.peer import Ask, Batches, Greet, Notice
+from .backfill import TURN_S, OpenAsk
 from .holdings import Holdings
+from .outbox import Outbox
 from .peer_book import PeerBook
-from .ports import Ports
 from .session import Session
-from .sink import TURN_S, Pull
 
 _FEED_PAUSE_S = 0.01
 _LONELY_FEED_PAUSE_S = 1.0
@@ -31,16 +31,18 @@ _MAX_HOLES = 200_000
 
 
 def _is_waiting_on(holder: Session, other: Session) -> bool:
-    sink = other.sink
-    return not (sink.pulls or sink.is_slow) and sink.wanted.overlaps(holder.sink.wanted)
+    backfill = other.backfill
+    return not (backfill.asks or backfill.is_slow) and backfill.wanted.overlaps(
+        holder.backfill.wanted
+    )
 
 
 class Mesh:
-    def __init__(self, ports: Ports) -> None:
-        self._ports = ports
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
         self.sessions: dict[int, Session] = {}
-        self.holdings = Holdings(ports, self._on_feed)
-        self.book = PeerBook(ports)
+        self.holdings = Holdings(outbox, self._on_feed)
+        self.book = PeerBook(outbox)
         self.new_holes = Inventory()
         """Holes that are not in the journal yet."""
         self._is_recording = False
@@ -48,9 +50,9 @@ class Mesh:
         self._due_since: dict[int, float] = {}
 
     def open(self, connection: int, peer: Peer, greet: Greet) -> None:
-        session = self.sessions[connection] = Session(connection, peer, greet, self._ports.clock())
-        self.book.pages[peer.name].status.problem = None
-        self.holdings.catch_up(lambda: session.start(self.holdings, self._ports.clock()))
+        session = self.sessions[connection] = Session(connection, peer, greet, self._outbox.clock())
+        self.book.peers[peer.name].status.problem = None
+        self.holdings.catch_up(lambda: session.start(self.holdings, self._outbox.clock()))
 
     def close(self, connection: int) -> Session | None:
         self._due_since.pop(connection, None)
@@ -64,25 +66,25 @@ class Mesh:
         elif isinstance(body, Ask):
             self._serve(session, id, body)
         elif not isinstance(body, Batches | Failure):
-            self._ports.send(session.connection, id, refuse(body))
-        elif (pull := session.sink.awaited) and pull.id == id:
-            self._on_answer(session, pull, body)
+            self._outbox.send(session.connection, id, refuse(body))
+        elif (asked := session.backfill.awaited) and asked.id == id:
+            self._on_answer(session, asked, body)
 
     def _on_feed(self, feed: Feed, relayed: bool) -> None:
-        now = self._ports.clock()
+        now = self._outbox.clock()
         for session in self.sessions.values():
             session.on_feed(feed, relayed, now)
-        if feed.floor:
+        if feed.removed:
             if feed.peers is not None:
-                self.book.load(feed.peers, feed.floor)
+                self.book.load(feed.peers, feed.removed)
             for session in self.sessions.values():
                 self.book.note(session)
-            self.book.audit_retention(feed.floor)
+            self.book.audit_retention(feed.removed)
 
     def _on_notice(self, session: Session, notice: Notice) -> None:
-        holdings, clock = self.holdings, self._ports.clock
+        holdings, clock = self.holdings, self._outbox.clock
         if notice.gone:
-            self._found_holes(notice.gone.on(session.sink.flows))
+            self._found_holes(notice.gone.on(session.backfill.receives))
         if notice.flush > session.flush_asked:
             number = session.flush_asked = notice.flush
             holdings.catch_up(lambda: session.flushed(number, clock()))
@@ -93,7 +95,7 @@ class Mesh:
             return
         # Every checkpoint holds every hole, so no peer may add them without end.
         if sum(1 for _ in chain(holes, self.new_holes, self.holdings.holes)) > _MAX_HOLES:
-            self._ports.audit_rarely("hole", "there are more holes than can be recorded")
+            self._outbox.audit_rarely("hole", "there are more holes than can be recorded")
         else:
             self.new_holes.update(holes)
 
@@ -103,24 +105,24 @@ class Mesh:
         def answered(reply: Body) -> None:
             session.serving -= 1
             if session.connection in self.sessions:
-                self._ports.send(session.connection, id, reply)
+                self._outbox.send(session.connection, id, reply)
 
         session.serving += 1
         if session.serving > _MAX_ASKS_SERVED:
             answered(Failure.of(NodeUnavailableError("too many asks at once.")))
         else:
-            self.book.pages[session.peer.name].status.backfill_answers += 1
+            self.book.peers[session.peer.name].status.backfill_answers += 1
             ask.wanted = ask.wanted.on(session.sends)
-            self._ports.ask_broker(ask, answered)
+            self._outbox.ask_broker(ask, answered)
 
     # Asking
 
     def _ask_in_turn(self, now: float) -> float:
-        due = [s for s in self.sessions.values() if s.is_started and s.sink.is_due(now)]
+        due = [s for s in self.sessions.values() if s.is_started and s.backfill.is_due(now)]
         self._due_since = {s.connection: self._due_since.get(s.connection, now) for s in due}
         wake_at = float("inf")
-        for session in sorted(due, key=lambda s: (s.sink.is_slow, s.sink.asked_at)):
-            if session.sink.pulls and any(_is_waiting_on(session, other) for other in due):
+        for session in sorted(due, key=lambda s: (s.backfill.is_slow, s.backfill.asked_at)):
+            if session.backfill.asks and any(_is_waiting_on(session, other) for other in due):
                 continue  # Asking ahead would keep the turn for ever.
             turn_at = min(
                 self._turn_at(session), self._due_since[session.connection] + _LONGEST_WAIT_S
@@ -128,74 +130,74 @@ class Mesh:
             if turn_at > now:
                 wake_at = min(wake_at, turn_at)
                 continue
-            pull = session.sink.ask(now)
-            self.book.pages[session.peer.name].status.backfill_requests += 1
-            self._ports.send(session.connection, pull.id, pull.ask)
+            asked = session.backfill.ask(now)
+            self.book.peers[session.peer.name].status.backfill_requests += 1
+            self._outbox.send(session.connection, asked.id, asked.ask)
         return wake_at
 
     def _turn_at(self, session: Session) -> float:
         """When every other peer's claim on what `session` would bring will have lapsed."""
         claims = (
-            pull.asked_at + TURN_S
+            asked.asked_at + TURN_S
             for other in self.sessions.values()
-            if other is not session and not other.sink.is_slow
-            for pull in other.sink.pulls
-            if pull.ask.wanted.overlaps(session.sink.wanted)
+            if other is not session and not other.backfill.is_slow
+            for asked in other.backfill.asks
+            if asked.ask.wanted.overlaps(session.backfill.wanted)
         )
         return max(claims, default=0.0)
 
-    def _on_answer(self, session: Session, pull: Pull, answer: Batches | Failure) -> None:
-        sink, now = session.sink, self._ports.clock()
+    def _on_answer(self, session: Session, asked: OpenAsk, answer: Batches | Failure) -> None:
+        backfill, now = session.backfill, self._outbox.clock()
         if isinstance(answer, Failure):
             problem = f"it cannot serve backfill: {answer.message:.500}"
-            sink.pulls.pop()  # The page before it is good, and is still stored.
-            sink.problem, sink.retry_at = problem, now + _ASK_RETRY_S
+            backfill.asks.pop()  # The page before it is good, and is still stored.
+            backfill.problem, backfill.retry_at = problem, now + _ASK_RETRY_S
             return
         try:
-            sink.on_page(pull, answer, now)
+            backfill.on_page(asked, answer, now)
         except ValueError as error:
             self._refuse(session, str(error), whole=True)
 
     def _refuse(self, session: Session, fault: str, whole: bool) -> None:
         if whole:
-            session.sink.on_failure(None, self._ports.clock() + _ASK_RETRY_S)
-        session.sink.problem = f"a page was refused: {fault}"
+            session.backfill.on_failure(None, self._outbox.clock() + _ASK_RETRY_S)
+        session.backfill.problem = f"a page was refused: {fault}"
         message = f"refused a page from {session.peer.name}: {fault}"
-        self._ports.audit_rarely("page_refused", message, peer=session.peer.name)
+        self._outbox.audit_rarely("page_refused", message, peer=session.peer.name)
 
     def _advance(self, session: Session) -> bool:
         """Stores the first page, or meanwhile checks the next. Returns whether there was work."""
-        for pull in session.sink.pulls:
-            if pull.page and pull.batches is None:
-                self._check(session, pull)
+        for asked in session.backfill.asks:
+            if asked.page and asked.batches is None:
+                self._check(session, asked)
                 return True
-            if pull.page and not pull.is_storing and pull is session.sink.pulls[0]:
-                self._store(session, pull)
+            if asked.page and not asked.is_storing and asked is session.backfill.asks[0]:
+                self._store(session, asked)
                 return True
         return False
 
-    def _check(self, session: Session, pull: Pull) -> None:
+    def _check(self, session: Session, asked: OpenAsk) -> None:
         try:
-            for fault in session.sink.check(pull):
+            for fault in session.backfill.check(asked):
                 self._refuse(session, fault, whole=False)
         except ValueError as error:
             self._refuse(session, str(error), whole=True)
 
-    def _store(self, session: Session, pull: Pull) -> None:
-        sink, batches, pull.is_storing = session.sink, pull.batches or [], True
+    def _store(self, session: Session, asked: OpenAsk) -> None:
+        backfill, batches, asked.is_storing = session.backfill, asked.batches or [], True
 
         def stored(committed: bool) -> None:
-            now, pull.is_storing = self._ports.clock(), False
+            now, asked.is_storing = self._outbox.clock(), False
             if not committed:
-                sink.retry_at = now + _STORE_RETRY_S
+                backfill.retry_at = now + _STORE_RETRY_S
                 return
-            if page := self.book.pages.get(session.peer.name):
-                page.status.events_received += sum(batch.count for batch in batches)
-            self._found_holes(sink.on_stored())
+            if known := self.book.peers.get(session.peer.name):
+                known.status.events_received += sum(batch.count for batch in batches)
+            self._found_holes(backfill.on_stored())
             session.note_progress(now)
 
         if batches:
-            self.holdings.store(Backfill(batches), stored)
+            self.holdings.store(Store(batches), stored)
         else:
             stored(True)
 
@@ -203,18 +205,18 @@ class Mesh:
 
     def tick(self, now: float) -> float:
         """Sends whatever is due. Returns when to call again, if no message comes first."""
-        if not self.book.pages and self.holdings.is_known and now < self._record_at:
+        if not self.book.peers and self.holdings.is_known and now < self._record_at:
             return self._record_at
         pause_s = _FEED_PAUSE_S if self.sessions else _LONELY_FEED_PAUSE_S
         wake_at = self.holdings.tick(now, pause_s)
         for session in self.sessions.values():
             if now >= session.notice_at:
-                self._ports.send(session.connection, 0, session.notice(self.holdings.head, now))
+                self._outbox.send(session.connection, 0, session.notice(self.holdings.head, now))
         wake_at = min(wake_at, self._ask_in_turn(now))
         for session in self.sessions.values():
-            sink = session.sink
-            if now < sink.retry_at:
-                wake_at = min(wake_at, sink.retry_at)
+            backfill = session.backfill
+            if now < backfill.retry_at:
+                wake_at = min(wake_at, backfill.retry_at)
             elif self._advance(session):
                 wake_at = now
             wake_at = min(wake_at, session.notice_at)
@@ -229,7 +231,7 @@ class Mesh:
         self._record_at = now + _RECORD_INTERVAL_S
         for session in self.sessions.values():
             self.book.note(session)
-        request = Backfill([], self.new_holes.copy(), self.book.changes())
+        request = Store([], self.new_holes.copy(), self.book.changes())
 
         def stored(committed: bool) -> None:
             self._is_recording = False
@@ -237,7 +239,7 @@ class Mesh:
                 self.new_holes.subtract(request.holes)
                 self.book.stored(request.controls)
             else:
-                self._holes_at = self._ports.clock() + _ASK_RETRY_S
+                self._holes_at = self._outbox.clock() + _ASK_RETRY_S
 
         if request.holes or request.controls:
             self._is_recording = True

@@ -13,65 +13,69 @@ from ...model.peer_record import PEERS, PeerRecord, decode_peer_record
 from ...model.state import JournalState
 from ...model.status import NodeStatus, PeerStatus
 from ...model.units import format_time
-from .ports import Ports
+from .outbox import Outbox
 from .session import Session
 
 _LAST_SEEN_PRECISION_S = 600.0
 
 
 @dataclass(slots=True)
-class Page:
+class KnownPeer:
     peer: Peer
     status: PeerStatus
     record: PeerRecord
 
 
 class PeerBook:
-    def __init__(self, ports: Ports) -> None:
-        self._ports = ports
-        self.pages: dict[str, Page] = {}
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self.peers: dict[str, KnownPeer] = {}
         self._stored: dict[str, PeerRecord] = {}
 
-    def load(self, stored: dict[str, bytes], floor: JournalState) -> None:
+    def load(self, stored: dict[str, bytes], removed: JournalState) -> None:
         self._stored = {name: decode_peer_record(record) for name, record in stored.items()}
-        for name, page in self.pages.items():
+        for name, known in self.peers.items():
             record = self._stored.get(name)
-            is_same = record and record.key == page.peer.key
-            page.record = record if record and is_same else PeerRecord(page.peer.key, 0, floor.head)
+            is_same = record and record.key == known.peer.key
+            known.record = (
+                record if record and is_same else PeerRecord(known.peer.key, 0, removed.head)
+            )
 
-    def configure(self, peers: Sequence[Peer], floor: JournalState) -> None:
-        known, self.pages = self.pages, {}
+    def configure(self, peers: Sequence[Peer], removed: JournalState) -> None:
+        before, self.peers = self.peers, {}
         for peer in peers:
-            page = known.get(peer.name)
-            if page is None or page.peer.key != peer.key:
-                page = Page(peer, PeerStatus(peer.name), PeerRecord(peer.key, 0, floor.head))
-            page.peer = peer
-            self.pages[peer.name] = page
+            known = before.get(peer.name)
+            if known is None or known.peer.key != peer.key:
+                known = KnownPeer(
+                    peer, PeerStatus(peer.name), PeerRecord(peer.key, 0, removed.head)
+                )
+            known.peer = peer
+            self.peers[peer.name] = known
 
     def note(self, session: Session) -> None:
-        page = self.pages.get(session.peer.name)
-        if page and page.peer.key == session.peer.key and session.unsent() is not None:
-            seen = self._ports.wall() - (self._ports.clock() - session.heard_at)
-            page.record = replace(page.record, taken=session.taken, last_seen=seen)
+        known = self.peers.get(session.peer.name)
+        if known and known.peer.key == session.peer.key and session.unsent() is not None:
+            seen = self._outbox.wall() - (self._outbox.clock() - session.heard_at)
+            known.record = replace(known.record, taken=session.taken, last_seen=seen)
 
-    def audit_retention(self, floor: JournalState) -> None:
-        for name, page in self.pages.items():
-            safe = max(page.record.taken, page.record.audited)
+    def audit_retention(self, removed: JournalState) -> None:
+        for name, known in self.peers.items():
+            safe = max(known.record.taken, known.record.audited)
             channels = ", ".join(
                 channel
-                for channel, tally in floor.channels.items()
-                if tally.last > safe and matches_any(page.peer.send, channel)
+                for channel, tally in removed.channels.items()
+                if tally.last > safe and matches_any(known.peer.send, channel)
             )
             if channels:
                 message = f"retention removed events that {name} had not taken: {channels:.500}"
-                self._ports.audit("expired_unsent", message, peer=name)
-                page.record = replace(page.record, audited=floor.head)
+                self._outbox.audit("expired_unsent", message, peer=name)
+                known.record = replace(known.record, audited=removed.head)
 
     def changes(self) -> list[Control]:
         """The records that differ enough from the journal's to be worth a write."""
-        changes = [Control(PEERS, name, None) for name in self._stored if name not in self.pages]
-        for name, page in self.pages.items():
-            record, stored = page.record, self._stored.get(name)
+        changes = [Control(PEERS, name, None) for name in self._stored if name not in self.peers]
+        for name, known in self.peers.items():
+            record, stored = known.record, self._stored.get(name)
             if (
                 stored is None
                 or replace(stored, last_seen=record.last_seen) != record
@@ -91,18 +95,20 @@ class PeerBook:
         report = NodeStatus()
         for session in sessions:
             self.note(session)
-        for name, page in self.pages.items():
-            status = _describe(page, [session for session in sessions if session.peer.name == name])
+        for name, known in self.peers.items():
+            status = _describe(
+                known, [session for session in sessions if session.peer.name == name]
+            )
             report.peers.append(status)
         return report
 
 
-def _describe(page: Page, sessions: list[Session]) -> PeerStatus:
-    status = replace(page.status)
-    if page.record.last_seen is not None:
-        status.last_seen = format_time(page.record.last_seen)
+def _describe(known: KnownPeer, sessions: list[Session]) -> PeerStatus:
+    status = replace(known.status)
+    if known.record.last_seen is not None:
+        status.last_seen = format_time(known.record.last_seen)
     if not sessions:
-        status.problem = status.problem or (None if page.peer.address else "it has not dialled in")
+        status.problem = status.problem or (None if known.peer.address else "it has not dialled in")
         return status
     # A session that a restarted peer left behind falls silent when the new one opens.
     status.key_in_use_twice = any(
@@ -111,12 +117,12 @@ def _describe(page: Page, sessions: list[Session]) -> PeerStatus:
     )
     latest = max(sessions, key=lambda session: session.heard_at)
     current = [s for s in sessions if status.key_in_use_twice or s.instance == latest.instance]
-    status.connected, status.problem = True, latest.sink.problem
+    status.connected, status.problem = True, latest.backfill.problem
     if status.key_in_use_twice:
         status.problem = "two nodes use this key. Run `tidelog key --new` on one of them"
     unsent = [count for session in current if (count := session.unsent()) is not None]
     if len(unsent) == len(current):
         status.unsent = max(unsent)
     if all(session.is_started and session.their_last for session in current):
-        status.behind = max(session.sink.lacking() for session in current)
+        status.behind = max(session.backfill.lacking() for session in current)
     return status

@@ -11,8 +11,8 @@ from ...model.grants import Peer
 from ...model.ranges import Inventory
 from ...transport.messages.internal import Feed
 from ...transport.messages.peer import Greet, Notice
+from .backfill import Backfill
 from .holdings import Holdings
-from .sink import Sink
 
 PING_S = 3.0
 SILENCE_S = 10.0
@@ -32,7 +32,7 @@ class Session:
     def __init__(self, connection: int, peer: Peer, greet: Greet, now: float) -> None:
         self.connection, self.peer, self.instance = connection, peer, greet.instance
         self.sends = _both(peer.send, greet.receive)
-        self.sink = Sink(_both(peer.receive, greet.send))
+        self.backfill = Backfill(_both(peer.receive, greet.send))
         self.opened_at = self.heard_at = now
         self.is_started = False
         self.notice_at = float("inf")
@@ -65,13 +65,13 @@ class Session:
         """Whether being level means that the peer has all that we have on `channel`."""
         if self.sends(channel):
             return True
-        return self.sink.flows(channel) and channel not in self._ours_alone.channels
+        return self.backfill.receives(channel) and channel not in self._ours_alone.channels
 
     def _only_receives(self, channel: str) -> bool:
-        return self.sink.flows(channel) and not self.sends(channel)
+        return self.backfill.receives(channel) and not self.sends(channel)
 
     def start(self, holdings: Holdings, now: float) -> None:
-        expired = holdings.floor.held.on(self.sends)
+        expired = holdings.removed.held.on(self.sends)
         self._offer = holdings.held.on(self.sends).minus(expired)
         self._gone = holdings.holes.on(self.sends)
         self._gone.update(expired)
@@ -82,14 +82,14 @@ class Session:
     def on_feed(self, feed: Feed, relayed: bool, now: float) -> None:
         if self.is_started:
             # What we wanted from this peer, it has.
-            if news := feed.held.on(self.sends).minus(self.sink.wanted):
+            if news := feed.held.on(self.sends).minus(self.backfill.wanted):
                 self._offer.update(news)
                 self.hurry(now + _RELAY_DELAY_S * relayed)
-            self._ours_alone.update(feed.held.on(self._only_receives).minus(self.sink.wanted))
+            self._ours_alone.update(feed.held.on(self._only_receives).minus(self.backfill.wanted))
             if feed.holes:
                 self._gone.update(feed.holes.on(self.sends))
                 self.hurry(now + _RELAY_DELAY_S)
-        self.sink.on_commit(feed.held)
+        self.backfill.on_commit(feed.held)
         self.note_progress(now)
 
     def on_notice(self, notice: Notice, held: Inventory, now: float) -> None:
@@ -99,8 +99,8 @@ class Session:
                 self._ours_alone.subtract(theirs)
             else:
                 self._shown.update(theirs)
-        self.sink.check_overdue(now)
-        self.sink.on_offer(notice.offered, notice.head, held)
+        self.backfill.check_overdue(now)
+        self.backfill.on_offer(notice.offered, notice.head, held)
         notice.offered = notice.gone = Inventory()
         if self.their_last is None or notice.flush > self.their_last.flush:
             self._sync_head = notice.head
@@ -108,7 +108,7 @@ class Session:
         self.note_progress(now)
 
     def note_progress(self, now: float) -> None:
-        if self._told != (self.sink.position, self.sink.seen):
+        if self._told != (self.backfill.position, self.backfill.seen):
             is_awaited = self._told is not None and self._told[0] < self._sync_head
             self.hurry(now if is_awaited else now + _PROGRESS_DELAY_S)
 
@@ -127,9 +127,9 @@ class Session:
             self.notice_at = min(self.notice_at, at)
 
     def notice(self, head: int, now: float) -> Notice:
-        sink, offer, gone = self.sink, self._offer, self._gone
+        backfill, offer, gone = self.backfill, self._offer, self._gone
         self._offer, self._gone = Inventory(), Inventory()
         self._offered += offer.count()
-        self._told, self.notice_at = (sink.position, sink.seen), now + PING_S
-        progress = sink.position, sink.seen, sink.lacking()
+        self._told, self.notice_at = (backfill.position, backfill.seen), now + PING_S
+        progress = backfill.position, backfill.seen, backfill.lacking()
         return Notice(head, *progress, offer, gone, self._flush, self._flushed)

@@ -17,11 +17,11 @@ from ...transport.messages.envelope import Body, encode
 from ...transport.sockets import zeromq
 from ...transport.sockets.connection import Connection
 from ...transport.sockets.targets import ConnectionLostError
+from ..heartbeat import Heartbeat
 from ..process import Launch, join_broker
-from ..pulse import Pulse
 from .core import Link
 from .network import Network
-from .ports import Ports
+from .outbox import Outbox
 
 _TICK_S = 0.5
 _MESSAGES_PER_TURN = 256
@@ -53,37 +53,37 @@ class _RosterFile:
 
 
 class _Wires:
-    def __init__(self, network: Network, broker: Connection, pulse: Pulse) -> None:
+    def __init__(self, network: Network, broker: Connection, heartbeat: Heartbeat) -> None:
         self.send, self.close = network.send, network.close
-        self._broker, self._pulse = broker, pulse
+        self._broker, self._heartbeat = broker, heartbeat
         self.is_broken = False
 
     def to_broker(self, id: int, body: Body, client: RemoteClient | None) -> None:
         self.is_broken |= not self._broker.send(encode(id, body, client))
 
     def audit(self, record: AuditRecord) -> None:
-        self._pulse.audit(record)
+        self._heartbeat.audit(record)
 
 
 class _Shell:
-    def __init__(self, launch: Launch, pulse: Pulse) -> None:
-        self._launch, self._pulse = launch, pulse
+    def __init__(self, launch: Launch, heartbeat: Heartbeat) -> None:
+        self._launch, self._heartbeat = launch, heartbeat
         self._poller = zmq.Poller()
         self._roster = _RosterFile(launch.directory)
         self._network = Network(load_keys(launch.directory), launch.settings.listen, self._poller)
 
     def serve(self, broker: Connection) -> None:
         """Returns when the broker is lost, or the process is told to stop."""
-        network, pulse = self._network, self._pulse
-        wires = _Wires(network, broker, pulse)
-        ports = Ports(wires, time.monotonic, time.time)
-        link = network.link = Link(self._roster.roster, self._launch.instance, ports)
+        network, heartbeat = self._network, self._heartbeat
+        wires = _Wires(network, broker, heartbeat)
+        outbox = Outbox(wires, time.monotonic, time.time)
+        link = network.link = Link(self._roster.roster, self._launch.instance, outbox)
         link.roster_problem = self._roster.problem
         self._poller.register(broker.socket, zmq.POLLIN)
         reload_at = 0.0
         with suppress(ConnectionLostError):
-            while not (pulse.stopping or wires.is_broken):
-                pulse.turns += 1
+            while not (heartbeat.stopping or wires.is_broken):
+                heartbeat.turns += 1
                 if (now := time.monotonic()) >= reload_at:
                     reload_at = now + _TICK_S
                     self._reload(link)
@@ -91,10 +91,10 @@ class _Shell:
                 now = time.monotonic()
                 wake_at = min(link.tick(now), network.tend(), reload_at)
                 if link.mesh.holdings.is_known:
-                    pulse.ready(network.address)
+                    heartbeat.ready(network.address)
                 self._poller.poll(max(0, math.ceil((wake_at - now) * 1000)))
         self._poller.unregister(broker.socket)
-        link.shut_down("it is stopping" if pulse.stopping else "its broker is restarting")
+        link.shut_down("it is stopping" if heartbeat.stopping else "its broker is restarting")
         network.forget_all()
 
     def _receive(self, link: Link, broker: Connection) -> None:
@@ -112,7 +112,7 @@ class _Shell:
         self._network.receive()
 
     def _reload(self, link: Link) -> None:
-        with self._pulse:
+        with self._heartbeat:
             changed = self._roster.changed()
         if changed:
             link.configure(self._roster.roster)
@@ -120,9 +120,9 @@ class _Shell:
             self._network.dial(self._roster.roster.peers)
 
 
-def run(launch: Launch, pulse: Pulse) -> None:
-    shell = _Shell(launch, pulse)
-    while broker := join_broker(launch, pulse, _TICK_S):
+def run(launch: Launch, heartbeat: Heartbeat) -> None:
+    shell = _Shell(launch, heartbeat)
+    while broker := join_broker(launch, heartbeat, _TICK_S):
         shell.serve(broker)
         broker.close()
     time.sleep(_FAREWELL_S)

@@ -6,7 +6,7 @@ from ...model.errors import InvalidConfigError
 from ...model.filter import matches_any
 from ...transport.messages.client import Failure, Sync, Synced
 from .mesh import Mesh
-from .ports import Ports
+from .outbox import Outbox
 from .session import Session
 
 
@@ -22,19 +22,19 @@ class _Wait:
 
 
 class Syncs:
-    def __init__(self, mesh: Mesh, ports: Ports) -> None:
-        self._mesh, self._ports = mesh, ports
+    def __init__(self, mesh: Mesh, outbox: Outbox) -> None:
+        self._mesh, self._outbox = mesh, outbox
         self._waits: list[_Wait] = []
 
     def begin(self, id: int, request: Sync) -> None:
-        listed, holdings = self._mesh.book.pages, self._mesh.holdings
+        listed, holdings = self._mesh.book.peers, self._mesh.holdings
         if not listed or request.peer not in (None, *listed):
             which = f"no peer is named {request.peer}" if request.peer else "no peer is listed"
             error = InvalidConfigError(f"{which}. Add one with `tidelog peer add`.")
-            self._ports.answer_broker(id, Failure.of(error))
+            self._outbox.answer_broker(id, Failure.of(error))
             return
         names = [request.peer] if request.peer else list(listed)
-        wait = _Wait(id, names, self._ports.clock() + request.timeout_s)
+        wait = _Wait(id, names, self._outbox.clock() + request.timeout_s)
         self._waits.append(wait)
         holdings.catch_up(lambda: setattr(wait, "our_head", holdings.head))
 
@@ -46,7 +46,7 @@ class Syncs:
                     wait.level[name] = session
             if len(wait.level) == len(wait.names) or now >= wait.deadline:
                 self._waits.remove(wait)
-                self._ports.answer_broker(wait.id, self._outcome(wait))
+                self._outbox.answer_broker(wait.id, self._outcome(wait))
         return min((wait.deadline for wait in self._waits), default=float("inf"))
 
     def _is_level(self, wait: _Wait, session: Session, now: float) -> bool:
@@ -59,7 +59,7 @@ class Syncs:
             return False
         their_head = wait.their_heads.setdefault(connection, last.head)
         return (
-            session.sink.position >= their_head
+            session.backfill.position >= their_head
             and session.taken >= wait.our_head
             and not self._mesh.new_holes
         )
@@ -78,10 +78,10 @@ class Syncs:
                 unreached[name] = status.problem or "it has not answered yet"
             else:
                 unreached[name] = f"{status.behind:,} behind, {status.unsent:,} unsent"
-        waiting = [mesh.book.pages[name].peer for name in unreached if name in mesh.book.pages]
+        waiting = [mesh.book.peers[name].peer for name in unreached if name in mesh.book.peers]
         unshared = [
             channel
-            for channel in sorted(mesh.holdings.held.minus(mesh.holdings.floor.held).channels)
+            for channel in sorted(mesh.holdings.held.minus(mesh.holdings.removed.held).channels)
             if not any(session.has_all_of(channel) for session in wait.level.values())
             and not any(matches_any(peer.send + peer.receive, channel) for peer in waiting)
         ]

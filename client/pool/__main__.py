@@ -15,9 +15,9 @@ from ...transport.messages.client import Failure
 from ..driver import Driver
 from ..flows import Flows
 from ..reading import Reading
+from .dispatcher import Dispatcher, log
 from .job import Job
 from .lease import Lease
-from .shift import Shift, log
 
 _STANDBY_TICK_S = 0.05
 _CALL_TIMEOUT_S = 1.0
@@ -65,7 +65,7 @@ def _work(job: Job) -> None:
             if lease.keep():
                 is_waiting = False
                 try:
-                    Shift(job, driver, subscribe(), lease).run(is_stopping)
+                    Dispatcher(job, driver, subscribe(), lease).run(is_stopping)
                 except TidelogError as error:
                     if not error.retryable:
                         raise

@@ -7,7 +7,7 @@ from simulation.clients import Client, follower, history, publish
 from simulation.node import Member, Node
 from simulation.world import End, World, join
 from tidelog.actors.link.core import Link
-from tidelog.actors.link.ports import Ports
+from tidelog.actors.link.outbox import Outbox
 from tidelog.client.protocol import Pause
 from tidelog.model.event import Event
 from tidelog.model.grants import Peer, Roster
@@ -29,8 +29,8 @@ class LinkShell(Member):
 
     def on_join(self):
         peers = tuple(Peer(n.name, n.name, None, ("*",), ("*",)) for n in self.node.neighbours)
-        ports = Ports(self, self.world.clock, lambda: self.world.now + self.node.clock_error)
-        self.core = Link(Roster(peers), self.node.boots, ports)
+        outbox = Outbox(self, self.world.clock, lambda: self.world.now + self.node.clock_error)
+        self.core = Link(Roster(peers), self.node.boots, outbox)
         self._tick()
 
     def on_lost(self):

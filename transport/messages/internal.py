@@ -32,15 +32,15 @@ class OpenTerm(Message, tag=41):
     """None from a new broker, which knows nothing yet."""
 
 
-class Floor(Message, tag=42):
-    segment: int
-    state: JournalState
+class Retained(Message, tag=42):
+    oldest_segment: int
+    removed: JournalState
 
 
 class TermOpened(Message, tag=43):
     term: int
     end: End
-    floor: Floor
+    retained: Retained
     state: JournalState | None
     """Only for a new broker."""
 
@@ -125,7 +125,7 @@ class FindPublish(Message, tag=54):
 
 
 class FindGenerated(Message, tag=64):
-    """Makes marks for the generated ids of the publishes that had these tokens."""
+    """Makes digests for the generated ids of the publishes that had these tokens."""
 
     channel: str
     tokens: set[str]
@@ -142,8 +142,8 @@ class LoadIds(Message, tag=56):
     until: int
 
 
-class IdMarks(Message, tag=57):
-    marks: bytes
+class IdDigests(Message, tag=57):
+    digests: bytes
 
 
 class IndexRecent(Message, tag=58):
@@ -168,7 +168,7 @@ Query = (
 
 
 class Read(Message, tag=60):
-    floor: int
+    oldest_segment: int
     end: End
     query: Query
 
@@ -188,13 +188,13 @@ class Feed(Message, tag=62):
     head: int
     held: Inventory
     holes: Inventory
-    floor: JournalState | None = None
+    removed: JournalState | None = None
     """All that retention has removed, when that has changed."""
     peers: dict[str, bytes] | None = None
     """In the first feed: what was last recorded about each peer."""
 
 
-class Backfill(Message, tag=63):
+class Store(Message, tag=63):
     """Answered, once it has committed, with a `Feed`."""
 
     batches: list[Batch]
@@ -205,11 +205,11 @@ class Backfill(Message, tag=63):
 # Broker and commands that read its files
 
 
-class GetCommitMark(Message, tag=65):
+class GetCommittedEnd(Message, tag=65):
     pass
 
 
-class CommitMark(Message, tag=66):
+class CommittedEnd(Message, tag=66):
     end: End
 
 
@@ -234,7 +234,7 @@ class Fatal(Message, tag=72):
 InternalMessage = (
     Join
     | OpenTerm
-    | Floor
+    | Retained
     | TermOpened
     | Append
     | Appended
@@ -245,14 +245,14 @@ InternalMessage = (
     | EventsRead
     | Counted
     | Found
-    | IdMarks
+    | IdDigests
     | FloorMoved
     | Read
     | Follow
     | Feed
-    | Backfill
-    | GetCommitMark
-    | CommitMark
+    | Store
+    | GetCommittedEnd
+    | CommittedEnd
     | AuditRecord
     | Beat
     | Fatal

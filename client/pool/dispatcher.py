@@ -31,7 +31,7 @@ _GRACE_S = 2.0
 _LOAD_DEATHS_PER_WORKER = 3
 
 
-class Shift:
+class Dispatcher:
     def __init__(self, job: Job, driver: Driver, reading: Reading, lease: Lease) -> None:
         self._job, self._driver, self._reading, self._lease = job, driver, reading, lease
         self._schedule = Schedule(reading.cursor, job.attempts, job.backoff_s)

@@ -24,7 +24,7 @@ BEAT_INTERVAL_S = 1.0
 _QUEUED_RECORDS = 1000
 
 
-class Pulse:
+class Heartbeat:
     """As a context manager, it marks a wait for the disk."""
 
     def __init__(self, directory: NodeDirectory, role: Role, supervisor_pid: int) -> None:
@@ -41,7 +41,7 @@ class Pulse:
         """The actor's loop adds one each time that it goes round."""
         self.stopping = False
         """Set by SIGTERM."""
-        self._thread = threading.Thread(target=self._run, name="pulse", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
         self._thread.start()
 
     def __enter__(self) -> None:

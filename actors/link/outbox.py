@@ -22,7 +22,7 @@ class Wires(Protocol):
     def audit(self, record: AuditRecord) -> None: ...
 
 
-class Ports:
+class Outbox:
     def __init__(self, wires: Wires, clock: Callable[[], float], wall: Callable[[], float]) -> None:
         self.send, self.close, self.clock, self.wall = wires.send, wires.close, clock, wall
         self._wires = wires

@@ -23,7 +23,7 @@ class Mark(Struct, frozen=True):
     """What the segments cannot say of themselves: that none is missing from either end."""
 
     serial: int
-    floor: int
+    oldest_segment: int
     """The oldest segment kept."""
     end: End
     """Everything up to here is committed, so a bad record before it is damage."""
@@ -36,8 +36,10 @@ class Mark(Struct, frozen=True):
     repairing: bool = False
 
     def encode(self) -> bytes:
-        place = self.serial, self.floor, self.end.segment, self.end.offset, self.head
-        return _note(_MARK.pack(*place, self.clock_s, self.uptime_s, self.boot, self.repairing))
+        place = self.serial, self.oldest_segment, self.end.segment, self.end.offset, self.head
+        return _two_copies(
+            _MARK.pack(*place, self.clock_s, self.uptime_s, self.boot, self.repairing)
+        )
 
 
 def read_mark(disk: Disk) -> Mark | None:
@@ -45,13 +47,13 @@ def read_mark(disk: Disk) -> Mark | None:
     copies = [_MARK.unpack_from(copy) for copy in _good_copies(disk, MARK)]
     if not copies:
         return None
-    serial, floor, segment, offset, *rest = max(copies)
-    return Mark(serial, floor, End(segment, offset), *rest)
+    serial, oldest_segment, segment, offset, *rest = max(copies)
+    return Mark(serial, oldest_segment, End(segment, offset), *rest)
 
 
 def encode_fence(group: int) -> bytes:
     """The contents of a fence that forbids `group` ever to commit."""
-    return _note(group.to_bytes(8, "little"))
+    return _two_copies(group.to_bytes(8, "little"))
 
 
 def read_fence(disk: Disk) -> set[int]:
@@ -63,7 +65,7 @@ def reset_fence(disk: Disk) -> None:
     write_whole(disk, FENCE, encode_fence(0))
 
 
-def _note(value: bytes) -> bytes:
+def _two_copies(value: bytes) -> bytes:
     padded = value.ljust(_SECTOR_BYTES - 4, b"\0")
     return (padded + crc32(padded).to_bytes(4, "little")) * 2
 

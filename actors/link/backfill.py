@@ -1,4 +1,4 @@
-"""The pulling half of a session.
+"""The half of a session that asks.
 
 Invariant: this node holds, or has named as a hole, all that the peer offered up to `position` in
 the peer's journal. Pages come in that journal's order and are stored in it, which keeps each
@@ -28,7 +28,7 @@ _SMALLEST_PAGE, _FIRST_PAGE, _LARGEST_PAGE = 32 * KIB, 128 * KIB, 2 * MIB
 
 
 @dataclass(slots=True)
-class Pull:
+class OpenAsk:
     """One page, from the ask until it has committed."""
 
     id: int
@@ -40,14 +40,14 @@ class Pull:
     is_storing: bool = False
 
 
-class Sink:
-    def __init__(self, flows: Callable[[str], bool]) -> None:
-        self.flows = flows
+class Backfill:
+    def __init__(self, receives: Callable[[str], bool]) -> None:
+        self.receives = receives
         self.wanted = Inventory()
         self.seen: int | None = None
         self.their_head = 0
         self.position = 0
-        self.pulls: deque[Pull] = deque()
+        self.asks: deque[OpenAsk] = deque()
         """In order. The next page of a catch-up crosses while the one before it is stored."""
         self.is_slow = False
         self.asked_at = float("-inf")
@@ -66,7 +66,7 @@ class Sink:
     def on_offer(self, offered: Inventory, head: int, held: Inventory) -> None:
         self.seen = min((self.seen or 0) + offered.count(), MAX_NUMBER)
         self.their_head = head
-        for span in offered.minus(held).on(self.flows) if offered else ():
+        for span in offered.minus(held).on(self.receives) if offered else ():
             (self._refused if span[0] in self._refused.channels else self.wanted).add(*span)
         self._settle()
 
@@ -82,20 +82,20 @@ class Sink:
             self.position = self._resume
 
     @property
-    def awaited(self) -> Pull | None:
-        return self.pulls[-1] if self.pulls and self.pulls[-1].page is None else None
+    def awaited(self) -> OpenAsk | None:
+        return self.asks[-1] if self.asks and self.asks[-1].page is None else None
 
     def is_due(self, now: float) -> bool:
         """It asks on every connect and on a slow timer, even if nothing seems to be missing."""
         if self.seen is None or now < self.retry_at:
             return False
-        if self.pulls:
-            page = self.pulls[0].page
-            return len(self.pulls) == 1 and page is not None and page.truncated
+        if self.asks:
+            page = self.asks[0].page
+            return len(self.asks) == 1 and page is not None and page.truncated
         return bool(self.wanted) or now >= self._reask_at
 
-    def ask(self, now: float) -> Pull:
-        after = self.pulls[0].page.position if self.pulls and self.pulls[0].page else None
+    def ask(self, now: float) -> OpenAsk:
+        after = self.asks[0].page.position if self.asks and self.asks[0].page else None
         if after is None and now >= self._reask_at:
             self._reask_at = now + _REASK_S
             if self._refused:
@@ -105,31 +105,31 @@ class Sink:
         self.asked_at = now
         after = self._resume if after is None else after
         ask = Ask(self.wanted.copy(), after, self.their_head, self._page_bytes)
-        self.pulls.append(Pull(self._last_id, ask, now))
-        return self.pulls[-1]
+        self.asks.append(OpenAsk(self._last_id, ask, now))
+        return self.asks[-1]
 
-    def on_page(self, pull: Pull, page: Batches, now: float) -> None:
-        if not pull.ask.after + page.truncated <= page.position <= pull.ask.until:
+    def on_page(self, asked: OpenAsk, page: Batches, now: float) -> None:
+        if not asked.ask.after + page.truncated <= page.position <= asked.ask.until:
             raise ValueError("its position does not move towards the end")
-        self._adapt(now - pull.asked_at, page.truncated)
-        pull.page = page
+        self._adapt(now - asked.asked_at, page.truncated)
+        asked.page = page
 
-    def check(self, pull: Pull) -> list[str]:
-        """Leaves the page's good batches in `pull`. Returns what was wrong with the others, or
+    def check(self, asked: OpenAsk) -> list[str]:
+        """Leaves the page's good batches in `asked`. Returns what was wrong with the others, or
         raises `ValueError` if all of it is bad."""
-        assert pull.page
+        assert asked.page
         try:
-            batches = decode_batches(pull.page.batches)
+            batches = decode_batches(asked.page.batches)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ValueError(f"it is malformed: {error}") from None
-        pull.batches = []
+        asked.batches = []
         faults: dict[str, str] = {}
         for batch in batches:
             if batch.channel not in faults and batch.channel not in self._refused.channels:
-                if fault := self._fault(batch, pull.ask.wanted):
+                if fault := self._fault(batch, asked.ask.wanted):
                     faults[batch.channel] = f"a batch on {batch.channel!r:.220} {fault}"
                 else:
-                    pull.batches.append(batch)
+                    asked.batches.append(batch)
         if faults:
             refused = self.wanted.on(faults.__contains__)
             self.wanted.subtract(refused)
@@ -137,7 +137,7 @@ class Sink:
         return list(faults.values())
 
     def _fault(self, batch: Batch, asked: Inventory) -> str | None:
-        if not self.flows(batch.channel):
+        if not self.receives(batch.channel):
             return "is on a channel that was not granted"
         if not asked.has_any(*batch.span):
             return "was not asked for"
@@ -156,12 +156,12 @@ class Sink:
 
     def on_stored(self) -> Inventory:
         """Returns what the peer turned out not to have any more."""
-        pull = self.pulls.popleft()
-        assert pull.page
-        self._resume = max(self._resume, pull.page.position)
+        asked = self.asks.popleft()
+        assert asked.page
+        self._resume = max(self._resume, asked.page.position)
         lost = Inventory()
-        if not pull.page.truncated and self.wanted:
-            lost = pull.ask.wanted.minus(pull.ask.wanted.minus(self.wanted))
+        if not asked.page.truncated and self.wanted:
+            lost = asked.ask.wanted.minus(asked.ask.wanted.minus(self.wanted))
             self.wanted.subtract(lost)
         if not self._refused:
             self.problem = None
@@ -170,11 +170,11 @@ class Sink:
 
     def check_overdue(self, now: float) -> None:
         """Call it on a notice, which would have queued behind a page that was merely slow."""
-        if (pull := self.awaited) and now > pull.asked_at + _OVERDUE_S:
+        if (asked := self.awaited) and now > asked.asked_at + _OVERDUE_S:
             self.on_failure("it did not answer an ask", now)
 
     def on_failure(self, problem: str | None, retry_at: float) -> None:
-        """Gives up every pull but one that the broker already has."""
-        self.pulls = deque(pull for pull in self.pulls if pull.is_storing)
+        """Gives up every ask but one that the broker already has."""
+        self.asks = deque(asked for asked in self.asks if asked.is_storing)
         self.problem, self.retry_at = problem, retry_at
         self._reask_at = min(self._reask_at, retry_at)

@@ -1,7 +1,7 @@
 """What deduplication remembers of an event whose id the caller gave.
 
-A mark is 32 bytes: a digest of the channel, source and id; a digest of the type, subject and data;
-and the event's sequence number. Entries carry their marks, so a restart need not hash again.
+A digest is 32 bytes: a hash of the channel, source and id; a hash of the type, subject and data;
+and the event's sequence number. Entries carry their digests, so a restart need not hash again.
 """
 
 from bisect import bisect_right
@@ -13,11 +13,11 @@ from .payload import ABSENT, Payload
 
 KEY_BYTES = 16
 PRINT_BYTES = 24
-MARK_BYTES = 32
+DIGEST_BYTES = 32
 
 
 def fingerprints(channel: str, origin_name: str, payload: Payload) -> list[tuple[int, bytes]]:
-    """For each event with a given id: its offset, and its mark less the sequence number."""
+    """For each event with a given id: its offset, and its digest less the sequence number."""
     if payload.id == ABSENT:
         return []
     columns = payload.id, payload.source, payload.type, payload.subject, payload.binary
@@ -33,21 +33,22 @@ def fingerprints(channel: str, origin_name: str, payload: Payload) -> list[tuple
     return prints
 
 
-def make_mark(fingerprint: bytes, seq: int) -> bytes:
-    return fingerprint + seq.to_bytes(MARK_BYTES - PRINT_BYTES)
+def make_digest(fingerprint: bytes, seq: int) -> bytes:
+    return fingerprint + seq.to_bytes(DIGEST_BYTES - PRINT_BYTES)
 
 
-def seq_at(marks: bytes | bytearray, at: int) -> int:
-    """The sequence number in the mark that starts `at` bytes into `marks`."""
-    return int.from_bytes(marks[at + PRINT_BYTES : at + MARK_BYTES])
+def seq_at(digests: bytes | bytearray, at: int) -> int:
+    """The sequence number in the digest that starts `at` bytes into `digests`."""
+    return int.from_bytes(digests[at + PRINT_BYTES : at + DIGEST_BYTES])
 
 
-def seqs_by_key(marks: bytes) -> dict[bytes, int]:
+def seqs_by_key(digests: bytes) -> dict[bytes, int]:
     return {
-        marks[at : at + KEY_BYTES]: seq_at(marks, at) for at in range(0, len(marks), MARK_BYTES)
+        digests[at : at + KEY_BYTES]: seq_at(digests, at)
+        for at in range(0, len(digests), DIGEST_BYTES)
     }
 
 
-def marks_until(marks: bytes, until: int) -> bytes:
-    starts = range(0, len(marks), MARK_BYTES)
-    return marks[: MARK_BYTES * bisect_right(starts, until, key=lambda at: seq_at(marks, at))]
+def digests_until(digests: bytes, until: int) -> bytes:
+    starts = range(0, len(digests), DIGEST_BYTES)
+    return digests[: DIGEST_BYTES * bisect_right(starts, until, key=lambda at: seq_at(digests, at))]

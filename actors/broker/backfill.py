@@ -7,7 +7,7 @@ offers and what it asks for can never run ahead of the disk.
 from collections.abc import Callable
 
 from ...model.batch import Change, Entry, Holes
-from ...model.id_marks import fingerprints
+from ...model.id_digests import fingerprints
 from ...model.limits import MIB
 from ...model.paging import BatchPager
 from ...model.payload import decode_payload
@@ -17,7 +17,7 @@ from ...model.settings import Settings
 from ...model.units import counted
 from ...transport.messages.client import Done
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import Backfill, Feed, Follow
+from ...transport.messages.internal import Feed, Follow, Store
 from ...transport.messages.peer import Ask, Batches
 from .committed import Committed, as_failure
 from .draft import Draft
@@ -36,7 +36,7 @@ class BackfillWrite(Write):
     def __init__(
         self,
         caller: Caller,
-        request: Backfill,
+        request: Store,
         stored: Callable[[int], Body],
         now: float,
         timeout_s: float,
@@ -62,7 +62,7 @@ class BackfillWrite(Write):
         return (lambda: self._stored(events)) if draft.changes else self._stored(0)
 
 
-class Replication:
+class Backfill:
     def __init__(
         self, settings: Settings, committed: Committed, path: WritePath, outbox: Outbox
     ) -> None:
@@ -78,9 +78,9 @@ class Replication:
     def follow(self, caller: Caller, request: Follow) -> None:
         state = self._committed.state
         if self._unsent is None:
-            floor, peers = self._committed.floor.state, state.controls.get(PEERS, {})
+            removed, peers = self._committed.retained.removed, state.controls.get(PEERS, {})
             self._unsent = Feed(state.head, Inventory(), Inventory())
-            self._outbox.reply(caller, Feed(state.head, state.held, state.holes, floor, peers))
+            self._outbox.reply(caller, Feed(state.head, state.held, state.holes, removed, peers))
         elif not request.wait or self._has_news():
             self._outbox.reply(caller, self._take_feed())
         else:
@@ -88,7 +88,7 @@ class Replication:
 
     def _has_news(self) -> bool:
         feed = self._unsent
-        return feed is not None and bool(feed.held or feed.holes or feed.floor)
+        return feed is not None and bool(feed.held or feed.holes or feed.removed)
 
     def _take_feed(self) -> Feed:
         feed = self._unsent or Feed(0, Inventory(), Inventory())
@@ -115,12 +115,12 @@ class Replication:
                     message = f"a peer no longer has {lacking} of {channel} that we lack"
                     self._outbox.audit("hole", message, channel=channel, events=events)
 
-    def on_floor(self) -> None:
+    def on_retained(self) -> None:
         if self._unsent is not None:
-            self._unsent.floor = self._committed.floor.state
+            self._unsent.removed = self._committed.retained.removed
             self.wake()
 
-    def backfill(self, caller: Caller, request: Backfill, now: float) -> None:
+    def store(self, caller: Caller, request: Store, now: float) -> None:
         def stored(events: int) -> Body:
             self._path.counters.backfilled += events
             # A link that has since been replaced must not take its successor's news.
@@ -132,12 +132,12 @@ class Replication:
     def serve(self, caller: Caller, ask: Ask) -> None:
         committed = self._committed
         ask.until = min(ask.until, committed.state.head)
-        ask.after = min(max(ask.after, committed.floor.state.head), ask.until)
+        ask.after = min(max(ask.after, committed.retained.removed.head), ask.until)
         ask.max_bytes = min(ask.max_bytes, _MAX_PAGE_BYTES)
         pager = BatchPager(ask.wanted, ask.after, ask.max_bytes)
         if not ask.wanted or ask.after == ask.until:
             self._outbox.reply(caller, Batches(pager.encode(), ask.until, False))
-        elif ask.after >= committed.window.floor:
+        elif ask.after >= committed.window.reach:
             more = committed.window.fill(pager, ask.until)
             self._outbox.reply(caller, Batches(pager.encode(), pager.position, more))
         else:

@@ -13,7 +13,7 @@ class Damage:
     end: int
 
 
-def survey(file: File, salt: int, offset: int, end: int) -> Iterator[Record | Damage]:
+def scan(file: File, salt: int, offset: int, end: int) -> Iterator[Record | Damage]:
     while offset < end:
         try:
             yield from read_records(file, salt, offset, end)
