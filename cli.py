@@ -329,7 +329,7 @@ def consumer_list(as_json: bool, directory: NodeDirectory) -> None:
 @dir_option
 def consumer_reset(name: str, after: str, directory: NodeDirectory) -> None:
     """Move a consumer, back or on. Stop whatever reads with it first."""
-    from .tools.registry import reset_consumer
+    from .tools.consumers import reset_consumer
 
     reset_consumer(directory, name, after)
     say(f"{name} goes on after {after}")
@@ -340,7 +340,7 @@ def consumer_reset(name: str, after: str, directory: NodeDirectory) -> None:
 @dir_option
 def consumer_remove(name: str, directory: NodeDirectory) -> None:
     """Forget a consumer's filter and position."""
-    from .tools.registry import reset_consumer
+    from .tools.consumers import reset_consumer
 
     reset_consumer(directory, name, None)
     say(f"removed consumer {name}")
@@ -365,8 +365,8 @@ def catalog() -> None:
 @dir_option
 def catalog_add(type: str, directory: NodeDirectory, **entry: Any) -> None:
     """Add a type, or replace it. Its events then carry the owner and version."""
-    from .model.registry import EventType
-    from .tools.registry import set_type
+    from .model.catalog import EventType
+    from .tools.catalog import set_type
 
     set_type(directory, type, EventType(**entry))
     say(f"added type {type}")
@@ -377,7 +377,7 @@ def catalog_add(type: str, directory: NodeDirectory, **entry: Any) -> None:
 @dir_option
 def catalog_list(as_json: bool, directory: NodeDirectory) -> None:
     """Show each type, and the consumers that would get it."""
-    from .tools.registry import list_types
+    from .tools.catalog import list_types
     from .tools.tables import print_listing
 
     columns = "type", "owner", "version", "status", "consumers"
@@ -389,7 +389,7 @@ def catalog_list(as_json: bool, directory: NodeDirectory) -> None:
 @dir_option
 def catalog_remove(type: str, directory: NodeDirectory) -> None:
     """Take a type out of the catalog. Its events stay."""
-    from .tools.registry import set_type
+    from .tools.catalog import set_type
 
     set_type(directory, type, None)
     say(f"removed type {type}")

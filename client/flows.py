@@ -16,7 +16,7 @@ from ..model.units import format_time, parse_duration
 from ..transport.directory.keys import load_keys
 from ..transport.directory.layout import NodeDirectory
 from ..transport.messages.client import Sync, Synced
-from ..transport.messages.registry import Consumers, GetConsumers
+from ..transport.messages.consumers import Consumers, GetConsumers
 from ..transport.sockets.targets import URL_SCHEME, Local, Remote, Target
 from .protocol import Conversation, Flow, receipts
 from .reading import Moment, Reading, Types, make_filter, make_start

@@ -18,7 +18,7 @@ from ..model.filter import Filter
 from ..model.paging import decode_slices
 from ..model.units import parse_moment
 from ..transport.messages.client import Done, Events, Locate, Located, Poll
-from ..transport.messages.registry import Commit, OpenConsumer
+from ..transport.messages.consumers import Commit, OpenConsumer
 from .protocol import Conversation, Flow
 
 Types = str | Iterable[str] | None

@@ -1,5 +1,7 @@
 """What a journal holds: batches of events, and the few changes that are not events."""
 
+from typing import Self
+
 from msgspec import Struct, msgpack
 
 from .ranges import Inventory, Span
@@ -58,6 +60,10 @@ class Control(Struct, tag=2, array_like=True, gc=False):
     table: str
     key: str
     value: bytes | None
+
+    @classmethod
+    def of(cls, table: str, key: str, record: Struct | None) -> Self:
+        return cls(table, key, None if record is None else msgpack.encode(record))
 
 
 class Holes(Struct, tag=3, array_like=True):

@@ -18,9 +18,9 @@ from tidelog.model.paging import decode_batches, decode_slices
 from tidelog.model.ranges import Inventory, RangeSet
 from tidelog.model.validation import check_batch, check_payload
 from tidelog.transport.messages.client import Failure, Hello, Locate, Located, Poll, Stored, Welcome
+from tidelog.transport.messages.consumers import Commit, Hold, OpenConsumer
 from tidelog.transport.messages.envelope import decode
 from tidelog.transport.messages.peer import Ask, Bye, Greet, Notice
-from tidelog.transport.messages.registry import Commit, Hold, OpenConsumer
 
 FROZEN = Path(__file__).with_name("format1")
 

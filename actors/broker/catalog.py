@@ -2,11 +2,11 @@
 
 from itertools import cycle, islice
 
+from ...model.catalog import CATALOG, decode_event_type
 from ...model.errors import LifecycleViolationError, UnregisteredEventTypeError
 from ...model.event import Extensions
 from ...model.filter import Filter, matches
 from ...model.payload import Payload
-from ...model.registry import CATALOG, decode_event_type
 from ...model.state import JournalState
 
 

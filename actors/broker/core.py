@@ -4,10 +4,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...model.batch import Change
+from ...model.batch import Change, Control
+from ...model.catalog import CATALOG, catalog_of, check_catalog_change
 from ...model.errors import NodeUnavailableError, TidelogError, WriterQueueFullError
 from ...model.settings import Settings
 from ...model.version import VERSION
+from ...transport.messages.catalog import GetCatalog, SetType, Types
 from ...transport.messages.client import (
     Done,
     Failure,
@@ -23,6 +25,7 @@ from ...transport.messages.client import (
     Trim,
     Welcome,
 )
+from ...transport.messages.consumers import ConsumerRequest
 from ...transport.messages.envelope import Body, Envelope, refuse
 from ...transport.messages.internal import (
     Appended,
@@ -43,13 +46,14 @@ from ...transport.messages.internal import (
     WriteFailed,
 )
 from ...transport.messages.peer import Ask, Batches
-from ...transport.messages.registry import RegistryRequest
 from .backfill import Backfill
 from .committed import Committed
+from .consumers import NamedConsumers
+from .control_write import ControlWrite
 from .delivery import Delivery
+from .draft import Draft
 from .outbox import Caller, Outbox
 from .publishing import Publishing
-from .registry import Registry
 from .report import report
 from .write_path import Clocks, WritePath
 
@@ -80,7 +84,7 @@ class _Services:
     publishing: Publishing
     delivery: Delivery
     backfill: Backfill
-    registry: Registry
+    consumers: NamedConsumers
 
 
 class Broker:
@@ -194,8 +198,18 @@ class Broker:
                 self._outbox.reply(caller, CommittedEnd(services.committed.end))
             case GetPeers() | Sync() | Trim():
                 self._pass_on(caller, body)
-            case _ if isinstance(body, RegistryRequest):
-                services.registry.handle(caller, body, client)
+            case _ if isinstance(body, ConsumerRequest):
+                services.consumers.handle(caller, body, client)
+            case SetType(type, entry):
+                check_catalog_change(services.committed.state, type, entry)
+
+                def decide(draft: Draft) -> Body:
+                    draft.set_control(Control.of(CATALOG, type, entry))
+                    return Done()
+
+                self._path.submit(ControlWrite(caller, decide, now, self._settings.write_timeout))
+            case GetCatalog():
+                self._outbox.reply(caller, Types(catalog_of(services.committed.state)))
             case _:
                 self._outbox.reply(caller, refuse(body))
 
@@ -242,7 +256,7 @@ class Broker:
             Publishing(self._settings, committed, path, outbox),
             delivery,
             Backfill(self._settings, committed, path, outbox),
-            Registry(self._settings, committed, path, delivery, outbox, self._clock),
+            NamedConsumers(self._settings, committed, path, delivery, outbox, self._clock),
         )
         self._prepare_reads(committed)
         while self._early:

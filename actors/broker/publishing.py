@@ -8,13 +8,13 @@ reader. Where neither reaches back far enough, the answer is `outcome_unknown`.
 from collections.abc import Callable, Collection
 
 from ...model.batch import Change
+from ...model.consumers import DEAD_PREFIX
 from ...model.errors import NodeUnavailableError, OutcomeUnknownError, TidelogError
 from ...model.filter import check_channel
 from ...model.grants import RemoteClient
 from ...model.id_digests import fingerprints, seqs_by_key
 from ...model.limits import MAX_BATCH_BYTES
 from ...model.payload import Payload
-from ...model.registry import DEAD_PREFIX
 from ...model.settings import Settings
 from ...model.validation import check_payload
 from ...transport.messages.client import Failure, Publish, Stale, Stored

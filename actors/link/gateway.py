@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from ...model.errors import ForbiddenError, NodeUnavailableError, OutcomeUnknownError
 from ...model.grants import RemoteClient, Roster
 from ...transport.messages.client import Failure, GetStatus, Hello, Locate, Poll, Publish
+from ...transport.messages.consumers import Commit, Hold, OpenConsumer
 from ...transport.messages.envelope import Body
-from ...transport.messages.registry import Commit, Hold, OpenConsumer
 from .outbox import Outbox
 
 _ALLOWED = (Hello, Publish, Locate, Poll, GetStatus, OpenConsumer, Commit, Hold)

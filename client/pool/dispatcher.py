@@ -11,10 +11,10 @@ from multiprocessing.connection import Connection, wait
 
 from msgspec.structs import replace
 
+from ...model.consumers import DEAD_PREFIX
 from ...model.errors import InvalidConfigError, TidelogError
 from ...model.event import Event, Page
 from ...model.payload import Payload
-from ...model.registry import DEAD_PREFIX
 from ..driver import Driver
 from ..reading import Reading
 from .job import Job

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from ...model.errors import TidelogError
-from ...transport.messages.registry import LEASE_S, Held, Hold
+from ...transport.messages.consumers import LEASE_S, Held, Hold
 from ..driver import Driver
 from ..protocol import Conversation
 

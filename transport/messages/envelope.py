@@ -7,14 +7,15 @@ from msgspec import Struct
 
 from ...model.errors import UnsupportedError
 from ...model.grants import RemoteClient
+from .catalog import CatalogMessage
 from .client import ClientMessage, Failure
+from .consumers import ConsumerMessage
 from .internal import InternalMessage
 from .peer import PeerMessage
-from .registry import RegistryMessage
 
 PROTOCOL = 1
 
-Body = ClientMessage | RegistryMessage | PeerMessage | InternalMessage
+Body = ClientMessage | ConsumerMessage | CatalogMessage | PeerMessage | InternalMessage
 
 
 class Envelope(Struct, array_like=True, omit_defaults=True, gc=False):

@@ -1,28 +1,20 @@
-"""`tidelog consumer` and `tidelog catalog`. The catalog can be changed while a node is stopped."""
+"""`tidelog catalog`. The catalog can be changed while a node is stopped."""
 
 import secrets
 
 from ..model.batch import Control
-from ..model.registry import (
+from ..model.catalog import (
     CATALOG,
     EventType,
     TypeStatus,
     catalog_of,
     check_catalog_change,
-    encode_record,
 )
 from ..transport.directory.keys import ensure_keys
 from ..transport.directory.layout import NodeDirectory
+from ..transport.messages.catalog import GetCatalog, SetType, Types
 from ..transport.messages.client import Done
-from ..transport.messages.registry import GetCatalog, ResetConsumer, SetType, Types
 from .access import ask, if_stopped, open_journal
-from .terminal import await_node
-
-
-def reset_consumer(directory: NodeDirectory, name: str, after: str | None) -> None:
-    """With no cursor, removes it."""
-    await_node(directory)
-    ask(directory, ResetConsumer(name, after), Done)
 
 
 def set_type(directory: NodeDirectory, type: str, entry: EventType | None) -> None:
@@ -36,7 +28,7 @@ def set_type(directory: NodeDirectory, type: str, entry: EventType | None) -> No
             return
         with open_journal(directory) as journal:
             check_catalog_change(journal.state, type, entry)
-            control = Control(CATALOG, type, encode_record(entry) if entry else None)
+            control = Control.of(CATALOG, type, entry)
             journal.append(secrets.randbits(64), [control])
             journal.confirm()
 

@@ -1,10 +1,18 @@
-"""Named consumers and the catalog. A change is a control record, and takes the same write path."""
+"""Named consumers. A change is a control record, and takes the same write path."""
 
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from ...model.batch import Control
+from ...model.consumers import (
+    CONSUMERS,
+    DEAD_PREFIX,
+    Consumer,
+    ConsumerStatus,
+    consumers_of,
+    decode_consumer,
+)
 from ...model.errors import (
     ConflictError,
     InvalidConfigError,
@@ -15,64 +23,35 @@ from ...model.errors import (
 from ...model.filter import NAME_RULE, Filter, is_name
 from ...model.grants import RemoteClient
 from ...model.limits import MAX_NAME_LENGTH
-from ...model.registry import (
-    CATALOG,
-    CONSUMERS,
-    DEAD_PREFIX,
-    Consumer,
-    ConsumerStatus,
-    catalog_of,
-    check_catalog_change,
-    consumers_of,
-    decode_consumer,
-    encode_record,
-)
 from ...model.settings import Settings
-from ...transport.messages.client import Done, Failure, Located
-from ...transport.messages.envelope import Body
-from ...transport.messages.internal import Counted, CountEvents
-from ...transport.messages.registry import (
+from ...transport.messages.client import Done, Located
+from ...transport.messages.consumers import (
     LEASE_S,
     Commit,
+    ConsumerRequest,
     Consumers,
-    GetCatalog,
     GetConsumers,
     Held,
     Hold,
     OpenConsumer,
-    RegistryRequest,
     ResetConsumer,
-    SetType,
-    Types,
 )
+from ...transport.messages.envelope import Body
+from ...transport.messages.internal import Counted, CountEvents
 from .committed import Committed, as_failure
+from .control_write import ControlWrite
 from .delivery import Delivery
 from .draft import Draft
 from .outbox import Caller, Outbox
-from .queue import Write
 from .write_path import WritePath
 
 _MAX_CONSUMERS = 10_000
-_WRITE_BYTES = 256
 
 Decision = Callable[[Consumer | None], tuple[Consumer | None, Body]]
 """From a consumer's record to its next one, and the reply."""
 
 
-class _ControlWrite(Write):
-    def __init__(self, caller: Caller, decide: Callable[[Draft], Body], *times: float) -> None:
-        super().__init__(caller, _WRITE_BYTES, *times)
-        self._decide = decide
-
-    def join(self, draft: Draft) -> Callable[[], Body] | Body:
-        try:
-            reply = self._decide(draft)
-        except TidelogError as error:
-            reply = Failure.of(error)
-        return (lambda: reply) if draft.changes else reply
-
-
-class Registry:
+class NamedConsumers:
     def __init__(
         self,
         settings: Settings,
@@ -90,8 +69,7 @@ class Registry:
             if consumer.holder
         }
 
-    def handle(self, caller: Caller, request: RegistryRequest, client: RemoteClient | None) -> None:
-        state = self._committed.state
+    def handle(self, caller: Caller, request: ConsumerRequest, client: RemoteClient | None) -> None:
         match request:
             case OpenConsumer(name, filter):
                 _check_name(name)
@@ -106,21 +84,9 @@ class Registry:
                 self._reset(caller, request)
             case GetConsumers():
                 self._list(caller)
-            case SetType(type, entry):
-                check_catalog_change(state, type, entry)
-                self._set(caller, Control(CATALOG, type, encode_record(entry) if entry else None))
-            case GetCatalog():
-                self._outbox.reply(caller, Types(catalog_of(state)))
 
     def _submit(self, caller: Caller, decide: Callable[[Draft], Body]) -> None:
-        self._path.submit(_ControlWrite(caller, decide, self._clock(), self._timeout_s))
-
-    def _set(self, caller: Caller, control: Control) -> None:
-        def decide(draft: Draft) -> Body:
-            draft.set_control(control)
-            return Done()
-
-        self._submit(caller, decide)
+        self._path.submit(ControlWrite(caller, decide, self._clock(), self._timeout_s))
 
     def _change(self, caller: Caller, name: str, decision: Decision) -> None:
         def decide(draft: Draft) -> Body:
@@ -128,7 +94,7 @@ class Registry:
             before = decode_consumer(record) if record else None
             after, reply = decision(before)
             if after != before:
-                draft.set_control(Control(CONSUMERS, name, encode_record(after) if after else None))
+                draft.set_control(Control.of(CONSUMERS, name, after))
             return reply
 
         self._submit(caller, decide)

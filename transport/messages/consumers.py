@@ -1,11 +1,11 @@
-"""What clients and a node say about named consumers and the catalog."""
+"""What clients and a node say about named consumers."""
 
 from typing import Annotated
 
 from msgspec import Meta
 
+from ...model.consumers import ConsumerStatus
 from ...model.filter import Filter
-from ...model.registry import ConsumerStatus, EventType, TypeStatus
 from .client import Count, Message
 
 LEASE_S = 4.0
@@ -53,18 +53,5 @@ class Consumers(Message, tag=25):
     consumers: list[ConsumerStatus]
 
 
-class SetType(Message, tag=26):
-    name: str
-    entry: EventType | None
-
-
-class GetCatalog(Message, tag=27):
-    pass
-
-
-class Types(Message, tag=28):
-    types: list[TypeStatus]
-
-
-RegistryRequest = OpenConsumer | Commit | Hold | ResetConsumer | GetConsumers | SetType | GetCatalog
-RegistryMessage = RegistryRequest | Held | Consumers | Types
+ConsumerRequest = OpenConsumer | Commit | Hold | ResetConsumer | GetConsumers
+ConsumerMessage = ConsumerRequest | Held | Consumers

@@ -1,38 +1,17 @@
-"""Named consumers and the catalog of event types. Both are control records in the journal."""
+"""The catalog of event types, kept as control records in the journal."""
 
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
+from .consumers import consumers_of
 from .errors import InvalidConfigError
-from .filter import Filter, matches_any
+from .filter import matches_any
 from .limits import MAX_NAME_LENGTH
 from .state import JournalState
 
-CONSUMERS = "consumers"
 CATALOG = "catalog"
-DEAD_PREFIX = "dead."
-"""A consumer's events that no attempt could handle go to this channel, followed by its name."""
-
-
-class Consumer(Struct, frozen=True, array_like=True):
-    filter: Filter
-    cursor: str
-    repairs: int
-    holder: str | None = None
-    """The pool that last held it, so that a new broker does not give it away at once."""
-
-
-class ConsumerStatus(Struct):
-    name: str
-    channel: str
-    types: tuple[str, ...]
-    subject: str | None
-    cursor: str
-    lag: int | None = None
-    """How many events wait for it. None if that cannot be told, and then `problem` says why."""
-    problem: str | None = None
 
 
 class EventType(Struct, frozen=True, array_like=True):
@@ -49,14 +28,7 @@ class TypeStatus(Struct):
     consumers: list[str]
 
 
-encode_record = msgspec.msgpack.Encoder().encode
-decode_consumer = msgspec.msgpack.Decoder(Consumer).decode
 decode_event_type = msgspec.msgpack.Decoder(EventType).decode
-
-
-def consumers_of(state: JournalState) -> dict[str, Consumer]:
-    records = sorted(state.controls.get(CONSUMERS, {}).items())
-    return {name: decode_consumer(record) for name, record in records}
 
 
 def catalog_of(state: JournalState) -> list[TypeStatus]:

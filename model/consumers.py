@@ -1,0 +1,38 @@
+"""Named consumers: a filter and a position, kept as a control record in the journal."""
+
+import msgspec
+from msgspec import Struct
+
+from .filter import Filter
+from .state import JournalState
+
+CONSUMERS = "consumers"
+DEAD_PREFIX = "dead."
+"""A consumer's events that no attempt could handle go to this channel, followed by its name."""
+
+
+class Consumer(Struct, frozen=True, array_like=True):
+    filter: Filter
+    cursor: str
+    repairs: int
+    holder: str | None = None
+    """The pool that last held it, so that a new broker does not give it away at once."""
+
+
+class ConsumerStatus(Struct):
+    name: str
+    channel: str
+    types: tuple[str, ...]
+    subject: str | None
+    cursor: str
+    lag: int | None = None
+    """How many events wait for it. None if that cannot be told, and then `problem` says why."""
+    problem: str | None = None
+
+
+decode_consumer = msgspec.msgpack.Decoder(Consumer).decode
+
+
+def consumers_of(state: JournalState) -> dict[str, Consumer]:
+    records = sorted(state.controls.get(CONSUMERS, {}).items())
+    return {name: decode_consumer(record) for name, record in records}
