@@ -84,6 +84,10 @@ class Conversation:
             yield Pause(min(_FIRST_PAUSE_S * attempt, _LONGEST_PAUSE_S, left_s))
         return self.clock() < deadline
 
+    def offers(self, feature: str) -> Flow[bool]:
+        """Asks anew each time, because a node can be upgraded while its clients run."""
+        return feature in (yield from self.request(Hello(VERSION), Welcome)).features
+
     def request(
         self,
         request: Body,
@@ -94,6 +98,8 @@ class Conversation:
         meanwhile: Callable[[], None] | None = None,
     ) -> Flow[Reply]:
         """For a request that is safe to repeat. `wait_s` is how long the node may hold it."""
+        if (feature := getattr(request, "feature", None)) and not (yield from self.offers(feature)):
+            raise UnsupportedError(f"the node's release lacks {feature}. Upgrade tidelog there.")
         deadline = self.clock() + self.timeout_s
         for attempt in itertools.count(1):
             sent_at = self.clock()

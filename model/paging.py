@@ -12,11 +12,13 @@ from .cursor import Cursor, format_cursors
 from .data import decode_data, split_array
 from .event import Event
 from .filter import Filter
-from .limits import MIB
+from .limits import KIB, MIB
 from .payload import ABSENT, Payload, decode_payload, each
 from .ranges import Inventory
 
 PAGE_BYTES = MIB
+SMALL_PAGE_BYTES = 16 * KIB
+"""A page up to this size is always sent. A larger one needs room in the sockets."""
 
 
 class Slice(Struct, array_like=True, omit_defaults=True, gc=False):

@@ -27,6 +27,7 @@ from ...transport.messages.client import (
 )
 from ...transport.messages.consumers import ConsumerRequest
 from ...transport.messages.envelope import Body, Envelope, refuse
+from ...transport.messages.features import FEATURES
 from ...transport.messages.internal import (
     Appended,
     CommittedEnd,
@@ -162,7 +163,7 @@ class Broker:
         try:
             if isinstance(body, Hello):
                 head = services.committed.head() if services else None
-                self._outbox.reply(caller, Welcome(VERSION, head))
+                self._outbox.reply(caller, Welcome(VERSION, head, FEATURES))
             elif isinstance(body, GetStatus):
                 status = report(self._settings.name, self._path, envelope.client)
                 self._outbox.reply(caller, Status(status))

@@ -12,6 +12,8 @@ from ...model.limits import MAX_PATTERNS
 from ...model.version import VERSION
 from ...transport.messages.client import Failure, GetPeers, Status, Sync
 from ...transport.messages.envelope import Body, UnreadableError
+from ...transport.messages.features import FEATURES
+from ...transport.messages.internal import Cancel
 from ...transport.messages.peer import Bye, Greet, PeerMessage
 from .gateway import Gateway
 from .mesh import Mesh
@@ -98,7 +100,9 @@ class Link:
 
     def _greet(self, connection: int, peer: Peer) -> None:
         self._parties[connection].greeted = peer
-        self._outbox.send(connection, 0, Greet(VERSION, self._instance, peer.send, peer.receive))
+        self._outbox.send(
+            connection, 0, Greet(VERSION, self._instance, peer.send, peer.receive, FEATURES)
+        )
 
     def _hang_up(self, connection: int, reason: str) -> None:
         self._outbox.send(connection, 0, Bye(reason))
@@ -159,6 +163,8 @@ class Link:
     def from_broker(self, id: int, body: Body) -> None:
         if isinstance(body, Sync):
             self._syncs.begin(id, body)
+        elif isinstance(body, Cancel):
+            self._syncs.cancel(body.id)
         elif isinstance(body, GetPeers):
             self.mesh.holdings.catch_up(lambda: self._report(id))
         else:

@@ -5,7 +5,10 @@ from typing import Protocol
 
 from ...model.audit import AuditRecord, Detail
 from ...model.grants import RemoteClient
+from ...model.paging import SMALL_PAGE_BYTES
+from ...transport.messages.client import Events
 from ...transport.messages.envelope import Body
+from ...transport.messages.internal import Cancel, PageTaken
 
 _AUDIT_INTERVAL_S = 60.0
 _AUDITS_PER_INTERVAL = 100
@@ -33,12 +36,21 @@ class Outbox:
 
     def ask_broker(
         self, body: Body, then: Callable[[Body], None], client: RemoteClient | None = None
-    ) -> None:
+    ) -> int:
+        """Returns the request's id."""
         self._last_id += 1
         self._requests[self._last_id] = then
         self._wires.to_broker(self._last_id, body, client)
+        return self._last_id
+
+    def cancel(self, id: int) -> None:
+        """Withdraws a request to the broker. A write goes on all the same."""
+        if self._requests.pop(id, None):
+            self._wires.to_broker(0, Cancel(id), None)
 
     def broker_answered(self, id: int, body: Body) -> None:
+        if isinstance(body, Events) and len(body.slices) > SMALL_PAGE_BYTES:
+            self._wires.to_broker(0, PageTaken(len(body.slices)), None)
         if then := self._requests.pop(id, None):
             then(body)
 

@@ -9,6 +9,7 @@ from functools import lru_cache
 from ...model.filter import is_name, matches_any
 from ...model.grants import Peer
 from ...model.ranges import Inventory
+from ...transport.messages.features import FEATURES
 from ...transport.messages.internal import Feed
 from ...transport.messages.peer import Greet, Notice
 from .backfill import Backfill
@@ -31,6 +32,8 @@ def _both(ours: tuple[str, ...], theirs: tuple[str, ...]) -> Callable[[str], boo
 class Session:
     def __init__(self, connection: int, peer: Peer, greet: Greet, now: float) -> None:
         self.connection, self.peer, self.instance = connection, peer, greet.instance
+        self.features = frozenset(FEATURES).intersection(greet.features)
+        """Those that both sides have."""
         self.sends = _both(peer.send, greet.receive)
         self.backfill = Backfill(_both(peer.receive, greet.send))
         self.opened_at = self.heard_at = now

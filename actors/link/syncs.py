@@ -38,6 +38,9 @@ class Syncs:
         self._waits.append(wait)
         holdings.catch_up(lambda: setattr(wait, "our_head", holdings.head))
 
+    def cancel(self, id: int) -> None:
+        self._waits = [wait for wait in self._waits if wait.id != id]
+
     def tick(self, now: float) -> float:
         for wait in list(self._waits):
             for session in self._mesh.sessions.values():

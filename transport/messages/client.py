@@ -1,6 +1,6 @@
 """What clients and a node say to each other. Tags are part of the protocol, and never change."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from msgspec import Meta, Struct
 
@@ -20,6 +20,9 @@ Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 class Message(Struct, array_like=True, omit_defaults=True, gc=False):
     """A later release may add fields at the end. An earlier one ignores them."""
+
+    feature: ClassVar[str | None] = None
+    """What the receiver must have listed, if release 1 does not know this message."""
 
 
 class Failure(Message, tag=0):
@@ -54,6 +57,7 @@ class Welcome(Message, tag=3):
     version: str
     head: Cursor | None
     """None while the node is still reading its journal."""
+    features: tuple[str, ...] = ()
 
 
 class Publish(Message, tag=4):

@@ -23,6 +23,12 @@ class Join(Message, tag=40):
     """By the machine's monotonic clock. A dead actor's message can arrive after its successor's."""
 
 
+class Cancel(Message, tag=73):
+    """Whoever made the request with this id has gone, so it needs no answer."""
+
+    id: int
+
+
 # Broker and writer
 
 
@@ -202,6 +208,12 @@ class Store(Message, tag=63):
     controls: list[Control] = []
 
 
+class PageTaken(Message, tag=74):
+    """The link has read an `Events`, so those bytes no longer wait in the socket between them."""
+
+    size: int
+
+
 # Broker and commands that read its files
 
 
@@ -233,6 +245,8 @@ class Fatal(Message, tag=72):
 
 InternalMessage = (
     Join
+    | Cancel
+    | PageTaken
     | OpenTerm
     | Retained
     | TermOpened

@@ -12,6 +12,7 @@ class Greet(Message, tag=30):
     """Drawn when a node starts, so that two nodes with one key can be told apart."""
     send: tuple[str, ...]
     receive: tuple[str, ...]
+    features: tuple[str, ...] = ()
 
 
 class Notice(Message, tag=31):

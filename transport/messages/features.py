@@ -1,0 +1,11 @@
+"""What a release can do beyond release 1. Each side lists its own in `Welcome` or `Greet`.
+
+Release 1 hangs up on a tag that it does not know, so a message that names a `feature` is sent only
+to a side that listed it. It also drops trailing fields in silence, so such a field can be a hint,
+and never changes what a message means.
+"""
+
+PAGES = "pages"
+"""Consumers and the catalog can be listed a page at a time."""
+
+FEATURES = (PAGES,)
