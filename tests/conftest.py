@@ -5,10 +5,24 @@ import pytest
 from hypothesis import settings
 
 from support.nodes import Faults, Node
+from support.release1 import install, why_absent
 from tidelog.tools.chaos.proxy import Proxy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    help = "fail, instead of skipping, where release 1 cannot be installed"
+    parser.addoption("--require-release1", action="store_true", help=help)
+
+
+@pytest.fixture(scope="session")
+def release1(pytestconfig):
+    """The real release 1. support/release1.py shows how to use it."""
+    if reason := why_absent():
+        (pytest.fail if pytestconfig.getoption("require_release1") else pytest.skip)(reason)
+    return install()
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +34,7 @@ def no_settings_from_the_environment(monkeypatch):
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts a node, and kills it when the test ends."""
+    """Starts a node, of our release unless given `release`, and kills it when the test ends."""
     nodes = []
 
     def start(name="a", faults=False, listen=False, dir=None, **settings):

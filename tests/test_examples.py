@@ -1,28 +1,35 @@
+"""The examples run, and so do release 1's, unchanged."""
+
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
 from http.client import HTTPConnection
-from pathlib import Path
 
 import pytest
 
-from support import ROOT, TIDELOG
+from support import ROOT
+from support.release1 import SOURCE
+from support.releases import OURS
 
-EXAMPLES = ROOT / "examples"
+
+@pytest.fixture(params=["ours", "release 1"])
+def examples(request):
+    if request.param == "ours":
+        return ROOT / "examples"
+    request.getfixturevalue("release1")
+    return SOURCE / "examples"
 
 
 def run(folder, *command):
-    path = {"PATH": f"{Path(TIDELOG).parent}{os.pathsep}{os.environ['PATH']}"}
     return subprocess.run(
-        command, cwd=folder, env=os.environ | path, capture_output=True, text=True
+        command, cwd=folder, env=OURS.environment(), capture_output=True, text=True
     )
 
 
-def test_webhooks(tmp_path):
-    command = sys.executable, EXAMPLES / "webhooks.py", "0"
+def test_webhooks(examples, tmp_path):
+    command = sys.executable, examples / "webhooks.py", "0"
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as service:
         try:
             port, statuses = int(service.stdout.readline().split()[-1]), []
@@ -39,9 +46,9 @@ def test_webhooks(tmp_path):
         assert service.stdout.read() == ""
 
 
-def test_event_sourcing(tmp_path):
+def test_event_sourcing(examples, tmp_path):
     def move(*arguments):
-        return run(tmp_path, sys.executable, EXAMPLES / "event_sourcing.py", *arguments)
+        return run(tmp_path, sys.executable, examples / "event_sourcing.py", *arguments)
 
     assert move("alice", "30").stdout == "{'alice': 30}\n"
     assert "cannot afford" in move("alice", "-31").stderr
@@ -50,12 +57,12 @@ def test_event_sourcing(tmp_path):
     assert move("bob", "1").stdout == "{'alice': 20, 'bob': 1}\n"
 
 
-def test_agents(tmp_path):
-    assert run(tmp_path, sys.executable, EXAMPLES / "agents.py").stdout == "[3, 60]\n"
+def test_agents(examples, tmp_path):
+    assert run(tmp_path, sys.executable, examples / "agents.py").stdout == "[3, 60]\n"
 
 
 @pytest.mark.skipif(not shutil.which("jq"), reason="jq is not installed")
-def test_analyst(tmp_path):
+def test_analyst(examples, tmp_path):
     for duplicates in (0, 3):
-        summary, total = run(tmp_path, "sh", EXAMPLES / "analyst.sh").stdout.splitlines()
+        summary, total = run(tmp_path, "sh", examples / "analyst.sh").stdout.splitlines()
         assert (json.loads(summary)["duplicates"], total) == (duplicates, "42.5")

@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -19,10 +20,10 @@ def wait_for(condition, timeout=20.0):
     return value
 
 
-def tidelog(*arguments, status=0, **options):
+def tidelog(*arguments, status=0, program=TIDELOG, **options):
     """Runs the command, and checks its exit status."""
     options.setdefault("text", not isinstance(options.get("input"), bytes))
-    command = [TIDELOG, *map(str, arguments)]
+    command = [program, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, timeout=100, **options)
     assert result.returncode == status, result.stderr
     return result
@@ -30,6 +31,11 @@ def tidelog(*arguments, status=0, **options):
 
 def json_lines(text):
     return [json.loads(line) for line in text.splitlines()]
+
+
+def blocks(page, language):
+    """The code in a Markdown file."""
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def only_error(result):

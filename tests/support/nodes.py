@@ -10,7 +10,8 @@ from unittest import mock
 import psutil
 
 from support import json_lines, tidelog, wait_for
-from tidelog.client import Event, TidelogError, connect, start_node
+from support.releases import OURS
+from tidelog.client import Event, TidelogError, connect
 
 ROLES = ("broker", "writer", "reader", "peer-link")
 
@@ -47,8 +48,9 @@ class Faults:
 
 
 class Node:
-    def __init__(self, dir, faults=None, **settings):
-        self.dir, self.faults, self.settings = dir, faults, settings
+    def __init__(self, dir, faults=None, release=OURS, **settings):
+        """`release` runs the node. `bus` is always our client."""
+        self.dir, self.faults, self.release, self.settings = dir, faults, release, settings
         self.name = settings.setdefault("name", dir.name)
         self.bus = connect(dir)
         self.process = None
@@ -56,7 +58,7 @@ class Node:
     def start(self, **settings):
         self.settings |= settings
         with mock.patch.dict(os.environ, self.faults.environment() if self.faults else {}):
-            self.process = start_node(self.dir, **self.settings)
+            self.process = self.release.start_node(self.dir, **self.settings)
         self.key, self.address = self.process.key, self.process.address
         self.settings["listen"] = self.address
         return self
@@ -75,6 +77,12 @@ class Node:
 
     def restart(self, **settings):
         self.kill()
+        return self.start(**settings)
+
+    def upgrade(self, **settings):
+        """Stops the node, and starts our release on its directory."""
+        self.stop()
+        self.release = OURS
         return self.start(**settings)
 
     def pid(self, role):
