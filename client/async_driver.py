@@ -1,24 +1,86 @@
-"""Runs flows on an asyncio loop. A call that is cancelled takes its connection with it."""
+"""Runs flows on an asyncio loop, over a bounded number of connections.
+
+Calls go in two lanes, so that those which wait for news never hold up those which have work to do.
+A prompt call has a connection to itself. Long polls are many and nearly idle, so they share a few.
+When a lane is full, its calls wait their turn, in order and until their own deadlines.
+"""
 
 import asyncio
+import threading
+import time
 from typing import TypeVar
 
-from ..model.errors import TidelogError
+from ..model.errors import NodeUnavailableError, TidelogError
+from ..transport.messages.client import Poll, Sync
 from ..transport.messages.envelope import Body
-from ..transport.sockets import zeromq
-from ..transport.sockets.connection import Connection
-from ..transport.sockets.targets import TICK_S, ConnectionLostError, Target
-from .driver import Connections, check_waiting, dial_deadline, encode_request, send_first
+from ..transport.sockets.targets import ConnectionLostError, Remote, Target
+from .driver import Connections, encode_request
+from .line import Line
 from .protocol import Call, Flow, Pause
 
 T = TypeVar("T")
 
-_DIAL_TICK_S = 0.005
+_PROMPT_CALLS = 64
+_POLL_CONNECTIONS = 32
+_LOCAL_POLLS = 8192
+_REMOTE_POLLS = 512
+"""A node bounds the requests that one key has open, and publishes need their share of those."""
+_LEAST_ANSWER_S = 1.0
+"""For a call whose turn came late. With less, a publish would end as `outcome_unknown`."""
+
+
+class _Lane:
+    def __init__(self, connections: Connections, what: str, calls: int, lines: int | None) -> None:
+        """Calls share connections once there are `lines` of them. With None, they never do."""
+        self._connections, self._most_lines = connections, lines
+        self._turns = asyncio.Semaphore(calls)
+        self._lines: list[Line] = []
+        self._refusal = (
+            f"one client makes {calls:,} {what} at once, and this one's turn did not come in time. "
+            "Make fewer, or give the client a longer timeout."
+        )
+
+    async def perform(self, call: Call, held_s: float) -> Body:
+        id = next(self._connections.ids)
+        frame = encode_request(id, call)
+        await self._take_turn(call, held_s)
+        try:
+            return await self._choose_line().ask(id, call, frame)
+        finally:
+            self._turns.release()
+
+    async def _take_turn(self, call: Call, held_s: float) -> None:
+        if not self._turns.locked():
+            await self._turns.acquire()
+            return
+        try:
+            async with asyncio.timeout(call.deadline - held_s - time.monotonic()):
+                await self._turns.acquire()
+        except TimeoutError:
+            raise NodeUnavailableError(self._refusal) from None
+        call.deadline = max(call.deadline, time.monotonic() + held_s + _LEAST_ANSWER_S)
+
+    def _choose_line(self) -> Line:
+        if self._most_lines and len(self._lines) >= self._most_lines:
+            return min(self._lines, key=len)
+        self._lines.append(line := Line(self._connections, self._lines.remove))
+        return line
+
+
+class _Lanes:
+    """One loop's share of a client."""
+
+    def __init__(self, connections: Connections) -> None:
+        self.loop = asyncio.get_running_loop()
+        polls = _REMOTE_POLLS if isinstance(connections.target, Remote) else _LOCAL_POLLS
+        self.prompt = _Lane(connections, "calls", _PROMPT_CALLS, None)
+        self.held = _Lane(connections, "long polls", polls, _POLL_CONNECTIONS)
 
 
 class AsyncDriver:
     def __init__(self, target: Target) -> None:
-        self.connections = Connections(target, Connection)
+        self.connections = Connections(target)
+        self._thread = threading.local()
 
     async def run(self, flow: Flow[T]) -> T:
         try:
@@ -38,37 +100,20 @@ class AsyncDriver:
         if isinstance(call, Pause):
             await asyncio.sleep(call.seconds)
             return None
-        id = next(self.connections.ids)
-        frame = encode_request(id, call)
-        connection = self.connections.take_and_send(call, frame)
-        try:
-            if connection is None:
-                connection = self.connections.create(call)
-                for _ in connection.dialling(dial_deadline(call)):
-                    await _activity(connection, _DIAL_TICK_S)
-                send_first(connection, frame)
-            if call.meanwhile:
-                call.meanwhile()
-            while (reply := connection.reply_to(id, zeromq.NOBLOCK)) is None:
-                check_waiting(call, connection)
-                if not zeromq.is_readable(connection.socket):
-                    await _activity(connection, TICK_S)
-        except BaseException:
-            if connection:
-                connection.close()
-            raise
-        self.connections.give_back(call, connection)
-        return reply
+        lanes, held_s = self._lanes(), _held_s(call.request)
+        return await (lanes.held if held_s else lanes.prompt).perform(call, held_s)
+
+    def _lanes(self) -> _Lanes:
+        """Loops may share a client, one after another or each in a thread."""
+        lanes: _Lanes | None = getattr(self._thread, "lanes", None)
+        if lanes is None or lanes.loop is not asyncio.get_running_loop():
+            lanes = self._thread.lanes = _Lanes(self.connections)
+        return lanes
 
 
-async def _activity(connection: Connection, timeout_s: float) -> None:
-    """Waits until the socket's state may have changed. Nothing is received, so nothing is lost."""
-    loop, fd = asyncio.get_running_loop(), connection.socket.fileno()
-    woken = asyncio.Event()
-    loop.add_reader(fd, woken.set)
-    timer = loop.call_later(timeout_s, woken.set)
-    try:
-        await woken.wait()
-    finally:
-        timer.cancel()
-        loop.remove_reader(fd)
+def _held_s(request: Body) -> float:
+    """How long the node may hold a request because it has nothing to say yet."""
+    match request:
+        case Poll(wait_s=seconds) | Sync(timeout_s=seconds):
+            return seconds
+    return 0.0

@@ -4,7 +4,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from ..model.errors import InvalidEventError, NodeUnavailableError, TidelogError
 from ..transport.messages.envelope import Body, encode
@@ -16,23 +16,23 @@ if TYPE_CHECKING:
     from ..transport.sockets.connection import Connection
 
 T = TypeVar("T")
-C = TypeVar("C", bound="Connection | DirectConnection")
+AnyConnection: TypeAlias = "Connection | DirectConnection"
 
-_IDLE_CONNECTIONS = 64
+_IDLE_CONNECTIONS = 96
 _LEAST_DIAL_S = 0.25
 _PATIENCE_PER_FRAGMENT_S = 5.0
 
 
-class Connections(Generic[C]):
-    """Each call has a connection to itself, so threads never share a socket."""
+class Connections:
+    """Lends a client's connections, each to one borrower, so threads never share a socket."""
 
-    def __init__(self, target: Target, connect: Callable[[Target], C]) -> None:
-        self.target, self._connect = target, connect
+    def __init__(self, target: Target) -> None:
+        self.target, self._create = target, _connector(target)
         self.ids = itertools.count(1)
-        self._idle: list[C] = []
+        self._idle: list[AnyConnection] = []
         self._closed = False
 
-    def take_and_send(self, call: Call, frame: bytes) -> C | None:
+    def take_and_send(self, call: Call, frame: bytes) -> "AnyConnection | None":
         """An idle connection that took the frame, if there is one."""
         while call.to == "broker":
             try:
@@ -46,11 +46,10 @@ class Connections(Generic[C]):
             connection.close()
         return None
 
-    def create(self, call: Call) -> C:
-        to = self.target
-        return self._connect(Local(to.directory, call.to) if isinstance(to, Local) else to)
+    def create(self, call: Call) -> AnyConnection:
+        return self._create(call.to)
 
-    def give_back(self, call: Call, connection: C) -> None:
+    def give_back(self, call: Call, connection: AnyConnection) -> None:
         if call.to == "broker" and not self._closed and len(self._idle) < _IDLE_CONNECTIONS:
             self._idle.append(connection)
         else:
@@ -75,31 +74,32 @@ def dial_deadline(call: Call) -> float:
     return max(call.deadline, time.monotonic() + _LEAST_DIAL_S)
 
 
-def send_first(connection: "Connection | DirectConnection", frame: bytes) -> None:
+def send(connection: AnyConnection, frame: bytes) -> None:
     if not connection.send(frame):
         raise NodeUnavailableError("the node closed the connection.")
 
 
-def check_waiting(call: Call, connection: "Connection | DirectConnection") -> None:
-    """Raises if it is time to give up. A reply that is still arriving is waited for."""
-    deadline = max(call.deadline, connection.fragment_at + _PATIENCE_PER_FRAGMENT_S)
-    if time.monotonic() > deadline or (call.abandoned and call.abandoned()):
-        raise ConnectionLostError
+def is_overdue(call: Call, connection: AnyConnection) -> bool:
+    """A reply that is still arriving is waited for."""
+    return time.monotonic() > max(call.deadline, connection.fragment_at + _PATIENCE_PER_FRAGMENT_S)
 
 
-def _connection_to(target: Target) -> "Connection | DirectConnection":
+def is_abandoned(call: Call) -> bool:
+    return call.abandoned is not None and call.abandoned()
+
+
+def _connector(target: Target) -> Callable[[str], AnyConnection]:
     if isinstance(target, Local):
-        return DirectConnection(target)
-    from ..transport.sockets.connection import (
-        Connection,  # Importing zmq would slow down every command.
-    )
+        return lambda to: DirectConnection(Local(target.directory, to))
+    # Importing zmq would slow down every command, and needs descriptors that may run out later.
+    from ..transport.sockets.connection import Connection
 
-    return Connection(target)
+    return lambda _: Connection(target)
 
 
 class Driver:
     def __init__(self, target: Target) -> None:
-        self.connections = Connections(target, _connection_to)
+        self.connections = Connections(target)
 
     def close(self) -> None:
         self.connections.close()
@@ -128,11 +128,12 @@ class Driver:
         try:
             if connection is None:
                 connection = self.connections.create(call)
-                send_first(connection.dial(dial_deadline(call)), frame)
+                send(connection.dial(dial_deadline(call)), frame)
             if call.meanwhile:
                 call.meanwhile()
             while (reply := connection.reply_to(id)) is None:
-                check_waiting(call, connection)
+                if is_overdue(call, connection) or is_abandoned(call):
+                    raise ConnectionLostError
         except BaseException:
             if connection:
                 connection.close()

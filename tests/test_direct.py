@@ -1,4 +1,4 @@
-"""The blocking client's own ZMTP, against libzmq's ROUTER."""
+"""The client's own ZMTP, against libzmq's ROUTER."""
 
 import resource
 import signal

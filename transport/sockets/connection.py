@@ -1,9 +1,11 @@
 """One connection to a node: over ipc on this machine, or over CURVE from another."""
 
+import errno
 import os
+import select
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Self
 
 import zmq
@@ -12,68 +14,116 @@ from ...model.errors import ForbiddenError, NodeUnavailableError
 from ..directory.keys import format_key
 from ..messages.envelope import Body, Envelope, UnreadableError, decode
 from . import fragments, zeromq
-from .targets import LOCAL_DIAL_S, TICK_S, ConnectionLostError, Local, Remote, Target
+from .addresses import start_resolving
+from .targets import (
+    DIAL_TICK_S,
+    LOCAL_DIAL_S,
+    TICK_S,
+    ConnectionLostError,
+    Local,
+    Remote,
+    Target,
+    cannot_open,
+)
 
 _REMOTE_DIAL_S = 10.0
 _REMOTE_IDLE_S = 30.0
+_ADDRESS_PATIENCE_S = 3.0
+"""How long a silent address may keep a host's next one waiting."""
 
 
 class Connection:
     """Used by one thread at a time. It never reconnects: once it is lost, make another."""
 
+    is_sending = False
+    """libzmq takes a message whole, and sends it by itself."""
+
     def __init__(self, target: Target, tick_s: float = TICK_S) -> None:
-        self._target = target
+        self._target, self._tick_s = target, tick_s
         self.pid = os.getpid()
-        if isinstance(target, Remote):
-            self.socket = zeromq.network_dealer(target.keys, target.server_key)
-            self._joiner: fragments.Joiner | None = fragments.Joiner()
-        else:
-            self.socket = zeromq.local_dealer()
-            self._joiner = None
-        self.socket.rcvtimeo = int(tick_s * 1000)
+        self._joiner = fragments.Joiner() if isinstance(target, Remote) else None
+        with _opening_sockets():
+            self.socket = self._open()
         self.fragment_at = float("-inf")
         """When the last part of an incomplete message arrived."""
         self._used_at = time.monotonic()
 
+    def _open(self) -> zeromq.Socket:
+        if isinstance(self._target, Remote):
+            socket = zeromq.network_dealer(self._target.keys, self._target.server_key)
+        else:
+            socket = zeromq.local_dealer()
+        socket.rcvtimeo = int(self._tick_s * 1000)
+        return socket
+
+    def fileno(self) -> int:
+        """It becomes readable when something changes after the last look at the socket."""
+        return self.socket.fileno()
+
     def dialling(self, deadline: float) -> Iterator[None]:
-        """Connects. Each time it yields, wait a moment, or until the socket can be written to."""
-        target = self._target
-        deadline = min(
-            deadline, time.monotonic() + (_REMOTE_DIAL_S if self._joiner else LOCAL_DIAL_S)
-        )
-        ending = None
-        with ExitStack() as stack:
-            if isinstance(target, Remote):
-                endpoint = f"tcp://{target.address}"
+        """Connects. Each time it yields, wait a moment, or until `fileno` is readable."""
+        with _opening_sockets():
+            if isinstance(self._target, Remote):
+                yield from self._dial_remote(self._target, deadline)
             else:
-                try:
-                    endpoint = stack.enter_context(target.directory.endpoint(target.name))
-                except OSError:
-                    raise target.directory.not_running() from None
-            watch = zeromq.Watch(self.socket)
-            stack.callback(watch.close)
-            self.socket.connect(endpoint)
-            while not zeromq.is_connected(self.socket):
-                if (ending := watch.ending()) or time.monotonic() > deadline:
-                    raise self._unreachable(ending or "unreachable")
-                yield
+                yield from self._dial_local(self._target, deadline)
 
     def dial(self, deadline: float = float("inf")) -> Self:
         try:
             for _ in self.dialling(deadline):
-                self.socket.poll(5, zmq.POLLOUT)
+                self._wait(DIAL_TICK_S)
         except BaseException:
             self.close()
             raise
         return self
 
-    def _unreachable(self, ending: str) -> NodeUnavailableError | ForbiddenError:
-        target = self._target
-        if isinstance(target, Local):
-            return target.unreachable()
+    def _dial_local(self, target: Local, deadline: float) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                endpoint = stack.enter_context(target.directory.endpoint(target.name))
+            except OSError:
+                raise target.directory.not_running() from None
+            if (yield from self._connect(endpoint, min(deadline, time.monotonic() + LOCAL_DIAL_S))):
+                raise target.unreachable()
+
+    def _dial_remote(self, target: Remote, deadline: float) -> Iterator[None]:
+        """Tries each of the host's addresses, until one leads to the node."""
+        deadline = min(deadline, time.monotonic() + _REMOTE_DIAL_S)
+        addresses = yield from _resolving(target.address, deadline)
+        telling = "unreachable"
+        while True:
+            address = addresses.pop(0)
+            if addresses:
+                share_s = (deadline - time.monotonic()) / (len(addresses) + 1)
+                self.socket.connect_timeout = max(1, int(min(share_s, _ADDRESS_PATIENCE_S) * 1000))
+            ending = yield from self._connect(f"tcp://{address}", deadline)
+            if ending is None:
+                return
+            telling = telling if ending == "unreachable" else ending
+            if ending == "refused" or not addresses:
+                break
+            self.socket.close()
+            self.socket = self._open()
         key = format_key(target.keys.public)
-        reason = zeromq.explain_ending(ending, target.address, key, "client")
-        return ForbiddenError(reason) if ending == "refused" else NodeUnavailableError(reason)
+        reason = zeromq.explain_ending(telling, target.address, key, "client")
+        raise ForbiddenError(reason) if telling == "refused" else NodeUnavailableError(reason)
+
+    def _connect(self, endpoint: str, deadline: float) -> Generator[None, None, str | None]:
+        """Returns how the attempt ended, if it failed."""
+        with closing(zeromq.Watch(self.socket)) as watch:
+            self.socket.connect(endpoint)
+            while not zeromq.is_connected(self.socket):
+                if (ending := watch.ending()) or time.monotonic() > deadline:
+                    return ending or "unreachable"
+                zeromq.require_descriptors(1)
+                yield
+        return None
+
+    def _wait(self, timeout_s: float) -> None:
+        """Outside libzmq, where gevent can run other greenlets meanwhile."""
+        poller = select.poll()
+        poller.register(self, select.POLLIN)
+        poller.poll(timeout_s * 1000)
 
     def send(self, frame: bytes) -> bool:
         """False means that the node certainly did not get the whole message."""
@@ -95,13 +145,20 @@ class Connection:
             self.fragment_at = self._used_at if frame is None else float("-inf")
         return None if frame is None else decode(frame)
 
-    def reply_to(self, id: int, flags: int = 0) -> Body | None:
-        """Like `receive`, for the reply to one request."""
+    def arrivals(self) -> Iterator[Envelope]:
+        """The messages that have come by now. It never waits."""
         try:
-            envelope = self.receive(flags)
+            while not zeromq.is_quiet(self.socket):
+                if envelope := self.receive(zeromq.NOBLOCK):
+                    yield envelope
         except UnreadableError:
             raise ConnectionLostError from None
-        return envelope.body if envelope and envelope.id == id else None
+
+    def reply_to(self, id: int) -> Body | None:
+        """Waits for at most one tick, and passes over replies to other requests."""
+        if zeromq.is_quiet(self.socket):
+            self._wait(self._tick_s)
+        return next((envelope.body for envelope in self.arrivals() if envelope.id == id), None)
 
     def is_fresh(self) -> bool:
         """A router on the way may have forgotten an idle connection without a word."""
@@ -109,3 +166,32 @@ class Connection:
 
     def close(self) -> None:
         self.socket.close()
+
+
+def _resolving(address: str, deadline: float) -> Generator[None, None, list[str]]:
+    resolved = start_resolving(address)
+    while not resolved.done():
+        if time.monotonic() > deadline:
+            raise NodeUnavailableError(f"{address} cannot be resolved: no answer came in time")
+        yield
+    try:
+        return resolved.result()
+    except OSError as error:
+        zeromq.require_descriptors(1)  # A resolver that has none blames the name.
+        raise NodeUnavailableError(f"{address} cannot be resolved: {error.strerror}") from None
+
+
+@contextmanager
+def _opening_sockets() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise cannot_open(error) from None
+    except zmq.ZMQError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE):
+            raise
+        # ZeroMQ has one error for the system's limit and for its own.
+        raise NodeUnavailableError(
+            f"no socket can be opened: {error.strerror}, by `ulimit -n` or by ZeroMQ's limit of "
+            "1,023 sockets in a process. Make fewer calls at once."
+        ) from None

@@ -11,6 +11,7 @@ from ..directory.layout import NodeDirectory
 
 URL_SCHEME = "tidelog://"
 TICK_S = 0.1
+DIAL_TICK_S = 0.005
 LOCAL_DIAL_S = 1.0
 
 
@@ -48,6 +49,12 @@ class Remote:
 
 
 Target = Local | Remote
+
+
+def cannot_open(error: OSError) -> NodeUnavailableError:
+    return NodeUnavailableError(
+        f"no socket can be opened: {error.strerror}. Raise `ulimit -n`, or do less at once."
+    )
 
 
 class ConnectionLostError(Exception):

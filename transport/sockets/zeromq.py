@@ -7,6 +7,7 @@ knows when a reply can no longer come.
 
 import os
 import struct
+from contextlib import ExitStack
 from typing import Any
 
 import zmq
@@ -29,6 +30,7 @@ _send, _get = _base.send, _base.get
 _NETWORK_FRAMES = 2 * MAX_MESSAGE_BYTES // FRAGMENT_BYTES
 _LOCAL_FRAMES = 4096
 _ZAP_DOMAIN = b"tidelog"
+_CONTEXT_DESCRIPTORS = 8
 
 _contexts: dict[int, zmq.Context[Socket]] = {}
 
@@ -37,8 +39,17 @@ def context() -> zmq.Context[Socket]:
     """This process's context. One that was inherited through `fork` delivers nothing."""
     pid = os.getpid()
     if pid not in _contexts:
-        _contexts.setdefault(pid, zmq.Context())
+        # libzmq starts its threads with the first socket, and aborts if they get no descriptors.
+        require_descriptors(_CONTEXT_DESCRIPTORS)
+        _contexts.setdefault(pid, zmq.Context()).socket(zmq.PAIR).close()
     return _contexts[pid]
+
+
+def require_descriptors(count: int) -> None:
+    """Raises `OSError` unless that many are free. libzmq's own threads cannot report it."""
+    with ExitStack() as held:
+        for _ in range(count):
+            held.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
 def _socket(kind: int, network: bool) -> Socket:
@@ -130,6 +141,11 @@ def skip_rest(socket: Socket) -> None:
 
 def is_connected(dealer: Socket) -> bool:
     return bool(_get(dealer, _EVENTS) & _POLLOUT)
+
+
+def is_quiet(dealer: Socket) -> bool:
+    """Connected, with nothing to read. Any change after this one look wakes its descriptor."""
+    return bool(_get(dealer, _EVENTS) == _POLLOUT)
 
 
 def is_readable(socket: Socket) -> bool:
