@@ -1,16 +1,17 @@
 """The CloudEvents HTTP binding, in binary, structured and batch mode, and plain bodies."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from urllib.parse import unquote
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from ...model.cloudevents import from_json
 from ...model.data import TOO_DEEP, split_array
-from ...model.errors import InvalidEventError, UnsupportedError
+from ...model.errors import InvalidEventError, TooLargeError, UnsupportedError
 from ...model.event import DEFAULT_TYPE, Event
+from ...model.limits import MAX_BATCH_IDS
 
 _STRUCTURED = "application/cloudevents+json"
 _BATCH = "application/cloudevents-batch+json"
@@ -21,10 +22,26 @@ _SELF_EVIDENT = ("", "application/json", "text/plain")
 PLAIN_PARAMETERS = ("id", "source", "type", "subject", "time")
 
 
+class _Envelope(Struct, gc=False):
+    """What every member of a batch has. A body cannot hold millions of members this long."""
+
+    specversion: Raw
+    id: Raw
+    source: Raw
+    type: Raw
+
+
+_decode_envelopes = msgspec.json.Decoder(list[_Envelope]).decode
+
+
+def is_batch(headers: Mapping[str, str]) -> bool:
+    return _media(headers.get("content-type", "")) == _BATCH
+
+
 def parse_request(
     headers: Mapping[str, str], query: Mapping[str, str], body: bytes
-) -> Event | list[Event]:
-    """A list only for batch mode. Header names must be in lower case."""
+) -> Event | Iterator[Event]:
+    """A batch's events are parsed as they are taken. Header names must be in lower case."""
     if (encoding := headers.get("content-encoding", "identity")).lower() != "identity":
         raise UnsupportedError(f"Content-Encoding {encoding!r:.40} is not understood. Send none.")
     content_type = headers.get("content-type", "")
@@ -36,7 +53,7 @@ def parse_request(
     if media == _STRUCTURED:
         return from_json(body)
     if media == _BATCH:
-        return list(map(from_json, _members(body)))
+        return map(from_json, _members(body))
     if media.startswith("application/cloudevents"):
         raise UnsupportedError(f"{media} is not understood. Send {_STRUCTURED}.")
     if is_binary_mode:
@@ -58,11 +75,13 @@ def _media(content_type: str) -> str:
 
 def _members(body: bytes) -> list[Raw]:
     try:
+        if len(_decode_envelopes(body)) > MAX_BATCH_IDS:
+            raise TooLargeError(f"a batch holds at most {MAX_BATCH_IDS:,} events. Send fewer.")
         return split_array(body)
     except RecursionError:
         raise InvalidEventError(TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidEventError(f"a batch must be a JSON array: {error}.") from None
+        raise InvalidEventError(f"a batch must be a JSON array of CloudEvents: {error}.") from None
 
 
 def _from_headers(headers: Mapping[str, str]) -> Event:

@@ -1,66 +1,124 @@
 """Puts the routes together, and serves them."""
 
+import asyncio
+import logging
 import signal
 import socket
-from collections.abc import Callable
+import time
+from mimetypes import guess_type
 from pathlib import Path
 
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import FileResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from ...client import InvalidConfigError, TidelogError, UnsupportedError, connect_async
+from ...client.async_driver import AsyncDriver
+from ...client.protocol import Conversation
 from ...model.settings import join_address, split_address
 from ...transport.directory.layout import NodeDirectory
+from ...transport.sockets.descriptors import raise_limit
+from ...transport.sockets.targets import Local
 from ..terminal import say
-from .channels import Channels
+from .connection import Commons, InPieces
+from .door import Door
+from .doorbell import Doorbell
+from .feed import Pages
 from .guard import CONSOLE_PATHS, Guard, is_loopback
+from .limits import PIECE_BYTES, Limits
 from .monitor import Monitor
+from .publishing import Publishing
+from .reading import Reading
 from .replies import describe, error_reply, json_reply
 
 _CONSOLE = Path(__file__).with_name("console")
-_NODE_TIMEOUT_S = 5.0
+_BACKLOG = 4096
+_LOG_INTERVAL_S = 10.0
 
 
-def serve(directory: NodeDirectory, listen: str, token_file: str | None) -> None:
+def serve(
+    directory: NodeDirectory, listen: str, token_file: str | None, limits: Limits | None = None
+) -> None:
     directory.require()
     token = _read_token(token_file) if token_file else None
-    listener = _listen(listen, may_be_public=token is not None)
-    app = Guard(_routes(directory, lambda: server.should_exit), token)
+    limits = limits or Limits.for_descriptors(raise_limit())
+    asyncio.run(_serve(directory, _listen(listen, may_be_public=token is not None), token, limits))
+
+
+async def _serve(
+    directory: NodeDirectory, listener: socket.socket, token: bytes | None, limits: Limits
+) -> None:
+    driver = AsyncDriver(Local(directory))
+    conversation = Conversation(limits.turn_s, time.monotonic)
+    doorbell = Doorbell(driver, conversation, limits.followers)
+    reading = Reading(Pages(driver, conversation), doorbell)
+    publishing = Publishing(connect_async(directory.path, limits.turn_s))
+    app = InPieces(Guard(_routes(publishing, reading, Monitor(directory)), token))
+    # Its warnings are all about what some client sent, so a client could fill the log with them.
     config = uvicorn.Config(
-        app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=10
+        app, lifespan="off", ws="none", log_level="error", timeout_graceful_shutdown=10
     )
-    server: uvicorn.Server = uvicorn.Server(config)
+    config.load()
+    logging.getLogger("uvicorn.error").addFilter(_Seldom())
+    server = uvicorn.Server(config)
+    door = Door(server, Commons(limits))
     # Once it has drained, uvicorn raises the signal again.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     say(f"serving http://{join_address(*listener.getsockname()[:2])}")
-    server.run([listener])
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(door.admit(listener))
+        chores = tasks.create_task(door.sweep()), tasks.create_task(doorbell.watch())
+        await server.serve(sockets=[])
+        for chore in chores:
+            chore.cancel()
 
 
-def _routes(directory: NodeDirectory, is_stopping: Callable[[], bool]) -> Starlette:
-    channels = Channels(connect_async(directory.path, _NODE_TIMEOUT_S), is_stopping)
-    monitor = Monitor(directory)
+class _Seldom(logging.Filter):
+    """A fault that every request meets is logged now and then, and not for each of them."""
+
+    _next_at = float("-inf")
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if is_due := time.monotonic() >= self._next_at:
+            self._next_at = time.monotonic() + _LOG_INTERVAL_S
+        return is_due
+
+
+def _routes(publishing: Publishing, reading: Reading, monitor: Monitor) -> Starlette:
+    async def channel(request: Request) -> Response:
+        return await (publishing if request.method == "POST" else reading).handle(request)
+
     routes = [
-        Route("/channels/{name}", channels.handle, methods=["GET", "POST"]),
+        Route("/channels/{name}", channel, methods=["GET", "POST"]),
         Route("/healthz", monitor.health),
         Route("/metrics", monitor.metrics),
         Route("/console.json", monitor.overview),
-        *(Route(path, _console_file) for path in CONSOLE_PATHS),
+        *(_console_route(path, name) for path, name in CONSOLE_PATHS.items()),
     ]
     handled = (TidelogError, HTTPException, ClientDisconnect)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _on_error))
 
 
-async def _console_file(request: Request) -> Response:
-    return FileResponse(_CONSOLE / CONSOLE_PATHS[request.scope["path"]])
+def _console_route(path: str, name: str) -> Route:
+    """The file is read once, so that serving it takes no descriptor."""
+    content, media_type = (_CONSOLE / name).read_bytes(), guess_type(name)[0]
+
+    async def file(request: Request) -> Response:
+        return Response(content, media_type=media_type)
+
+    return Route(path, file)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, TidelogError):
-        return error_reply(error)
+        reply = error_reply(error)
+        # A refused reader's connection is wanted for others. A publisher may still be sending.
+        if error.retryable and request.method == "GET":
+            reply.headers["Connection"] = "close"
+        return reply
     refusal = error if isinstance(error, HTTPException) else HTTPException(400)
     body = describe(UnsupportedError("events are at /channels/NAME, for GET and POST."))
     return json_reply(body, refusal.status_code, **refusal.headers or {})
@@ -81,10 +139,14 @@ def _listen(listen: str, may_be_public: bool) -> socket.socket:
         host, port = split_address(listen)
         if not (is_loopback(host) or may_be_public):
             raise ValueError(f"others could reach {listen}, so it needs --token-file")
+        address = "" if host == "*" else host, port
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server(("" if host == "*" else host, port), family=family)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (ValueError, OSError) as error:
         raise InvalidConfigError(f"listen: {error}.") from None
     # Accepted connections inherit this. Without it, every small reply would wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    # And without this, the kernel would keep megabytes for each client that does not read.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 4 * PIECE_BYTES)
+    listener.setblocking(False)
     return listener

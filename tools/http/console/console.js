@@ -1,6 +1,8 @@
 // Whatever comes from the node enters the page through textContent, so it stays text.
 
 const REFRESH_MS = 1000;
+// The node lists all of its channels for each refresh, so with many of them it is asked less often.
+const REFRESH_MS_PER_CHANNEL = 0.1;
 const PLOT_POINTS = 120;
 const TAIL_ROWS = 50;
 
@@ -52,7 +54,7 @@ function showVerdict(verdict, problems, isStale) {
   document.body.classList.toggle("stale", isStale);
 }
 
-function showStatus(status, consumers) {
+function showStatus(status, consumers, channelCount) {
   showVerdict(status.healthy ? "healthy" : "unhealthy", status.problems, false);
   $("name").textContent = status.name;
   document.title = `${status.name} · tidelog`;
@@ -79,7 +81,8 @@ function showStatus(status, consumers) {
     ["origin", (h) => h.origin],
     ["events missing", (h) => count(h.events), "number"],
   ]);
-  fill("channels", status.channels, [
+  const unlisted = channelCount - status.channels.length;
+  fill("channels", [...status.channels, ...(unlisted ? [{ name: `and ${count(unlisted)} more` }] : [])], [
     ["channel", (c) => c.name],
     ["events", (c) => count(c.events), "number"],
   ], "Nothing has been published yet.");
@@ -117,10 +120,11 @@ function plot(counters) {
 }
 
 async function watch() {
-  for (; ; await sleep(REFRESH_MS)) {
+  for (let channels = 0; ; await sleep(REFRESH_MS + channels * REFRESH_MS_PER_CHANNEL)) {
     try {
-      const { status, consumers, audit } = await get("console.json", AbortSignal.timeout(10000));
-      if (status) showStatus(status, consumers);
+      const { status, consumers, audit, channel_count } = await get("console.json", AbortSignal.timeout(10000));
+      channels = channel_count;
+      if (status) showStatus(status, consumers, channels);
       else showVerdict("node down", ["The node is down: it is not running, or does not answer."], true);
       plot(status?.counters);
       fill("audit", audit.reverse(), [

@@ -1,0 +1,117 @@
+"""One request's place in the journal, and the page that it is sending.
+
+A page holds whole batches, so only the node knows how large it will be. It is kept only once there
+is room for it, and stays encoded until its events are sent.
+"""
+
+import asyncio
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from ...client.async_driver import AsyncDriver
+from ...client.protocol import Conversation, Reply
+from ...model.data import split_array
+from ...model.errors import NodeUnavailableError
+from ...model.event import Event
+from ...model.paging import Slice, decode_slices
+from ...model.payload import decode_payload
+from ...transport.messages.client import Events, Locate, Located, Poll
+from .connection import Connection
+from .limits import READS_AT_ONCE
+
+_DECODED_AT_ONCE = 10_000
+_DECODED_EVENT_BYTES = 500
+_COPIES = 3
+"""A page is held as it came, as columns, and as the JSON of the event that is on its way."""
+
+
+class Pages:
+    """The node, as every feed reads it."""
+
+    def __init__(self, driver: AsyncDriver, conversation: Conversation) -> None:
+        self._driver, self._conversation = driver, conversation
+        self._turns = asyncio.Semaphore(READS_AT_ONCE)
+
+    async def ask(self, request: Locate | Poll, kind: type[Reply]) -> Reply:
+        try:
+            async with asyncio.timeout(self._conversation.timeout_s):
+                await self._turns.acquire()
+        except TimeoutError:
+            raise NodeUnavailableError(
+                f"the service reads {READS_AT_ONCE} pages at a time, and this one's turn did not "
+                "come in time. See `tidelog status`."
+            ) from None
+        try:
+            return await self._driver.run(self._conversation.request(request, kind))
+        finally:
+            self._turns.release()
+
+
+class Feed:
+    def __init__(self, pages: Pages, connection: Connection, start: Locate, at: Located) -> None:
+        self._pages, self._connection, self._filter = pages, connection, start.filter
+        self._room = connection.commons.replies
+        self.cursor, self._repairs = at.cursor, at.repairs
+        """After the last event that was handed out."""
+        self.truncated = False
+        self._slices: list[Slice] = []
+        self._page_cursor = at.cursor
+
+    async def fetch(self, max_events: int, is_patient: bool = False) -> bool:
+        """Whether the next page has events. It waits for room, and never for events."""
+        while size := await self._try_fetch(max_events):
+            await self._connection.hold(self._room, size, is_patient)
+        if not self._slices:
+            self._finish_page()
+        return bool(self._slices)
+
+    def hand_out(self, most: int) -> Iterator[Event]:
+        """Whatever the page has beyond `most` is dropped."""
+        for event in self._events():
+            if not most:
+                self.truncated, self._slices = True, []
+                return
+            self.cursor, most = str(event.cursor), most - 1
+            yield event
+        self._finish_page()
+
+    def release(self) -> None:
+        self._connection.release(self._room)
+
+    async def _try_fetch(self, max_events: int) -> int:
+        """Returns how much room is lacking. The page is then let go, to be read again."""
+        poll = Poll(self._filter, self.cursor, max_events, 0, self._repairs)
+        page = await self._pages.ask(poll, Events)
+        slices = decode_slices(page.slices)
+        decoded = min(max(map(_count, slices), default=0), _DECODED_AT_ONCE)
+        size = _COPIES * len(page.slices) + _DECODED_EVENT_BYTES * decoded
+        if not self._connection.try_hold(self._room, size):
+            return size
+        self._slices, self._page_cursor = slices, page.cursor
+        self._repairs, self.truncated = page.repairs, page.truncated
+        return 0
+
+    def _events(self) -> Iterator[Event]:
+        for whole in self._slices:
+            for part in _parts(whole):
+                yield from part.events(parse=False)
+
+    def _finish_page(self) -> None:
+        self.cursor, self._slices = self._page_cursor, []
+
+
+def _count(part: Slice) -> int:
+    return len(part.offsets or split_array(decode_payload(part.payload).data))
+
+
+def _parts(whole: Slice) -> Iterator[Slice]:
+    offsets = whole.offsets or range(_count(whole))
+    if len(offsets) <= _DECODED_AT_ONCE:
+        yield whole
+        return
+    payload = decode_payload(whole.payload)
+    for first in range(0, len(offsets), _DECODED_AT_ONCE):
+        end = min(first + _DECODED_AT_ONCE, len(offsets))
+        selected = payload.select(range(first, end)).encode()
+        yield replace(whole, payload=selected, offsets=offsets[first:end])
