@@ -5,10 +5,11 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 
-from .rows import MAX_ROW_BYTES, BadRowError, too_long
+from .rows import MAX_ROW_BYTES, BadRowError
 
 CHUNK_BYTES = 1 << 16
 
+_PREVIEW_BYTES = 16 * CHUNK_BYTES
 _GZIP = b"\x1f\x8b"
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
@@ -38,8 +39,15 @@ class Content:
         """Ever more of the beginning. It waits for input only when asked for the next."""
         if self._ahead:
             yield b"".join(self._ahead)
-        while sum(map(len, self._ahead)) < 16 * CHUNK_BYTES and (chunk := next(self._unread, b"")):
+        size = shown = sum(map(len, self._ahead))
+        while size < _PREVIEW_BYTES and (chunk := next(self._unread, b"")):
             self._ahead.append(chunk)
+            size += len(chunk)
+            # Each preview is judged from its start, so a long line is not shown at every step.
+            if size <= CHUNK_BYTES or size >= 2 * shown or chunk.endswith((b"\n", b"\r")):
+                shown = size
+                yield b"".join(self._ahead)
+        if shown < size:
             yield b"".join(self._ahead)
 
     def chunks(self) -> Iterator[bytes]:
@@ -49,19 +57,30 @@ class Content:
 
     def lines(self) -> Iterator[bytes]:
         """Each with its ending, which is LF, CRLF or CR."""
-        count, partial = 0, bytearray()
+        for block in self.blocks():
+            yield from block.splitlines(keepends=True)
+
+    def blocks(self) -> Iterator[bytes]:
+        """Whole lines, as many as have arrived. A line that is too long is a `LongLineError`."""
+        partial = bytearray()
         for chunk in self.chunks():
             # A CR that ends a chunk may be half of a CRLF.
-            cut = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1
-            if cut:
-                lines = (bytes(partial) + chunk[:cut]).splitlines(keepends=True)
-                count += len(lines)
-                partial.clear()
-                yield from lines
+            if cut := max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1:
+                block, partial = b"".join((partial, chunk[:cut])), bytearray()
+                yield block
             partial += chunk[cut:]
             if len(partial) > MAX_ROW_BYTES:
-                raise too_long(count + 1)
-        yield from bytes(partial).splitlines(keepends=True)
+                raise LongLineError
+        block, partial = bytes(partial), bytearray()
+        yield block
+
+
+class LongLineError(Exception):
+    """Only the reader knows which row the line belongs to."""
+
+
+def count_lines(text: bytes) -> int:
+    return text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
 
 
 def _plain(chunks: Iterator[bytes]) -> Iterator[bytes]:

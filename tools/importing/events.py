@@ -5,7 +5,7 @@ from contextlib import closing
 from itertools import chain
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from ...model.cloudevents import from_json
 from ...model.data import TOO_DEEP
@@ -23,7 +23,12 @@ from .times import TimeParser
 Events = Iterator[tuple[int, Event]]
 """Each with the line that its row starts on."""
 
-_ENVELOPE = {"specversion", "id", "source", "type"}
+
+class _Envelope(Struct):
+    specversion: Raw
+    id: Raw
+    source: Raw
+    type: Raw
 
 
 def read_events(content: Content, name: str | None, options: Options) -> Events:
@@ -45,7 +50,11 @@ def read_events(content: Content, name: str | None, options: Options) -> Events:
 
 
 def _is_envelope(row: bytes) -> bool:
-    return members(row).keys() >= _ENVELOPE
+    try:
+        msgspec.json.decode(row, type=_Envelope)
+    except msgspec.DecodeError:
+        return False
+    return True
 
 
 def _with_attributes(

@@ -16,7 +16,8 @@ class DerivedIds:
         self._digest = blake2b(name.encode(errors="surrogateescape") + b"\0", digest_size=12)
 
     def next(self, row: bytes) -> str:
-        self._digest.update(row + b"\n")
+        self._digest.update(row)
+        self._digest.update(b"\n")
         return self._digest.hexdigest()
 
 

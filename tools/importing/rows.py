@@ -9,7 +9,8 @@ from ...model.units import format_size
 Rows = Iterator[tuple[int, bytes]]
 """The line that each row starts on, and the row as one line of valid JSON."""
 
-MAX_ROW_BYTES = MAX_BATCH_BYTES
+MAX_ROW_BYTES = MAX_BATCH_BYTES * 3 // 2
+"""As it is written in the file, where Base64 or indentation makes it longer than its event."""
 
 
 class BadRowError(Exception):
@@ -21,7 +22,7 @@ class BadRowError(Exception):
 
 
 def too_long(line: int) -> BadRowError:
-    cause = f"the row is over {format_size(MAX_ROW_BYTES)}, more than any event holds. Split it."
+    cause = f"the row is over {format_size(MAX_BATCH_BYTES)}, more than any event holds. Split it."
     return BadRowError(line, cause, TooLargeError)
 
 

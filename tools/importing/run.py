@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from ...model.errors import InvalidConfigError, OutcomeUnknownError, TidelogError
+from ...model.errors import InvalidConfigError, OutcomeUnknownError, TidelogError, TooLargeError
 from ...model.filter import check_channel
 from ...model.settings import Settings
 from ..terminal import progress_bar, say
@@ -77,6 +77,9 @@ class _Import:
             is_unknown = isinstance(error, OutcomeUnknownError)
             error.args = (f"line {self._next_line()}: {error} {self._account(is_unknown)}",)
             raise
+        except MemoryError:
+            cause = "the row needs more memory than this process may have. Split it, or allow more."
+            raise TooLargeError(f"line {self._next_line()}: {cause} {self._account()}") from None
         except KeyboardInterrupt:
             say(f"interrupted at line {self._next_line()}. {self._account(is_unknown=True)}")
             raise

@@ -4,6 +4,8 @@ import re
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
+from ...model.limits import MAX_ATTRIBUTE_LENGTH
+
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {
     name[:length]: number for number, name in enumerate(_MONTHS.split(), 1) for length in (3, 4, 9)
@@ -49,6 +51,8 @@ class TimeParser:
         raise ValueError(f"time {text!r:.60} {problem}. Write it like 2026-03-01T12:00:00Z.")
 
     def _parse(self, text: str) -> str:
+        if len(text) > MAX_ATTRIBUTE_LENGTH:
+            raise ValueError(text)
         if match := _RFC_3339.fullmatch(text):
             datetime.fromisoformat(f"{match[1]}T{match[2]}{match[4]}")
             return text
