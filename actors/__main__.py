@@ -14,6 +14,7 @@ from ..transport.directory.config import load_settings, remember_name
 from ..transport.directory.keys import ensure_keys
 from ..transport.directory.launch import EXIT_FATAL, Orders, Report
 from ..transport.directory.layout import NodeDirectory
+from ..transport.directory.owner import Owner
 from ..transport.directory.titles import SUPERVISOR, set_title
 from ..transport.messages.client import Failure
 from .audit_log import AuditLog
@@ -47,6 +48,7 @@ def main() -> int:
 def _run(
     directory: NodeDirectory, orders: Orders, on_ready: Callable[[str | None], object]
 ) -> None:
+    _become_owner(directory)
     settings = load_settings(directory, orders.settings)
     directory.create()
     os.umask(0o077)
@@ -72,6 +74,18 @@ def _run(
         for name in ("broker", "supervisor"):
             directory.socket_file(name).unlink(missing_ok=True)
         _stop_resource_tracker()
+
+
+def _become_owner(directory: NodeDirectory) -> None:
+    if owner := Owner.of(directory.path):
+        with directory.usable():
+            owner.become()
+        for needed in (sys.executable, os.__file__, __file__):
+            if not os.access(needed, os.R_OK):
+                raise InvalidConfigError(
+                    f"dir: a node in {directory.path} runs as its owner, {owner.name}, who cannot "
+                    f"read {needed}. Install tidelog where they can, or give root the directory."
+                )
 
 
 def _tell_systemd(state: bytes) -> None:

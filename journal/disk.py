@@ -75,41 +75,44 @@ def publish(disk: Disk, name: str) -> None:
 
 
 class LocalDisk:
-    """The real disk. Calls that can block run inside `waiting`, so a stall is told from a hang."""
+    """The real disk. Every call that can block runs inside `around`.
 
-    def __init__(self, root: Path, waiting: AbstractContextManager[None] | None = None) -> None:
+    With it an actor tells a stall from a hang, and a command acts as the directory's owner.
+    """
+
+    def __init__(self, root: Path, around: AbstractContextManager[None] | None = None) -> None:
         self._root = root
-        self._waiting = waiting or nullcontext()
+        self._around = around or nullcontext()
 
     def open(self, name: str, mode: Mode = "read") -> File:
         path = self._root / name
         flags = {"read": os.O_RDONLY, "write": os.O_RDWR}.get(
             mode, os.O_RDWR | os.O_CREAT | os.O_TRUNC
         )
-        with self._waiting:
+        with self._around:
             if mode == "create" and not path.parent.exists():
                 path.parent.mkdir(0o700, exist_ok=True)
                 self.sync_folder("")
-            return _LocalFile(os.open(path, flags, 0o600), self._waiting)
+            return _LocalFile(os.open(path, flags, 0o600), self._around)
 
     def list(self, folder: str) -> list[str]:
-        with self._waiting, suppress(FileNotFoundError):
+        with self._around, suppress(FileNotFoundError):
             return sorted(os.listdir(self._root / folder))
         return []
 
     def rename(self, name: str, new_name: str) -> None:
-        with self._waiting:
+        with self._around:
             os.replace(self._root / name, self._root / new_name)
 
     def remove(self, name: str) -> None:
-        with self._waiting:
+        with self._around:
             (self._root / name).unlink(missing_ok=True)
 
     def sync_folder(self, folder: str) -> None:
-        with self._waiting:
+        with self._around:
             fd = os.open(self._root / folder, os.O_RDONLY)
             try:
-                os.fsync(fd)
+                _sync(fd, is_folder=True)
             finally:
                 os.close(fd)
 
@@ -118,16 +121,16 @@ class LocalDisk:
 
 
 class _LocalFile:
-    def __init__(self, fd: int, waiting: AbstractContextManager[None]) -> None:
+    def __init__(self, fd: int, around: AbstractContextManager[None]) -> None:
         self._fd = fd
-        self._waiting = waiting
+        self._around = around
 
     def read(self, offset: int, size: int) -> bytes:
-        with self._waiting:
+        with self._around:
             return os.pread(self._fd, size, offset)
 
     def write(self, offset: int, data: bytes) -> None:
-        with self._waiting:
+        with self._around:
             # A disk that fills up gives a short write first, and the error on the next call.
             done = os.pwrite(self._fd, data, offset)
             while done < len(data):
@@ -137,21 +140,27 @@ class _LocalFile:
         return os.fstat(self._fd).st_size
 
     def truncate(self, size: int) -> None:
-        with self._waiting:
+        with self._around:
             os.ftruncate(self._fd, size)
 
     def allocate(self, offset: int, size: int) -> None:
         if hasattr(os, "posix_fallocate"):
-            with self._waiting:
+            with self._around:
                 os.posix_fallocate(self._fd, offset, size)
 
     def sync(self) -> None:
-        with self._waiting:
-            if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, nothing less flushes the drive.
-                fcntl.fcntl(self._fd, fcntl.F_FULLFSYNC)
-            else:
-                os.fdatasync(self._fd)
+        with self._around:
+            _sync(self._fd)
 
     def close(self) -> None:
-        with self._waiting:
+        with self._around:
             os.close(self._fd)
+
+
+def _sync(fd: int, is_folder: bool = False) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, nothing less flushes the drive.
+        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+    elif is_folder:
+        os.fsync(fd)
+    else:
+        os.fdatasync(fd)

@@ -40,11 +40,15 @@ def if_stopped(directory: NodeDirectory, needs_journal: bool = True) -> Iterator
             os.close(fd)
 
 
+def disk_of(directory: NodeDirectory) -> LocalDisk:
+    return LocalDisk(directory.path, directory.as_owner())
+
+
 @contextmanager
 def open_journal(directory: NodeDirectory) -> Iterator[Journal]:
     with open_audit(directory) as audit:
         try:
-            disk, uptime = LocalDisk(directory.path), Uptime.of_this_machine()
+            disk, uptime = disk_of(directory), Uptime.of_this_machine()
             with closing(Journal(disk, Settings(), uptime, audit)) as journal:
                 journal.settle()
                 yield journal
@@ -54,7 +58,7 @@ def open_journal(directory: NodeDirectory) -> Iterator[Journal]:
 
 @contextmanager
 def open_audit(directory: NodeDirectory) -> Iterator[Audit]:
-    with closing(AuditLog(directory.audit_file, directory.log_file)) as log:
+    with directory.as_owner(), closing(AuditLog(directory.audit_file, directory.log_file)) as log:
         yield log.add
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from ..journal import repair as repairing
 from ..journal import verify as verifying
 from ..journal.backup import copy_journal
-from ..journal.disk import LocalDisk
 from ..journal.segment import list_segments, segment_name
 from ..model.audit import AuditRecord
 from ..model.errors import InvalidConfigError
@@ -16,7 +15,7 @@ from ..model.units import counted, format_size
 from ..transport.directory.layout import NodeDirectory, replace_file
 from ..transport.messages.client import Done, Trim
 from ..transport.messages.internal import CommittedEnd, GetCommittedEnd
-from .access import ask, if_stopped, open_audit, open_journal
+from .access import ask, disk_of, if_stopped, open_audit, open_journal
 from .terminal import progress_bar, say
 
 _FAULTS_SHOWN = 20
@@ -25,7 +24,7 @@ _FAULTS_SHOWN = 20
 def verify(directory: NodeDirectory) -> str:
     with if_stopped(directory) as stopped, _progress("verifying") as progress:
         committed = None if stopped else ask(directory, GetCommittedEnd(), CommittedEnd).end
-        findings = verifying.verify(LocalDisk(directory.path), committed, progress)
+        findings = verifying.verify(disk_of(directory), committed, progress)
     if findings.faults:
         for fault in findings.faults[1:_FAULTS_SHOWN]:
             say(f"also damaged: {str(fault).partition('. Restore')[0]}")
@@ -35,7 +34,7 @@ def verify(directory: NodeDirectory) -> str:
 
 
 def repair(directory: NodeDirectory) -> list[str]:
-    disk = LocalDisk(directory.path)
+    disk = disk_of(directory)
     with if_stopped(directory) as stopped, _progress("repairing") as progress:
         if not stopped:
             raise InvalidConfigError("dir: the node is running. Run `tidelog stop` first.")
@@ -64,11 +63,17 @@ def backup(directory: NodeDirectory, target: NodeDirectory) -> str:
                 committed = journal.end
         else:
             committed = ask(directory, GetCommittedEnd(), CommittedEnd).end
+        # The copy has the same owner, unless only root can write in that place.
+        with directory.as_owner(), suppress(OSError):
+            target.path.mkdir(0o700, parents=True)
         target.create()
-        size = copy_journal(LocalDisk(directory.path), LocalDisk(target.path), committed, progress)
+        size = copy_journal(disk_of(directory), disk_of(target), committed, progress)
         for original in (directory.config_file, directory.key_file):
             with suppress(FileNotFoundError):
-                replace_file(target.path / original.name, original.read_bytes())
+                with directory.as_owner():
+                    content = original.read_bytes()
+                with target.as_owner():
+                    replace_file(target.path / original.name, content)
     return f"copied {format_size(size)} to {target.path}. It holds the node's secret key."
 
 
@@ -89,7 +94,7 @@ def trim(directory: NodeDirectory, before: float) -> str:
 
 def _segment_sizes(directory: NodeDirectory) -> dict[Path, int]:
     sizes = {}
-    for number in list_segments(LocalDisk(directory.path)):
+    for number in list_segments(disk_of(directory)):
         with suppress(FileNotFoundError):
             path = directory.path / segment_name(number)
             sizes[path] = path.stat().st_size

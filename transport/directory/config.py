@@ -116,7 +116,8 @@ def _read(directory: NodeDirectory) -> str:
         except FileNotFoundError:
             return ""
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
+        return data.decode(encoding).removeprefix("\ufeff")
     except UnicodeError:
         raise InvalidConfigError(
             f"{directory.config_file} is not text. Save it as UTF-8."

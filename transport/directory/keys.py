@@ -57,12 +57,12 @@ def load_keys(directory: NodeDirectory) -> KeyPair:
 
 
 def replace_keys(directory: NodeDirectory) -> KeyPair:
-    with directory.editing():
-        return _create_keys(directory)
-
-
-def _create_keys(directory: NodeDirectory) -> KeyPair:
     keys = KeyPair.generate()
+    with directory.editing():
+        return _store(directory, keys)
+
+
+def _store(directory: NodeDirectory, keys: KeyPair) -> KeyPair:
     text = f"{format_key(keys.public)}\n{format_key(keys.secret)}\n"
     replace_file(directory.key_file, text.encode())
     return keys
@@ -71,7 +71,8 @@ def _create_keys(directory: NodeDirectory) -> KeyPair:
 def ensure_keys(directory: NodeDirectory) -> KeyPair:
     """A node that has run before is known by its key, so that is never replaced unasked."""
     if not directory.key_file.exists():
+        keys = KeyPair.generate()
         with directory.editing():
             if not directory.key_file.exists() and not directory.has_journal():
-                return _create_keys(directory)
+                return _store(directory, keys)
     return load_keys(directory)

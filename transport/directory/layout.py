@@ -4,10 +4,11 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from ...model.errors import InvalidConfigError, NodeUnavailableError
+from .owner import Owner
 
 DEFAULT = "tidelog-data"
 
@@ -26,8 +27,12 @@ class NodeDirectory:
         self.run = self.path / "run"
         self.pid_file = self.run / "supervisor.pid"
 
+    def as_owner(self) -> AbstractContextManager[None]:
+        """Whatever writes here, or copies from here, does so inside this. It can be used again."""
+        return Owner.of(self.path) or nullcontext()
+
     def create(self) -> None:
-        with self.usable():
+        with self.usable(), self.as_owner():
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             # A folder that holds other things is not ours to hide or to close off.
             if set(os.listdir(self.path)) <= {self.config_file.name}:
@@ -81,15 +86,16 @@ class NodeDirectory:
 
     def succeed(self, role: str) -> int:
         """Waits until no earlier process holds `role`: a killed one can linger in the disk."""
-        self.run.mkdir(0o700, exist_ok=True)
-        fd = os.open(self.run / f"{role}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        with self.as_owner():
+            self.run.mkdir(0o700, exist_ok=True)
+            fd = os.open(self.run / f"{role}.lock", os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(fd, fcntl.LOCK_EX)
         return fd
 
     @contextmanager
     def editing(self) -> Iterator[None]:
         """Keeps two commands from changing the key or the settings file at once."""
-        with self.usable():
+        with self.usable(), self.as_owner():
             fd = self.succeed("edit")
             try:
                 yield
@@ -141,7 +147,7 @@ def replace_file(path: Path, data: bytes) -> None:
     with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(data)
         file.flush()
-        os.fsync(file)
+        _sync(file.fileno())
     staged.replace(path)
     sync_folder(path.parent)
 
@@ -150,6 +156,14 @@ def sync_folder(path: Path) -> None:
     with suppress(PermissionError):
         fd = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(fd)
+            _sync(fd)
         finally:
             os.close(fd)
+
+
+def _sync(fd: int) -> None:
+    """As the journal's disk does, which this package may not import."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+    else:
+        os.fsync(fd)

@@ -94,8 +94,10 @@ class Connection:
         while True:
             address = addresses.pop(0)
             if addresses:
-                share_s = (deadline - time.monotonic()) / (len(addresses) + 1)
+                left_s = deadline - time.monotonic()
+                share_s = left_s / (len(addresses) + 1)
                 self.socket.connect_timeout = max(1, int(min(share_s, _ADDRESS_PATIENCE_S) * 1000))
+                self.socket.handshake_ivl = max(1, int(left_s / 2 * 1000))
             ending = yield from self._connect(f"tcp://{address}", deadline)
             if ending is None:
                 return
