@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 from msgspec import Raw
 
@@ -208,3 +209,25 @@ def test_handler_that_never_ran_or_that_forked_acknowledges_nothing_else(shared,
     assert only_error(refused).startswith("conflict")
     assert (shared.data(f"dead.{channel}"), lag(shared, channel)) == (["generator"], 1)
     wait_for(lambda: not group_members(group))
+
+
+AS_SUBREAPER = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(36, 1, 0, 0, 0); "
+    "os.execv(sys.argv[1], sys.argv[1:])"
+)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has subreapers")
+def test_children_that_commands_leave_become_no_zombies_and_hide_no_status(start, tmp_path):
+    """A subreaper is handed orphans just as a container's first process is."""
+    node, left = start(), tmp_path / "left"
+    node.bus.publish_many("c", [*map(Event, range(30)), Event("exit"), Event("kill")])
+    script = f"""read -r event; sleep 0.05 & echo $! >> {left}
+        case $event in *'"exit"'*) exit 7;; *'"kill"'*) kill -9 $PPID;; esac"""
+    work = "work", "c", "--consumer", "x", "--attempts", 1, "--processes", 2, "--dir", node.dir
+    with pool_process(sys.executable, "-c", AS_SUBREAPER, TIDELOG, *work, "--", "sh", "-c", script):
+        wait_for(lambda: lag(node, "x") == 0)
+        assert len(lines(left)) == 32
+        wait_for(lambda: not any(psutil.pid_exists(int(pid)) for pid in lines(left)))
+    errors = {event.data: event.extensions["error"] for event in node.bus.read("dead.x")}
+    assert "exit status 7" in errors["exit"] and "killed by signal 9" in errors["kill"]

@@ -10,6 +10,7 @@ import time
 import msgspec
 
 from ...model.errors import TidelogError
+from ...transport.directory.orphans import adopt_orphans, reap_orphans
 from ...transport.directory.titles import set_title
 from ...transport.messages.client import Failure
 from ..driver import Driver
@@ -31,6 +32,7 @@ def main() -> None:
     os.set_inheritable(report := int(sys.argv[1]), False)
     job: Job = pickle.load(sys.stdin.buffer)
     set_title(f"tidelog-pool {job.consumer}")
+    adopt_orphans()  # Or what handlers leave behind would go to a caller that is process 1.
     logging.basicConfig(format=f"{job.consumer}: %(message)s", level=logging.INFO)
     try:
         _work(job)
@@ -72,6 +74,7 @@ def _work(job: Job) -> None:
             elif not is_waiting:
                 is_waiting = True
                 log.info("another pool has this consumer; standing by")
+            reap_orphans()
             time.sleep(_STANDBY_TICK_S)
     finally:
         lease.release()

@@ -15,6 +15,7 @@ from ...model.consumers import DEAD_PREFIX
 from ...model.errors import InvalidConfigError, TidelogError
 from ...model.event import Event, Page
 from ...model.payload import Payload
+from ...transport.directory.orphans import reap_orphans
 from ..driver import Driver
 from ..reading import Reading
 from .job import Job
@@ -51,6 +52,7 @@ class Dispatcher:
                 self._take_pages()
                 self._hand_out()
                 self._collect()
+                reap_orphans()
                 if not is_stopping():  # The signal that stops the pool may have hit a handler too.
                     self._record()
             deadline = time.monotonic() + (_GRACE_S if is_stopping() else 0)
