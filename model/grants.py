@@ -1,5 +1,7 @@
 """Who may connect to a node, and what each of them may do."""
 
+from functools import cached_property
+
 from msgspec import Struct, structs
 
 from .errors import ForbiddenError
@@ -53,14 +55,22 @@ def _may_overlap(one: str, other: str) -> bool:
     )
 
 
-class Roster(Struct, frozen=True):
+class Roster(Struct, frozen=True, dict=True):
     """Every listed key."""
 
     peers: tuple[Peer, ...] = ()
     clients: tuple[RemoteClient, ...] = ()
 
     def peer(self, key: str) -> Peer | None:
-        return next((peer for peer in self.peers if peer.key == key), None)
+        return self._peers_by_key.get(key)
 
     def client(self, key: str) -> RemoteClient | None:
-        return next((client for client in self.clients if client.key == key), None)
+        return self._clients_by_key.get(key)
+
+    @cached_property
+    def _peers_by_key(self) -> dict[str, Peer]:
+        return {peer.key: peer for peer in self.peers}
+
+    @cached_property
+    def _clients_by_key(self) -> dict[str, RemoteClient]:
+        return {client.key: client for client in self.clients}
