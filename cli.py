@@ -111,6 +111,7 @@ def start(directory: NodeDirectory, **settings: str | None) -> None:
     """Start a node in the background, and return when it is ready."""
     from .client import NodeUnavailableError
     from .client.node import launch
+    from .transport.directory.config import load_settings
     from .transport.directory.launch import EXIT_FATAL
 
     try:
@@ -119,6 +120,8 @@ def start(directory: NodeDirectory, **settings: str | None) -> None:
         status = EXIT_FAILED if isinstance(error, NodeUnavailableError) else EXIT_FATAL
         fail(error.code, str(error), status)
     listening = f", listening on {address}" if address else ""
+    if not address and (listen := load_settings(directory, given(settings)).listen):
+        listening = f", not listening on {listen} yet. `tidelog status` says why"
     say(f"started a node in {directory.path} (pid {process.pid}){listening}")
 
 

@@ -52,7 +52,8 @@ class Heartbeat:
         self.turns += 1
 
     def ready(self, address: str | None = None) -> None:
-        if not self._is_ready:
+        """`address` is where the actor listens, once it does."""
+        if not self._is_ready or address != self._address:
             self._is_ready, self._address = True, address
             self._put(self._beat("running"))
 

@@ -15,7 +15,12 @@ import msgspec
 import zmq
 
 from ..model.audit import AuditRecord, Detail
-from ..model.errors import JournalWriteFailedError, NodeUnavailableError, TidelogError
+from ..model.errors import (
+    InvalidConfigError,
+    JournalWriteFailedError,
+    NodeUnavailableError,
+    TidelogError,
+)
 from ..model.settings import Settings
 from ..model.status import NodeStatus
 from ..model.version import VERSION
@@ -44,6 +49,7 @@ class Supervisor:
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
         self._is_ready = self._stopping = False
+        self._address: str | None = None
         self._fatal: TidelogError | None = None
         self._watch_signals()
 
@@ -76,9 +82,10 @@ class Supervisor:
     def _check_start(self, on_ready: Callable[[str | None], object]) -> None:
         if self._supervision.all_running:
             self._is_ready, listen = True, self._settings.listen
-            where = f"listening on {listen}" if listen else "on no network port"
+            where = f"not listening on {listen} yet" if listen else "on no network port"
+            where = f"listening on {self._address}" if self._address else where
             self._audit("node_started", f"{self._settings.name} is ready, {where}")
-            on_ready(listen)
+            on_ready(self._address)
         elif self._supervision.is_hopeless(now := time.monotonic()):
             problems = "; ".join(self._supervision.report(now).problems)
             self._fatal = NodeUnavailableError(
@@ -142,12 +149,17 @@ class Supervisor:
             case Beat():
                 self._log.dropped += body.dropped
                 if body.address:  # A port chosen by the system must outlast the link.
+                    self._address = body.address
                     self._settings = msgspec.structs.replace(self._settings, listen=body.address)
                 if self._supervision.heard(body, time.monotonic()):
                     message = f"the {body.role} is waiting for the disk"
                     self._audit("actor_stalled", message, actor=body.role)
             case AuditRecord(JournalWriteFailedError.code, message) if not self._is_ready:
                 self._fatal = JournalWriteFailedError(f"{message}. Mend the disk, or free space.")
+            case AuditRecord("listen_failed", message) if not self._is_ready:
+                self._fatal = InvalidConfigError(
+                    f"listen: {message}. Choose another address or port."
+                )
             case AuditRecord():
                 self._log.add(body)
             case Fatal():
@@ -163,7 +175,7 @@ class Supervisor:
     def _status(self) -> NodeStatus:
         status = self._supervision.report(time.monotonic())
         status.name, status.version, status.pid = self._settings.name, VERSION, os.getpid()
-        status.address, status.audit_dropped = self._settings.listen, self._log.dropped
+        status.address, status.audit_dropped = self._address, self._log.dropped
         return status
 
     def _stop(self) -> None:

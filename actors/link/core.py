@@ -4,24 +4,27 @@ A key is checked on every message, not only in the handshake, so a change to the
 on open connections. A link serves one broker; when that is lost, a new link starts from nothing.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...model.errors import ForbiddenError
+from ...model.errors import ForbiddenError, NodeUnavailableError, TidelogError
 from ...model.grants import Peer, Roster
-from ...model.limits import MAX_PATTERNS
+from ...model.limits import MAX_MESSAGE_BYTES, MAX_PATTERNS
 from ...model.version import VERSION
 from ...transport.messages.client import Failure, GetPeers, Status, Sync
-from ...transport.messages.envelope import Body, UnreadableError
+from ...transport.messages.envelope import Body
 from ...transport.messages.features import FEATURES
 from ...transport.messages.internal import Cancel
 from ...transport.messages.peer import Bye, Greet, PeerMessage
-from .gateway import Gateway
+from .gateway import MAX_REQUEST_BYTES, Gateway
 from .mesh import Mesh
 from .outbox import Outbox
 from .session import SILENCE_S
 from .syncs import Syncs
 
-_IDLE_CLIENT_S = 120.0
+KEY_SESSIONS = 8
+"""Two nodes that dial each other have two, and a restart leaves as many behind for a while."""
+
 _SWEEP_S = 1.0
 
 
@@ -34,14 +37,20 @@ class _Party:
 
 
 class Link:
-    def __init__(self, roster: Roster, instance: int, outbox: Outbox) -> None:
-        self._instance, self._outbox = instance, outbox
+    def __init__(
+        self,
+        roster: Roster,
+        instance: int,
+        outbox: Outbox,
+        problems: Callable[[], list[str]] = list,
+    ) -> None:
+        """`problems` gives what the shell has to add to `status`."""
+        self._instance, self._outbox, self._problems = instance, outbox, problems
         self.mesh = Mesh(outbox)
         self._syncs = Syncs(self.mesh, outbox)
         self._gateway = Gateway(outbox)
         self._parties: dict[int, _Party] = {}
         self._sweep_at = 0.0
-        self.roster_problem: str | None = None
         self.configure(roster)
 
     def configure(self, roster: Roster) -> None:
@@ -80,17 +89,13 @@ class Link:
     def closed(self, connection: int, reason: str) -> None:
         party = self._parties.pop(connection, None)
         self.mesh.close(connection)
+        self._gateway.closed(connection)
         if party and party.greeted:
             self.unreachable(party.greeted.name, reason)
 
     def unreachable(self, name: str, reason: str) -> None:
         if known := self.mesh.book.peers.get(name):
             known.status.problem = reason
-
-    def probe(self) -> None:
-        """Some connection has ended. Sending on each is the only way to learn which."""
-        for session in self.mesh.sessions.values():
-            session.hurry(self._outbox.clock())
 
     def shut_down(self, reason: str) -> None:
         self._gateway.abandon()
@@ -114,7 +119,12 @@ class Link:
 
     # Messages
 
-    def received(self, connection: int, id: int, body: Body) -> None:
+    def size_limit(self, connection: int, is_publish: bool) -> int:
+        """For a message that has begun to arrive. Decoding can take many times its size."""
+        is_bulk = is_publish or connection in self.mesh.sessions
+        return MAX_MESSAGE_BYTES if is_bulk else MAX_REQUEST_BYTES
+
+    def received(self, connection: int, id: int, body: Body, size: int = 0) -> None:
         party = self._parties.get(connection)
         if party is None:
             return
@@ -127,7 +137,7 @@ class Link:
         elif isinstance(body, PeerMessage) or party.greeted:
             self._hang_up(connection, "the connection has to start with a greeting")
         elif client := self._roster.client(party.key):
-            self._gateway.handle(connection, client, id, body)
+            self._gateway.handle(connection, client, id, body, size)
         else:
             remedy = f"On the node, run: tidelog client add NAME --key {party.key}"
             error = ForbiddenError(f"this key is not listed as a client. {remedy}")
@@ -141,24 +151,29 @@ class Link:
             self._hang_up(connection, f"it refused this key. {remedy}")
         elif len(greet.send) + len(greet.receive) > MAX_PATTERNS:
             self._hang_up(connection, "the greeting has too many patterns")
+        elif sum(s.peer.key == peer.key for s in self.mesh.sessions.values()) >= KEY_SESSIONS:
+            cause = f"this key is at its limit of {KEY_SESSIONS} connections as a peer."
+            self.refused(connection, 0, NodeUnavailableError(cause))
         else:
             if not party.greeted:
                 self._greet(connection, peer)
             if connection in self._parties:
                 self.mesh.open(connection, peer, greet)
 
-    def unreadable(self, connection: int, error: UnreadableError) -> None:
+    def refused(self, connection: int, id: int, error: TidelogError) -> None:
+        """A message could not be taken. `id` is 0 unless it can be answered."""
         party, session = self._parties.get(connection), self.mesh.sessions.get(connection)
         if party is None:
             return
-        self._outbox.audit_rarely("message_refused", f"refused {error}", key=party.key)
-        is_awaited = session and (asked := session.backfill.awaited) and asked.id == error.id
-        if error.id and not is_awaited:
-            self._outbox.send(connection, error.id, Failure.of(error))
+        if isinstance(error, NodeUnavailableError):
+            self._outbox.audit_limit(error, party.key)
         else:
-            self._hang_up(
-                connection, str(error)
-            )  # It may have been news that we cannot do without.
+            self._outbox.audit_rarely("message_refused", f"refused: {error}", key=party.key)
+        is_awaited = session and (asked := session.backfill.awaited) and asked.id == id
+        if id and not is_awaited:
+            self._outbox.send(connection, id, Failure.of(error))
+        else:  # It may have been news that we cannot do without.
+            self._hang_up(connection, str(error))
 
     def from_broker(self, id: int, body: Body) -> None:
         if isinstance(body, Sync):
@@ -172,7 +187,7 @@ class Link:
 
     def _report(self, id: int) -> None:
         status = self.mesh.book.report(list(self.mesh.sessions.values()))
-        status.problems += filter(None, [self.roster_problem])
+        status.problems += self._problems()
         self._outbox.answer_broker(id, Status(status))
 
     def tick(self, now: float) -> float:
@@ -182,6 +197,4 @@ class Link:
             for connection, party in list(self._parties.items()):
                 if party.greeted and now - party.heard_at > SILENCE_S:
                     self._hang_up(connection, f"nothing was heard for {SILENCE_S:g} seconds")
-                elif now - party.heard_at > _IDLE_CLIENT_S:
-                    self._drop(connection, "idle")
         return min(self._syncs.tick(now), self.mesh.tick(now), self._sweep_at)

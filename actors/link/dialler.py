@@ -1,33 +1,19 @@
 """Keeps one outgoing connection to a peer: it dials, and dials again when that ends."""
 
-import socket as system
-import threading
 from concurrent.futures import Future
 
 import zmq
 
 from ...model.grants import Peer
-from ...model.settings import join_address, split_address
 from ...transport.directory.keys import KeyPair, format_key, parse_key
 from ...transport.sockets import zeromq
+from ...transport.sockets.addresses import start_resolving
+from ...transport.sockets.targets import DIAL_TICK_S
 
 _CONNECT_MS = 3000
 _HANDSHAKE_S = 10.0
 _FIRST_PAUSE_S, _EAGER_PAUSE_S, _PATIENT_PAUSE_S = 0.05, 0.5, 5.0
 _EAGER_ATTEMPTS = 120
-_RESOLVING_TICK_S = 0.005
-
-
-def resolve(address: str) -> list[str]:
-    """The numeric addresses of `HOST:PORT`, IPv4 first. This can block, or raise `OSError`."""
-    host, port = split_address(address)
-    try:
-        found = system.getaddrinfo(
-            "0.0.0.0" if host == "*" else host, port, type=system.SOCK_STREAM
-        )
-    except UnicodeError:
-        raise OSError(0, "not a host name") from None
-    return [join_address(str(info[4][0]), port) for info in sorted(found, key=lambda i: i[0])]
 
 
 class Dialler:
@@ -54,38 +40,29 @@ class Dialler:
         if now < self.wake_at:
             return None
         if self._resolving is None:
-            self._resolving = self._resolve()
+            self._resolving = start_resolving(self._address)
         if not self._resolving.done():
-            self.wake_at = now + _RESOLVING_TICK_S
+            self.wake_at = now + DIAL_TICK_S
             return None
         resolved, self._resolving = self._resolving, None
         try:
             addresses = resolved.result()
         except OSError as error:
             return f"{self._address} cannot be resolved: {error.strerror}"
-        self._dial(addresses[self._failures % len(addresses)], now)
+        try:
+            self._dial(addresses[self._failures % len(addresses)], now)
+        except zmq.ZMQError as error:
+            return f"{self._address} cannot be dialled: {error}"
         return None
-
-    def _resolve(self) -> Future[list[str]]:
-        # ZeroMQ would resolve the name on the thread that every other connection depends on.
-        future: Future[list[str]] = Future()
-
-        def work() -> None:
-            try:
-                future.set_result(resolve(self._address))
-            except OSError as error:
-                future.set_exception(error)
-
-        threading.Thread(target=work, name="resolve", daemon=True).start()
-        return future
 
     def _dial(self, address: str, now: float) -> None:
         self.socket = zeromq.network_dealer(self._keys, parse_key(self.peer.key))
         self.socket.connect_timeout = _CONNECT_MS
-        self._watch = zeromq.Watch(self.socket)
-        self.socket.connect(f"tcp://{address}")
+        self.socket.hwm = zeromq.LINK_FRAMES
         self._poller.register(self.socket, zmq.POLLOUT)
+        self._watch = zeromq.Watch(self.socket)
         self._poller.register(self._watch.socket, zmq.POLLIN)
+        self.socket.connect(f"tcp://{address}")
         self.wake_at = now + _HANDSHAKE_S
 
     def established(self, connection: int) -> None:
@@ -96,10 +73,11 @@ class Dialler:
         self._failures = 0
 
     def hang_up(self, now: float) -> None:
-        if self.socket and self._watch:
-            self._poller.unregister(self.socket)
+        if self._watch:
             self._poller.unregister(self._watch.socket)
             self._watch.close()
+        if self.socket:
+            self._poller.unregister(self.socket)
             self.socket.close(linger=100)
         self.socket = self._watch = self.connection = None
         self._failures += 1

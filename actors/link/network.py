@@ -1,62 +1,72 @@
-"""The peer link's sockets: one that listens, and one for each peer that it dials."""
+"""The peer link's connections: those that others made, and one to each peer that it dials.
+
+It turns fragments into messages for the `Link` and back, and keeps what that holds in memory within
+the limits of `seats.py` and `quota.py`. It lasts as long as one broker, like the `Link`.
+"""
 
 import itertools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import zmq
 
-from ...model.errors import InvalidConfigError
+from ...model.errors import NodeUnavailableError
 from ...model.grants import Peer
 from ...transport.directory.keys import KeyPair
+from ...transport.messages.client import Events, Publish, Status
 from ...transport.messages.envelope import Body, UnreadableError, decode, encode
-from ...transport.messages.peer import Notice
-from ...transport.sockets import fragments, zeromq
-from ...transport.sockets.gate import Gate
+from ...transport.messages.peer import Batches, Notice
+from ...transport.sockets import zeromq
+from ...transport.sockets.descriptors import raise_limit
 from .core import Link
-from .dialler import Dialler, resolve
+from .dialler import Dialler
+from .gateway import NO_SLICES
+from .inflow import Inflow, Refused, peek
+from .listener import Listener
+from .outflow import Outflow
+from .port import Port
+from .seats import Seats
 
 _FRAMES_PER_TURN = 256
+_OWN_DESCRIPTORS, _DESCRIPTORS_PER_DIALLER = 64, 4
+_LEAST_CALLERS = 48
 
 
-@dataclass(slots=True)
+def _is_page(body: Body) -> bool:
+    """Whether refusing this answer saves room, and does no harm."""
+    if isinstance(body, Events):
+        return body.slices != NO_SLICES
+    return isinstance(body, Batches | Status)
+
+
+@dataclass(frozen=True, slots=True)
 class _Wire:
+    key: str
     dialler: Dialler | None = None
-    caller: tuple[bytes, str] | None = None
-    """The routing id and the key. The caller chooses the id, so it is no identity by itself."""
-    joiner: fragments.Joiner = field(default_factory=fragments.Joiner)
 
 
 class Network:
     link: Link
 
-    def __init__(self, keys: KeyPair, listen: str | None, poller: zmq.Poller) -> None:
-        self._keys, self._poller = keys, poller
+    def __init__(self, keys: KeyPair, port: Port, poller: zmq.Poller) -> None:
+        self._keys, self._port, self._poller = keys, port, poller
         self._numbers = itertools.count(1)
         self._wires: dict[int, _Wire] = {}
-        self._callers: dict[tuple[bytes, str], int] = {}
         self._diallers: dict[Peer, Dialler] = {}
+        self._listener: Listener | None = None
         self._broken: set[int] = set()
-        self._listener: zeromq.Socket | None = None
-        self.address = self._listen(listen) if listen else None
+        self._descriptors = raise_limit()
+        self._seats = Seats(self._spare_descriptors())
+        self._inflow = Inflow()
+        self._outflow = Outflow(self._put, self._broken.add)
 
-    def _listen(self, listen: str) -> str:
-        self._gate = Gate(lambda key, host: self.link.admits(key, host))
-        self._listener = zeromq.network_router(self._keys)
-        self._watch = zeromq.Watch(self._listener)
-        try:
-            address = resolve(listen)[0]
-            self._listener.ipv6 = address.startswith("[")
-            self._listener.bind(f"tcp://{address}")
-        except (OSError, zmq.ZMQError) as error:
-            cause = str(error.strerror).split(" (addr")[0]
-            raise InvalidConfigError(
-                f"listen: cannot listen on {listen}: {cause}. Choose another address or port."
-            ) from None
-        for socket in (self._gate.socket, self._listener, self._watch.socket):
-            self._poller.register(socket, zmq.POLLIN)
-        return self._listener.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+    def _spare_descriptors(self) -> int:
+        own = _OWN_DESCRIPTORS + _DESCRIPTORS_PER_DIALLER * len(self._diallers)
+        return max(self._descriptors - own, _LEAST_CALLERS)
+
+    def problems(self) -> list[str]:
+        return [*filter(None, [self._port.problem]), *self._seats.problems(time.monotonic())]
 
     def dial(self, peers: Sequence[Peer]) -> None:
         for peer in self._diallers.keys() - set(peers):
@@ -64,70 +74,76 @@ class Network:
         for peer in peers:
             if peer.address and peer not in self._diallers:
                 self._diallers[peer] = Dialler(peer, self._keys, self._poller)
+        self._seats.descriptors = self._spare_descriptors()
+
+    def key_of(self, connection: int) -> str:
+        return self._wires[connection].key
+
+    def has_knock(self) -> bool:
+        return self._listener is not None and self._listener.has_knock()
+
+    def tend(self) -> float:
+        """Does what no message prompts. Returns when to call again."""
+        now = time.monotonic()
+        for connection in self._outflow.flush(now):
+            self._seats.heard(connection, now)
+        for connection in list(self._broken):
+            self._cut(connection, "it does not read what it is sent")
+        for connection in self._seats.evict(now):
+            self._cut(connection, "its connection was quiet, and the room was needed")
+        self._port.advance(now)
+        if self._port.socket and not self._listener:
+            self._listener = Listener(
+                self._port.socket, self._keys, self.link.admits, self._numbers, self._seats
+            )
+            for socket in self._listener.sockets:
+                self._poller.register(socket, zmq.POLLIN)
+        dial_at = (dialler.wake_at for dialler in self._diallers.values())
+        return min(self._outflow.wake_at, self._port.wake_at, *dial_at)
+
+    def shut_down(self) -> None:
+        for dialler in self._diallers.values():
+            dialler.hang_up(time.monotonic())
+        if self._listener:
+            self._listener.close()
+
+    # Sending
 
     def send(self, connection: int, id: int, body: Body) -> None:
         wire = self._wires.get(connection)
         if wire is None or connection in self._broken:
             return
-        for fragment in fragments.split(encode(id, body)):
-            if wire.dialler and wire.dialler.socket:
-                sent = zeromq.send(wire.dialler.socket, fragment)
-            else:
-                assert self._listener and wire.caller
-                sent = zeromq.send_to(self._listener, wire.caller[0], fragment)
-            if not sent:
-                self._broken.add(connection)
-                return
+        is_page = _is_page(body)
+        try:
+            self._outflow.add(connection, wire.key, encode(id, body), is_page, time.monotonic())
+        except NodeUnavailableError:
+            if is_page:
+                raise
+            self._broken.add(connection)
 
-    def close(self, connection: int) -> None:
-        self._broken.discard(connection)
-        if wire := self._wires.pop(connection, None):
-            if wire.dialler:
-                wire.dialler.hang_up(time.monotonic())
-            elif wire.caller:
-                del self._callers[wire.caller]
+    def _put(self, connection: int, fragment: bytes) -> bool:
+        if dialler := self._wires[connection].dialler:
+            return dialler.socket is not None and zeromq.send(dialler.socket, fragment)
+        return self._listener is not None and self._listener.send(connection, fragment)
 
-    def forget_all(self) -> None:
-        for connection in list(self._wires):
-            self.close(connection)
-
-    def has_knock(self) -> bool:
-        """Whether a key is waiting to be admitted."""
-        return self._listener is not None and zeromq.is_readable(self._gate.socket)
+    # Receiving
 
     def receive(self) -> None:
         if self._listener:
-            self._gate.answer()
-            if self._watch.ending():
-                self.link.probe()
-            self._receive_callers(self._listener)
+            for connection, key, fragment in self._listener.receive():
+                if connection not in self._wires:
+                    self._wires[connection] = _Wire(key)
+                    self.link.opened(connection, key, dialled=False)
+                self._deliver(connection, fragment)
+            for connection in self._listener.take_ended():
+                self._lose(connection, "the connection ended")
         for dialler in self._diallers.values():
             self._receive_dialled(dialler)
-
-    def tend(self) -> float:
-        """Reports connections that could not be sent on. Returns when a dialler needs a turn."""
-        for connection in list(self._broken):
-            self.close(connection)
-            self.link.closed(connection, "the connection ended")
-        return min((dialler.wake_at for dialler in self._diallers.values()), default=float("inf"))
-
-    def _receive_callers(self, listener: zeromq.Socket) -> None:
-        for _ in range(_FRAMES_PER_TURN):
-            if not zeromq.is_readable(listener):
-                return
-            address, frame = listener.recv(), listener.recv(copy=False)
-            zeromq.skip_rest(listener)
-            caller = address, str(frame.get("User-Id"))
-            if caller not in self._callers:
-                number = self._callers[caller] = next(self._numbers)
-                self._wires[number] = _Wire(caller=caller)
-                self.link.opened(number, caller[1], dialled=False)
-            self._deliver(self._callers[caller], frame.bytes)
 
     def _receive_dialled(self, dialler: Dialler) -> None:
         if dialler.socket and dialler.connection is None and zeromq.is_connected(dialler.socket):
             dialler.established(number := next(self._numbers))
-            self._wires[number] = _Wire(dialler)
+            self._wires[number] = _Wire(dialler.peer.key, dialler)
             self.link.opened(number, dialler.peer.key, dialled=True)
         for _ in range(_FRAMES_PER_TURN):
             if not (dialler.socket and dialler.connection and zeromq.is_readable(dialler.socket)):
@@ -139,23 +155,58 @@ class Network:
         if reason := dialler.advance(time.monotonic()):
             self._end(dialler, reason)
 
+    def _deliver(self, connection: int, fragment: bytes) -> Body | None:
+        self._seats.heard(connection, now := time.monotonic())
+        self.link.heard(connection)
+        if not self._inflow.is_midway(connection):
+            self._begin(connection, fragment, now)
+        message = self._inflow.add(connection, fragment, now)
+        if isinstance(message, Refused):
+            self.link.refused(connection, message.id, message.error)
+        elif message is not None:
+            try:
+                envelope = decode(message)
+            except UnreadableError as error:
+                self.link.refused(connection, error.id, error)
+            else:
+                self.link.received(connection, envelope.id, envelope.body, len(message))
+                return envelope.body
+        return None
+
+    def _begin(self, connection: int, first: bytes, now: float) -> None:
+        key, (id, tag) = self._wires[connection].key, peek(first)
+        try:
+            self._seats.seat(connection, key, now)
+        except NodeUnavailableError as error:
+            self._inflow.refuse(connection, id, error)
+        else:
+            limit = self.link.size_limit(connection, tag == Publish.__struct_config__.tag)
+            self._inflow.begin(connection, key, id, limit)
+
+    # Ending
+
+    def close(self, connection: int) -> None:
+        self._broken.discard(connection)
+        self._inflow.forget(connection)
+        self._outflow.forget(connection)
+        if wire := self._wires.pop(connection, None):
+            if wire.dialler:
+                wire.dialler.hang_up(time.monotonic())
+            elif self._listener:
+                self._listener.dismiss(connection)
+
+    def _lose(self, connection: int, reason: str) -> None:
+        self.close(connection)
+        self.link.closed(connection, reason)
+
+    def _cut(self, connection: int, reason: str) -> None:
+        if self._listener:
+            self._listener.cut(connection)
+        self._lose(connection, reason)
+
     def _end(self, dialler: Dialler, reason: str) -> None:
-        if connection := dialler.connection:
-            self.close(connection)
-            self.link.closed(connection, reason)
+        if dialler.connection:
+            self._lose(dialler.connection, reason)
         else:
             dialler.hang_up(time.monotonic())
             self.link.unreachable(dialler.peer.name, reason)
-
-    def _deliver(self, connection: int, fragment: bytes) -> Body | None:
-        self.link.heard(connection)
-        try:
-            message = self._wires[connection].joiner.add(fragment)
-            if message is None:
-                return None
-            envelope = decode(message)
-        except UnreadableError as error:
-            self.link.unreadable(connection, error)
-            return None
-        self.link.received(connection, envelope.id, envelope.body)
-        return envelope.body

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ...model.audit import AuditRecord, Detail
+from ...model.errors import NodeUnavailableError, TooLargeError
 from ...model.grants import RemoteClient
 from ...model.paging import SMALL_PAGE_BYTES
-from ...transport.messages.client import Events
+from ...transport.messages.client import Events, Failure
 from ...transport.messages.envelope import Body
 from ...transport.messages.internal import Cancel, PageTaken
 
@@ -18,30 +19,47 @@ class Wires(Protocol):
     """Connections are numbered by the shell, and a number is never used twice."""
 
     def send(self, connection: int, id: int, body: Body) -> None:
-        """Delivers in order, or else reports the connection as closed."""
+        """Delivers in order, or else reports the connection as closed.
 
+        Raises `NodeUnavailableError` for a page that there is no room for, and sends none of it.
+        """
+
+    def key_of(self, connection: int) -> str: ...
     def close(self, connection: int) -> None: ...
-    def to_broker(self, id: int, body: Body, client: RemoteClient | None) -> None: ...
+    def to_broker(self, id: int, body: Body, client: RemoteClient | None) -> None:
+        """Raises `TooLargeError` for a message that would end the connection to the broker."""
+
     def audit(self, record: AuditRecord) -> None: ...
 
 
 class Outbox:
     def __init__(self, wires: Wires, clock: Callable[[], float], wall: Callable[[], float]) -> None:
-        self.send, self.close, self.clock, self.wall = wires.send, wires.close, clock, wall
+        self.close, self.clock, self.wall = wires.close, clock, wall
         self._wires = wires
         self._requests: dict[int, Callable[[Body], None]] = {}
         self._last_id = 0
         self._audited: set[tuple[str, str]] = set()
         self._forget_at = 0.0
 
+    def send(self, connection: int, id: int, body: Body, instead: Body | None = None) -> None:
+        """A page that finds no room is replaced with `instead`, or else with the refusal."""
+        try:
+            self._wires.send(connection, id, body)
+        except NodeUnavailableError as error:
+            self.audit_limit(error, self._wires.key_of(connection))
+            self._wires.send(connection, id, instead or Failure.of(error))
+
     def ask_broker(
         self, body: Body, then: Callable[[Body], None], client: RemoteClient | None = None
     ) -> int:
         """Returns the request's id."""
-        self._last_id += 1
-        self._requests[self._last_id] = then
-        self._wires.to_broker(self._last_id, body, client)
-        return self._last_id
+        id = self._last_id = self._last_id + 1
+        self._requests[id] = then
+        try:
+            self._wires.to_broker(id, body, client)
+        except TooLargeError as error:  # It was within the limit as it came, and has grown since.
+            self.broker_answered(id, Failure.of(error))
+        return id
 
     def cancel(self, id: int) -> None:
         """Withdraws a request to the broker. A write goes on all the same."""
@@ -68,3 +86,6 @@ class Outbox:
         if (kind, message) not in self._audited and len(self._audited) < _AUDITS_PER_INTERVAL:
             self._audited.add((kind, message))
             self.audit(kind, message, **details)
+
+    def audit_limit(self, error: NodeUnavailableError, key: str) -> None:
+        self.audit_rarely("limit_reached", f"refused {key}: {error}", key=key)

@@ -7,8 +7,10 @@ from contextlib import suppress
 import zmq
 
 from ...model.audit import AuditRecord
-from ...model.errors import InvalidConfigError
+from ...model.errors import InvalidConfigError, TooLargeError
 from ...model.grants import RemoteClient, Roster
+from ...model.limits import MAX_MESSAGE_BYTES
+from ...model.units import format_size
 from ...transport.directory.config import load_roster
 from ...transport.directory.keys import load_keys
 from ...transport.directory.layout import NodeDirectory
@@ -22,9 +24,10 @@ from ..process import Launch, join_broker
 from .core import Link
 from .network import Network
 from .outbox import Outbox
+from .port import Port
 
 _TICK_S = 0.5
-_MESSAGES_PER_TURN = 256
+_BROKER_TURN_S = 0.02
 _FAREWELL_S = 0.02
 
 
@@ -37,29 +40,33 @@ class _RosterFile:
         self.roster = Roster()
         self.problem: str | None = None
 
-    def changed(self) -> bool:
+    def changed(self, is_retry_due: bool) -> bool:
+        """Reading can fail through no fault of the file, as when descriptors run out."""
         stamp = None
         with suppress(OSError):
             stat = self._directory.config_file.stat()
             stamp = stat.st_ino, stat.st_mtime_ns, stat.st_size
-        if stamp == self._stamp:
+        if stamp == self._stamp and not (self.problem and is_retry_due):
             return False
         self._stamp = stamp
         try:
             self.roster, self.problem = load_roster(self._directory), None
         except InvalidConfigError as error:
             self.problem = str(error)
-        return True
+        return self.problem is None
 
 
 class _Wires:
     def __init__(self, network: Network, broker: Connection, heartbeat: Heartbeat) -> None:
-        self.send, self.close = network.send, network.close
+        self.send, self.key_of, self.close = network.send, network.key_of, network.close
         self._broker, self._heartbeat = broker, heartbeat
         self.is_broken = False
 
     def to_broker(self, id: int, body: Body, client: RemoteClient | None) -> None:
-        self.is_broken |= not self._broker.send(encode(id, body, client))
+        frame = encode(id, body, client)
+        if len(frame) > MAX_MESSAGE_BYTES:
+            raise TooLargeError(f"the limit for this message is {format_size(MAX_MESSAGE_BYTES)}.")
+        self.is_broken |= not self._broker.send(frame)
 
     def audit(self, record: AuditRecord) -> None:
         self._heartbeat.audit(record)
@@ -68,56 +75,59 @@ class _Wires:
 class _Shell:
     def __init__(self, launch: Launch, heartbeat: Heartbeat) -> None:
         self._launch, self._heartbeat = launch, heartbeat
-        self._poller = zmq.Poller()
+        self._keys = load_keys(launch.directory)
         self._roster = _RosterFile(launch.directory)
-        self._network = Network(load_keys(launch.directory), launch.settings.listen, self._poller)
+        self._port = Port(launch.settings.listen, heartbeat.audit)
 
     def serve(self, broker: Connection) -> None:
         """Returns when the broker is lost, or the process is told to stop."""
-        network, heartbeat = self._network, self._heartbeat
+        heartbeat, poller = self._heartbeat, zmq.Poller()
+        network = Network(self._keys, self._port, poller)
         wires = _Wires(network, broker, heartbeat)
-        outbox = Outbox(wires, time.monotonic, time.time)
-        link = network.link = Link(self._roster.roster, self._launch.instance, outbox)
-        link.roster_problem = self._roster.problem
-        self._poller.register(broker.socket, zmq.POLLIN)
+        link = network.link = Link(
+            self._roster.roster,
+            self._launch.instance,
+            Outbox(wires, time.monotonic, time.time),
+            lambda: [*filter(None, [self._roster.problem]), *network.problems()],
+        )
+        network.dial(self._roster.roster.peers)
+        poller.register(broker.socket, zmq.POLLIN)
         reload_at = 0.0
         with suppress(ConnectionLostError):
             while not (heartbeat.stopping or wires.is_broken):
                 heartbeat.turns += 1
                 if (now := time.monotonic()) >= reload_at:
                     reload_at = now + _TICK_S
-                    self._reload(link)
-                self._receive(link, broker)
-                now = time.monotonic()
-                wake_at = min(link.tick(now), network.tend(), reload_at)
-                if link.mesh.holdings.is_known:
-                    heartbeat.ready(network.address)
-                self._poller.poll(max(0, math.ceil((wake_at - now) * 1000)))
-        self._poller.unregister(broker.socket)
+                    self._reload(network, is_retry_due=True)
+                self._receive(network, broker)
+                wake_at = min(link.tick(time.monotonic()), network.tend(), reload_at)
+                if link.mesh.holdings.is_known and self._port.is_settled:
+                    heartbeat.ready(self._port.address)
+                poller.poll(max(0, math.ceil((wake_at - time.monotonic()) * 1000)))
         link.shut_down("it is stopping" if heartbeat.stopping else "its broker is restarting")
-        network.forget_all()
+        network.shut_down()
 
-    def _receive(self, link: Link, broker: Connection) -> None:
-        for _ in range(_MESSAGES_PER_TURN):
+    def _receive(self, network: Network, broker: Connection) -> None:
+        turn_ends_at = time.monotonic() + _BROKER_TURN_S
+        while time.monotonic() < turn_ends_at:
             if not zeromq.is_readable(broker.socket):
                 if not zeromq.is_connected(broker.socket):
                     raise ConnectionLostError
                 break
             if envelope := broker.receive():
                 if isinstance(envelope.body, GetPeers | Sync):
-                    self._reload(link)  # Whoever just edited the roster expects it to count.
-                link.from_broker(envelope.id, envelope.body)
-        if self._network.has_knock():
-            self._reload(link)
-        self._network.receive()
+                    self._reload(network)  # Whoever just edited the roster expects it to count.
+                network.link.from_broker(envelope.id, envelope.body)
+        if network.has_knock():
+            self._reload(network)
+        network.receive()
 
-    def _reload(self, link: Link) -> None:
+    def _reload(self, network: Network, is_retry_due: bool = False) -> None:
         with self._heartbeat:
-            changed = self._roster.changed()
+            changed = self._roster.changed(is_retry_due)
         if changed:
-            link.configure(self._roster.roster)
-            link.roster_problem = self._roster.problem
-            self._network.dial(self._roster.roster.peers)
+            network.link.configure(self._roster.roster)
+            network.dial(self._roster.roster.peers)
 
 
 def run(launch: Launch, heartbeat: Heartbeat) -> None:

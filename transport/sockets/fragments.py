@@ -12,11 +12,16 @@ _LAST, _MORE = b"\0", b"\1"
 
 
 def split(message: bytes) -> list[bytes]:
-    return [
-        (_MORE if start + FRAGMENT_BYTES < len(message) else _LAST)
-        + message[start : start + FRAGMENT_BYTES]
-        for start in range(0, len(message), FRAGMENT_BYTES)
-    ]
+    return [fragment_at(message, start) for start in range(0, len(message), FRAGMENT_BYTES)]
+
+
+def fragment_at(message: bytes, start: int) -> bytes:
+    end = start + FRAGMENT_BYTES
+    return (_MORE if end < len(message) else _LAST) + message[start:end]
+
+
+def is_last(fragment: bytes) -> bool:
+    return fragment[:1] != _MORE
 
 
 class Joiner:
@@ -30,7 +35,7 @@ class Joiner:
         if len(self._message) > MAX_MESSAGE_BYTES:
             self._message.clear()
             raise UnreadableError("a message is larger than the protocol allows.", 0)
-        if fragment[:1] == _MORE:
+        if not is_last(fragment):
             return None
         message, self._message = bytes(self._message), bytearray()
         return message

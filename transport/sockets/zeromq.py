@@ -7,6 +7,7 @@ knows when a reply can no longer come.
 
 import os
 import struct
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -31,6 +32,9 @@ _NETWORK_FRAMES = 2 * MAX_MESSAGE_BYTES // FRAGMENT_BYTES
 _LOCAL_FRAMES = 4096
 _ZAP_DOMAIN = b"tidelog"
 _CONTEXT_DESCRIPTORS = 8
+
+LINK_FRAMES = 4
+"""What ZeroMQ may queue for each of a node's connections, each way. No key is charged for these."""
 
 _contexts: dict[int, zmq.Context[Socket]] = {}
 
@@ -86,8 +90,8 @@ def network_router(keys: KeyPair) -> Socket:
     socket.zap_domain = _ZAP_DOMAIN
     socket.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
     socket.handshake_ivl = 10_000
-    socket.backlog = 1024
     socket.tcp_keepalive = 1
+    socket.hwm = LINK_FRAMES
     return socket
 
 
@@ -153,7 +157,7 @@ def is_readable(socket: Socket) -> bool:
 
 
 class Watch:
-    """Tells how a socket's connections end. It must be read, or it stops all of ZeroMQ's I/O."""
+    """Tells what happens to a socket's connections: unless asked for more, how they end."""
 
     _REASONS = (
         (zmq.EVENT_HANDSHAKE_FAILED_AUTH, "refused"),
@@ -163,20 +167,24 @@ class Watch:
         (zmq.EVENT_CLOSED, "unreachable"),
     )
 
-    def __init__(self, watched: Socket) -> None:
+    def __init__(self, watched: Socket, events: int | None = None) -> None:
         self._watched = watched
         address = f"inproc://watch-{os.urandom(8).hex()}"
-        watched.monitor(address, sum(event for event, _ in self._REASONS))
+        watched.monitor(address, events or sum(event for event, _ in self._REASONS))
         self.socket = context().socket(zmq.PAIR)
         self.socket.linger = 0
+        self.socket.rcvhwm = 0  # If this queue could fill, it would stop all of ZeroMQ's I/O.
         self.socket.connect(address)
+
+    def events(self) -> Iterator[tuple[int, int]]:
+        """Each event since the last call, with its value: for most, a connection's descriptor."""
+        while is_readable(self.socket):
+            yield struct.unpack("=HI", self.socket.recv_multipart()[0])
 
     def ending(self) -> str | None:
         """The most telling reason among the events since the last call, if there were any."""
-        events = 0
-        while is_readable(self.socket):
-            events |= struct.unpack_from("=H", self.socket.recv_multipart()[0])[0]
-        return next((reason for event, reason in self._REASONS if events & event), None)
+        events = {event for event, _ in self.events()}
+        return next((reason for event, reason in self._REASONS if event in events), None)
 
     def close(self) -> None:
         self._watched.disable_monitor()
