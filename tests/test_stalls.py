@@ -18,6 +18,9 @@ from tidelog.client import (
     connect,
 )
 
+GRACE_S = 0.3
+"""What P2 allows beyond `write_timeout`."""
+
 
 def time_out(node, point="before-sync.seg"):
     node.faults.set(point)
@@ -37,7 +40,7 @@ def test_timed_out_event_never_appears_here_or_on_a_peer(start, ending):
     a.bus.sync()
     live = a.bus.subscribe("c")
 
-    assert 0.7 <= time_out(a) < 2
+    assert 0.7 <= time_out(a) <= 1 + GRACE_S
     if ending == "every process is killed":
         a.kill()
         a.faults.clear()
