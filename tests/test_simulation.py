@@ -1,24 +1,35 @@
 """The simulation, in the amount that CI has time for. `make simulate` runs it for long."""
 
+from collections import Counter
 from unittest import mock
 
 import pytest
 from msgspec.msgpack import encode as pack
 
 from simulation import mesh, one_node
-from simulation.clients import Client, publish
-from simulation.disk import SimulatedFile
+from simulation.clients import TIME, Client, history, publish
+from simulation.node import Node
+from simulation.sabotage import SABOTAGE
 from simulation.world import World
+from tidelog.client.protocol import Call
+from tidelog.model.batch import Batch, Entry
 from tidelog.model.event import Event
 from tidelog.model.paging import BatchPager
+from tidelog.model.payload import Payload
 from tidelog.model.settings import Settings
+from tidelog.transport.messages.client import Hello, Publish
 
 
-@pytest.mark.parametrize("first", range(0, 300, 100))
+@pytest.mark.parametrize("first", range(0, 210, 70))
 def test_promises_hold_under_random_faults(first):
-    for seed in range(first, first + 100):
+    happened = Counter()
+    for seed in range(first, first + 70):
         print("seed", seed)
-        one_node.run(seed)
+        happened += one_node.run(seed)
+    assert happened.keys() >= {
+        *("acknowledged", "acknowledged as expected", "conflict", "rejected", "unknown"),
+        *("commits", "events filtered live", "cursor_expired", "revoked", "tail_dropped"),
+    }
 
 
 @pytest.mark.parametrize("kind", ["self", "all", "power"])
@@ -35,28 +46,57 @@ def test_one_seed_gives_one_history():
     assert one_node.run(7) == one_node.run(7)
 
 
-SABOTAGE = {
-    "no sync": mock.patch.object(SimulatedFile, "sync", lambda self: None),
-    "fence ignored": mock.patch("tidelog.journal.journal.read_fence", lambda disk: {0}),
-    "ids forgotten": mock.patch("tidelog.actors.broker.dedup.IdWindow.find", lambda *_: None),
-    "retries forgotten": mock.patch(
-        "tidelog.actors.broker.dedup.RecentPublishes.find", lambda *_: None
-    ),
-}
-
-
 @pytest.mark.parametrize("name", SABOTAGE)
-def test_simulation_notices_a_broken_mechanism(name):
-    with SABOTAGE[name], pytest.raises(Exception, match=r"was|is wrong|\.seg at offset|history"):
+def test_broken_mechanism_fails_its_own_check(name):
+    sabotage, complaint = SABOTAGE[name]
+    others = Counter()
+    with sabotage:
         for seed in range(500):
-            one_node.run(seed)
+            try:
+                one_node.run(seed)
+            except Exception as error:
+                if isinstance(error, AssertionError) and str(error).partition(":")[0] == complaint:
+                    return
+                others[repr(error)] += 1  # One break can show in several ways.
+    pytest.fail(f"no run said that {complaint}. Others said: {others}")
+
+
+def test_message_over_the_limit_costs_its_connection_and_no_other():
+    node = Node(World(1, max_message_bytes=10_000), Settings()).start()
+    client, other = Client(node), Client(node)
+    assert other.finish(publish(other, [], "p", "c", [Event(bytes(9000))])).receipts
+    attempt = client.finish(publish(client, [], "p", "c", [Event(bytes(10_000))]))
+    assert attempt.outcome == "unknown"
+    assert set(node.world.too_large) == {"Publish"} and len(node.world.too_large) > 10
+    assert [event.data for event in other.finish(history(other))] == [bytes(9000)]
+
+
+@pytest.mark.parametrize(
+    ("fence_s", "code"), [(0.001, "journal_write_timeout"), (60, "outcome_unknown")]
+)
+def test_broker_answers_within_the_promised_grace_whatever_the_disk_does(fence_s, code):
+    """On a simulated clock, since the second case leaves a real one only hundredths to spare."""
+    world = World(1)
+    node = Node(world, Settings(write_timeout=1.0)).start()
+    world.run(1)
+    node.actors["writer"].pause(60)
+    node.disk_delay = lambda: fence_s
+
+    def one_try():
+        head, began = (yield Call(Hello("1"), 60)).head, world.now
+        payload = Payload.of([Event()], "token", TIME).encode()
+        reply = yield Call(Publish("c", 1, payload, head), 60)
+        return reply.code, world.now - began
+
+    answer, took_s = Client(node).finish(one_try())
+    assert answer == code and 1.0 <= took_s <= 1.3
 
 
 @pytest.mark.parametrize("forgetful", [0, 20])
 def test_hundred_nodes_converge_in_order(forgetful):
     happened = mesh.run(1, size=100, forgetful=forgetful)
     assert happened["acknowledged"] > 50 and happened["events delivered"] > 10_000
-    assert bool(happened["hole"]) == bool(forgetful)
+    assert bool(happened["events that filled a hole"]) == bool(forgetful)
 
 
 def test_small_meshes_converge_in_order():
@@ -65,10 +105,39 @@ def test_small_meshes_converge_in_order():
         mesh.run(seed)
 
 
-def test_mesh_simulation_notices_pages_out_of_order():
-    backwards = mock.patch.object(BatchPager, "encode", lambda self: pack(self.items[::-1]))
-    with backwards, pytest.raises(AssertionError, match=r"order was lost|reply came before"):
-        mesh.run(1, forgetful=0)
+def test_mesh_simulation_notices_pages_out_of_order_on_channels_that_have_holes():
+    with mock.patch.object(BatchPager, "encode", lambda self: pack(self.items[::-1])):
+        outcomes = (mesh.play(seed, size=12, forgetful=3) for seed in range(30))
+        outcome = next(o for o in outcomes if o.channels_with_filled_holes() == set(mesh.CHANNELS))
+    with pytest.raises(AssertionError, match=r"order was lost|reply came before"):
+        mesh.check(outcome)
+
+
+def test_event_is_excused_only_where_it_filled_a_hole_and_downstream_of_there():
+    entry = Entry(
+        1, 1, 0, Batch("c", 1, "a", 1, 1, Payload.of([Event(["a:0"])], "t", TIME).encode())
+    )
+    world = World(1)
+    source, filled, relay, far, aside = (mesh.MeshNode(world, Settings()) for _ in range(5))
+    span = entry.batch.span
+    source.served[span], filled.served[span], relay.served[span] = {filled, aside}, {relay}, {far}
+    late = mesh.find_late({filled: [entry], source: [], relay: [], far: [], aside: []})
+    assert late == {filled: {"a:0"}, relay: {"a:0"}, far: {"a:0"}}
+
+
+@pytest.mark.parametrize(
+    ("data", "complaint"),
+    [
+        ([["a:1", None], ["a:0", None]], "an origin's order was lost"),
+        ([["b:0", "a:0"], ["a:0", None]], "a reply came before what it answers"),
+    ],
+)
+def test_late_event_excuses_no_other(data, complaint):
+    events = [Event(each, channel="c", origin=each[0][0]) for each in data]
+    overtaker, overtaken = (label for label, _ in data)
+    mesh.check_order(events, late={overtaken})
+    with pytest.raises(AssertionError, match=complaint):
+        mesh.check_order(events, late={overtaker})
 
 
 def test_peers_with_the_same_events_take_turns_by_page():

@@ -1,22 +1,31 @@
-"""Publishers and subscribers that run the real client's flows, and keep a ledger."""
+"""Publishers, readers and consumers that run the real client's flows, and keep a ledger."""
 
 import itertools
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 from simulation.world import Process
 from tidelog.client.protocol import Conversation, Pause, receipts
-from tidelog.client.reading import Reading, make_filter, make_start
+from tidelog.client.reading import Reading, make_start
+from tidelog.model.cursor import OLDEST, Cursor
 from tidelog.model.errors import (
+    ConflictError,
     CursorExpiredError,
+    InvalidCursorError,
     NodeUnavailableError,
     OutcomeUnknownError,
     TidelogError,
 )
 from tidelog.model.event import Event
+from tidelog.model.filter import Filter
 from tidelog.model.payload import Payload
 from tidelog.transport.sockets.targets import ConnectionLostError
 
 TIME = "2001-01-01T00:00:00Z"
+CHANNELS = "orders.eu", "orders.us", "mail"
+TYPES = "order.placed", "order.paid", "note"
+SUBJECTS = "alice", "bob", None
+EVERYTHING = Filter("*")
 
 
 class Client(Process):
@@ -33,7 +42,7 @@ class Client(Process):
         self._awaited = None
 
     def begin(self, flow):
-        self._flow = flow
+        self._flow, self.done = flow, False
         self.after(0, self._advance, flow.send, None)
         return self
 
@@ -86,71 +95,155 @@ class Attempt:
     token: str
     events: list
     ids: list
+    expect: str | None
+    began_at: float
+    ended_at: float = None
     outcome: str = "unknown"
     receipts: list = None
 
+    @property
+    def stream(self):
+        """What `expect` is about."""
+        return Filter(self.channel, (), self.events[0].subject)
 
-def publish(client, ledger, publisher, channel, events):
-    token = f"{client.world.random.getrandbits(96):024x}"
+
+def publish(client, ledger, publisher, channel, events, expect=None):
+    world = client.world
+    token = f"{world.random.getrandbits(96):024x}"
     payload = Payload.of(events, token, TIME)
-    attempt = Attempt(client.node.name, publisher, channel, token, events, payload.ids(len(events)))
+    ids = payload.ids(len(events))
+    attempt = Attempt(client.node.name, publisher, channel, token, events, ids, expect, world.now)
     ledger.append(attempt)
     try:
-        stored = yield from client.conversation.publish(channel, payload, len(events))
+        stored = yield from client.conversation.publish(channel, payload, len(events), expect)
     except OutcomeUnknownError:
         pass
+    except ConflictError:
+        assert expect, "a publish that expected nothing met a conflict"
+        attempt.outcome = "conflict"
     except TidelogError as error:
         assert error.retryable, error
         attempt.outcome = "rejected"
     else:
-        attempt.outcome, attempt.receipts = "acknowledged", receipts(attempt.ids, stored)
+        attempt.outcome, attempt.receipts = "acknowledged", receipts(ids, stored)
+    attempt.ended_at = world.now
     return attempt
 
 
-def publisher(client, ledger, name, count, channels=("a", "b"), pause_s=0.1):
+def publisher(client, ledger, name, count, pause_s=0.1):
+    """Some of its publishes give the last one's ids again, and some expect what it has read."""
     random, numbers = client.world.random, itertools.count()
     attempt = None
     for _ in range(count):
-        yield Pause(random.random() * pause_s)
+        subjects, expect = SUBJECTS, None
         if attempt and random.random() < (0.1 if attempt.outcome == "acknowledged" else 0.6):
             channel, ids = attempt.channel, attempt.ids
         else:
-            channel, given = random.choice(channels), random.random() < 0.5
+            channel, given = random.choice(CHANNELS), random.random() < 0.5
             size = random.choice((1, 1, 3))
             ids = [f"{name}.{next(numbers)}" if given else None for _ in range(size)]
+            if random.random() < 0.4:
+                subjects = [random.choice(SUBJECTS)]
+                last = yield from history(client, Filter(channel, (), *subjects), last=1)
+                expect = last[-1].cursor if last else OLDEST
+        yield Pause(random.random() * pause_s)
         padding = "x" * random.choice((0, 0, 700))
-        events = [Event([f"{name}:{next(numbers)}", padding], id, subject=name) for id in ids]
-        attempt = yield from publish(client, ledger, name, channel, events)
+        events = [
+            Event(
+                [f"{name}:{next(numbers)}", padding],
+                id,
+                type=random.choice(TYPES),
+                subject=random.choice(subjects),
+            )
+            for id in ids
+        ]
+        attempt = yield from publish(client, ledger, name, channel, events, expect)
 
 
-def follower(client, seen, channel="*"):
-    """Adds to `seen` each event, and for each expiry the cursors that it jumps between."""
-    after = f"1{0:015d}-{0:016x}"
-    while True:
-        start = make_start(make_filter(channel, None, None), after, None, None, None)
-        reading = Reading(client.conversation, start, raw=False)
+def any_filter(random):
+    return Filter(
+        random.choice(("*", "*", "orders.*", "*.eu", "mail")),
+        random.choice(((), ("order.*",), ("*.paid", "note"), ("order.placed", "note"))),
+        random.choice((None, *SUBJECTS)),
+    )
+
+
+@dataclass
+class Follower:
+    """Reads from the very first event on, whatever happens."""
+
+    filter: Filter = EVERYTHING
+    cursor: str = str(Cursor(0, 0))
+    events: list = field(default_factory=list)
+    expiries: list = field(default_factory=list)
+    """For each, the cursors that it jumped between."""
+
+    def follow(self, client):
+        while True:
+            start = make_start(self.filter, self.cursor, None, None, None)
+            reading = Reading(client.conversation, start, raw=False)
+            try:
+                yield from reading.open()
+                while True:
+                    page = yield from reading.poll(client.world.random.randint(1, 5), 5.0)
+                    self.events += page.events
+                    self.cursor = page.cursor
+            except NodeUnavailableError:
+                pass
+            except InvalidCursorError:
+                self.cursor = Follower.cursor  # The checks will name what was lost, or repeated.
+            except CursorExpiredError as expired:
+                self.expiries.append((self.cursor, expired.oldest_available_cursor))
+                self.cursor = expired.oldest_available_cursor
+
+
+@dataclass
+class Consumer:
+    """Opens, reads a page and commits, over and over. Some commits are late tries of old ones."""
+
+    name: str
+    filter: Filter
+    steps: list = field(default_factory=list)
+    """Each is `opened`, `committing` or `committed`, and a cursor."""
+
+    def open(self, client):
+        start = make_start(self.filter, None, None, None, OLDEST)
+        reading = Reading(client.conversation, start, raw=False, consumer=self.name)
+        yield from reading.open()
+        self.steps.append(("opened", reading.cursor))
+        return reading
+
+    def consume(self, client, pause_s):
+        random = client.world.random
+        while True:
+            yield Pause(random.random() * pause_s)
+            try:
+                reading = yield from self.open(client)
+                yield from self._commit(reading, (yield from self._read(reading)))
+                if random.random() < 0.2:
+                    commits = [cursor for step, cursor in self.steps if step == "committing"]
+                    yield from self._commit(reading, random.choice(commits))
+            except TidelogError as error:
+                assert error.retryable or isinstance(error, OutcomeUnknownError), error
+
+    def _read(self, reading):
         try:
-            yield from reading.open()
-            while True:
-                page = yield from reading.poll(client.world.random.randint(1, 5), 5.0)
-                seen += page.events
-                after = page.cursor
-        except NodeUnavailableError:
-            pass
+            return (yield from reading.poll(5, 5.0)).cursor
         except CursorExpiredError as expired:
-            seen.append((after, expired.oldest_available_cursor))
-            after = expired.oldest_available_cursor
+            return expired.oldest_available_cursor
+
+    def _commit(self, reading, cursor):
+        self.steps.append(("committing", cursor))
+        yield from reading.commit(cursor)
+        self.steps.append(("committed", cursor))
 
 
-def history(client):
+def history(client, filter=EVERYTHING, last=None):
     while True:
-        start = make_start(make_filter("*", None, None), "0", None, None, None)
-        reading = Reading(client.conversation, start, raw=False)
-        try:
+        start = make_start(filter, None, None, last, OLDEST)
+        reading, events = Reading(client.conversation, start, raw=False), []
+        with suppress(NodeUnavailableError, CursorExpiredError):
             yield from reading.open(history_only=True)
-            events = []
             while (yield from reading.fetch_history()):
                 events += reading.hand_out()
-        except (NodeUnavailableError, CursorExpiredError):
-            continue
-        return events
+            return events

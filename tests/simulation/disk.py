@@ -40,6 +40,8 @@ class SimulatedDisk:
         self.random, self.step = random, step
         self.files = {}
         self.durable_files = {}
+        self.removed = {}
+        """For the checks alone."""
         self.unsynced = []
         """Changes to folders: each is a folder, and the names that it sets or clears as one."""
 
@@ -61,6 +63,7 @@ class SimulatedDisk:
     def remove(self, name):
         if name in self.files:
             self.step("remove", name)
+            self.removed[name] = self.files[name]
             self._change({name: None})
 
     def sync_folder(self, folder):

@@ -2,16 +2,22 @@
 
 import itertools
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 
-from simulation.clients import Client, follower, history, publish
+from simulation.clients import Client, Follower, history, publish
+from simulation.journals import changes_of, events_in
 from simulation.node import Member, Node
 from simulation.world import End, World, join
 from tidelog.actors.link.core import Link
 from tidelog.actors.link.outbox import Outbox
 from tidelog.client.protocol import Pause
+from tidelog.model.batch import Entry
 from tidelog.model.event import Event
 from tidelog.model.grants import Peer, Roster
+from tidelog.model.paging import decode_batches
 from tidelog.model.settings import Settings
+from tidelog.model.state import JournalState
+from tidelog.transport.messages.peer import Batches
 
 CHANNELS = ("a", "b")
 
@@ -77,6 +83,9 @@ class LinkShell(Member):
         number = next(self._numbers)
 
         def on_message(envelope):
+            if isinstance(envelope.body, Batches):
+                for batch in decode_batches(envelope.body.batches):
+                    other.served[batch.span].add(self.node)
             if self.core:
                 self.core.heard(number)
                 self.core.received(number, envelope.id, envelope.body)
@@ -97,6 +106,8 @@ class MeshNode(Node):
     def __init__(self, world, settings):
         super().__init__(world, settings)
         self.neighbours, self.dials = [], []
+        self.served = defaultdict(set)
+        """For a batch's span, the nodes that had it from this one."""
         self.side = 0
         self.latency = world.random.choice((0.002, 0.05, 0.3))
         self.clock_error = world.random.choice((0, 1.7e9, 1.9e9))
@@ -115,7 +126,7 @@ def talker(client, ledger, seen, count):
     random, name = client.world.random, client.node.name
     for number in range(count):
         yield Pause(random.random() * 4)
-        heard = next((event for event in reversed(seen) if not isinstance(event, tuple)), None)
+        heard = seen[-1] if seen else None
         channel = heard.channel if heard and random.random() < 0.7 else random.choice(CHANNELS)
         answers = heard.data[0] if heard and heard.channel == channel else None
         events = [Event([f"{name}:{number}:{n}", answers]) for n in range(random.choice((1, 3)))]
@@ -123,6 +134,11 @@ def talker(client, ledger, seen, count):
 
 
 def run(seed, size=12, forgetful=None):
+    """Returns what happened, by kind."""
+    return check(play(seed, size, forgetful))
+
+
+def play(seed, size, forgetful):
     world = World(seed)
     random = world.random
     if forgetful is None:
@@ -151,8 +167,8 @@ def run(seed, size=12, forgetful=None):
     ledger, live, talkers = [], {}, []
     for node in random.sample(nodes, min(size, 15)):
         listener, talking = Client(node), Client(node, timeout_s=5)
-        listener.begin(follower(listener, live.setdefault(node, [])))
-        talkers.append(talking.begin(talker(talking, ledger, live[node], 6)))
+        listener.begin(live.setdefault(node, Follower()).follow(listener))
+        talkers.append(talking.begin(talker(talking, ledger, live[node].events, 6)))
 
     while not all(client.done for client in talkers):
         world.run(random.random() * 2)
@@ -165,10 +181,7 @@ def run(seed, size=12, forgetful=None):
     for node in nodes:
         client = Client(node, timeout_s=5)
         histories[node] = client.finish(history(client))
-    check(ledger, histories, live, keepers)
-    happened = Counter(attempt.outcome for attempt in ledger)
-    happened.update(record.kind for node in nodes for record in node.audit)
-    return happened + Counter({"events delivered": sum(map(len, histories.values()))})
+    return Outcome(ledger, keepers, live, histories, {node: Kept(node) for node in nodes})
 
 
 def strike(random, nodes):
@@ -184,17 +197,40 @@ def strike(random, nodes):
             end.silent |= end.far.side != node.side
 
 
-def committed(node):
-    return node.actors["broker"].core._services.committed.state
+class Kept:
+    """What a node's journal says."""
+
+    def __init__(self, node):
+        self.state = JournalState()
+        self.fillers = []
+        """The entries that were stored where the journal had a hole."""
+        for change in changes_of(node):
+            if isinstance(change, Entry) and self.state.holes.has_any(*change.batch.span):
+                self.fillers.append(change)
+            self.state.apply(change)
 
 
-def check(ledger, histories, live, keepers):
+@dataclass
+class Outcome:
+    ledger: list
+    keepers: list
+    live: dict
+    histories: dict
+    kept: dict
+
+    def channels_with_filled_holes(self):
+        return {entry.batch.channel for kept in self.kept.values() for entry in kept.fillers}
+
+
+def check(outcome):
+    ledger, keepers, histories = outcome.ledger, outcome.keepers, outcome.histories
+    first = outcome.kept[keepers[0]].state
     labels = {node: [event.data[0] for event in events] for node, events in histories.items()}
     everything = set(labels[keepers[0]])
     for node, held in labels.items():
         assert len(held) == len(set(held)), "an event was delivered twice"
         assert node not in keepers or set(held) == everything, "the nodes did not converge"
-        state, first = committed(node), committed(keepers[0])
+        state = outcome.kept[node].state
         known = state.held.copy()
         known.update(state.holes)
         assert not first.held.minus(state.held), "a node lacks what its peers can serve"
@@ -208,27 +244,43 @@ def check(ledger, histories, live, keepers):
         if attempt.outcome == "acknowledged" and False in found:
             assert attempt.node not in {node.name for node in keepers}, "an event was lost"
             lost += len(attempt.events)
-    assert committed(keepers[0]).holes.count() >= lost, "an event is missing, and not named"
+    assert first.holes.count() >= lost, "an event is missing, and not named"
 
-    late = ever_a_hole(histories)
+    late = find_late({node: kept.fillers for node, kept in outcome.kept.items()})
     for node, events in histories.items():
-        check_order(events, late)
-        if node in keepers and node in live:
-            assert live[node] == events, "live delivery and replay differ"
+        check_order(events, late[node])
+        if node in keepers and node in outcome.live:
+            assert outcome.live[node].events == events, "live delivery and replay differ"
+
+    happened = Counter(attempt.outcome for attempt in ledger)
+    happened.update(record.kind for node in histories for record in node.audit)
+    happened["events delivered"] = sum(map(len, histories.values()))
+    happened["events that filled a hole"] = sum(map(len, late.values()))
+    return happened
 
 
-def ever_a_hole(histories):
-    """The channels that have had a hole on any node. Filling one is the exception to the order."""
-    records = (record for node in histories for record in node.audit)
-    return {record.details["channel"] for record in records if record.kind == "hole"}
+def find_late(fillers):
+    """For each node, the labels of the events that may come after their successors: each filled
+    a hole there, or was passed on from a node where it did."""
+    late = defaultdict(set)
+    for start, entries in fillers.items():
+        for entry in entries:
+            labels, nodes = {event.data[0] for event in events_in(entry)}, [start]
+            for node in nodes:
+                if not labels <= late[node]:
+                    late[node] |= labels
+                    nodes += node.served[entry.batch.span]
+    return late
 
 
 def check_order(events, late):
     places = {event.data[0]: place for place, event in enumerate(events)}
-    by_origin = defaultdict(list)
+    highest = defaultdict(list)
     for place, event in enumerate(events):
-        if event.channel not in late:
-            label, answers = event.data
-            assert places.get(answers, -1) < place, "a reply came before what it answers"
-            by_origin[event.channel, event.origin].append([*map(int, label.split(":")[1:])])
-    assert all(numbers == sorted(numbers) for numbers in by_origin.values()), "order was lost"
+        (label, answers), origin = event.data, (event.channel, event.origin)
+        number = [*map(int, label.split(":")[1:])]
+        assert number > highest[origin] or label in late, "an origin's order was lost"
+        highest[origin] = max(highest[origin], number)
+        assert places.get(answers, -1) < place or answers in late, (
+            "a reply came before what it answers"
+        )

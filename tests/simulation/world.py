@@ -4,6 +4,7 @@ import heapq
 import itertools
 from random import Random
 
+from tidelog.model.limits import MAX_MESSAGE_BYTES
 from tidelog.transport.messages.envelope import decode, encode
 
 
@@ -12,8 +13,11 @@ class Killed(BaseException):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, max_message_bytes=MAX_MESSAGE_BYTES):
         self.random = Random(seed)
+        self.max_message_bytes = max_message_bytes
+        self.too_large = []
+        """The kind of each message that cost a connection for its size."""
         self.now = 0.0
         self.lag_chance = 0.0
         self._events = []
@@ -82,7 +86,8 @@ class Process:
 
 class End:
     """One end of a connection. Messages arrive in order, maybe very late; once either end has
-    closed, any tail of them may be lost, and the rest still arrive."""
+    closed, any tail of them may be lost, and the rest still arrive. An end that meets one over the
+    limit hangs up, and neither side is told why."""
 
     def __init__(self, process, on_message, on_close, latency):
         self.process, self.on_message, self.on_close = process, on_message, on_close
@@ -119,8 +124,15 @@ class End:
         self.other.process.run(self.other._receive, frame)
 
     def _receive(self, frame):
-        if self.open and not self.deaf:
-            self.on_message(decode(frame))
+        if not self.open or self.deaf:
+            return
+        world, envelope = self.process.world, decode(frame)
+        if len(frame) <= world.max_message_bytes:
+            self.on_message(envelope)
+        else:
+            world.too_large.append(type(envelope.body).__name__)
+            self.close()
+            self.on_close()
 
     def _closed_by_other(self):
         if self.open:

@@ -1,0 +1,105 @@
+"""Ways to break a node, each with the complaint that the simulation must then make."""
+
+from unittest import mock
+
+from msgspec.structs import replace
+
+from simulation import one_node
+from simulation.disk import SimulatedFile
+from simulation.world import End
+from tidelog.journal.journal import Journal
+from tidelog.journal.segment import Header
+from tidelog.model.cursor import OLDEST
+from tidelog.transport.messages.client import Poll, Publish
+from tidelog.transport.messages.consumers import Commit, ResetConsumer
+
+
+def misreading(kind, change):
+    """The node takes each message of this kind for another."""
+    send = End.send
+
+    def send_changed(end, id, body, client=None):
+        send(end, id, change(body) if isinstance(body, kind) else body, client)
+
+    return mock.patch.object(End, "send", send_changed)
+
+
+def misfiltering(change, live):
+    def changed(poll):
+        is_live = poll.until is None
+        return replace(poll, filter=change(poll.filter)) if is_live == live else poll
+
+    return misreading(Poll, changed)
+
+
+def appends_without_sync():
+    append = Journal.append
+
+    def append_alone(*arguments):
+        with mock.patch.object(SimulatedFile, "sync", lambda file: None):
+            return append(*arguments)
+
+    return mock.patch.object(Journal, "append", append_alone)
+
+
+def checkpoints_without_controls():
+    write = Header.with_checkpoint
+    return mock.patch.object(
+        Header, "with_checkpoint", lambda header, state: write(header, replace(state, controls={}))
+    )
+
+
+SABOTAGE = {
+    "no sync": (
+        appends_without_sync(),
+        "an acknowledged event was lost",
+    ),
+    "fence ignored": (
+        mock.patch("tidelog.journal.journal.read_fence", lambda disk: {0}),
+        "a rejected event was stored",
+    ),
+    "ids forgotten": (
+        mock.patch("tidelog.actors.broker.dedup.IdWindow.find", lambda *_: None),
+        "an id was stored twice",
+    ),
+    "retries forgotten": (
+        mock.patch("tidelog.actors.broker.dedup.RecentPublishes.find", lambda *_: None),
+        "a receipt is wrong",
+    ),
+    "expect ignored": (
+        misreading(Publish, lambda publish: replace(publish, expect=None)),
+        "an event does not follow the one that it expected",
+    ),
+    "nothing is ever expected": (
+        misreading(Publish, lambda publish: replace(publish, expect=publish.expect and OLDEST)),
+        "a conflict was false",
+    ),
+    "consumers left out of checkpoints": (
+        checkpoints_without_controls(),
+        "a consumer's position was lost",
+    ),
+    "a late commit counts": (
+        misreading(Commit, lambda commit: ResetConsumer(commit.name, commit.cursor)),
+        "a consumer's position went back",
+    ),
+    "subject ignored live": (
+        misfiltering(lambda filter: replace(filter, subject=None), live=True),
+        "live delivery had an event too many",
+    ),
+    "channel ignored in replay": (
+        misfiltering(lambda filter: replace(filter, channel="*"), live=False),
+        "replay had an event too many",
+    ),
+    "second type ignored live": (
+        misfiltering(lambda filter: replace(filter, types=filter.types[:1]), live=True),
+        "live delivery missed an event",
+    ),
+    "second type ignored in replay": (
+        misfiltering(lambda filter: replace(filter, types=filter.types[:1]), live=False),
+        "replay missed an event",
+    ),
+    "pages without a bound": (
+        mock.patch.object(one_node, "PAGE_BYTES", 1 << 30),
+        "a message was over the limit",
+    ),
+}
