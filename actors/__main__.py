@@ -71,8 +71,8 @@ def _run(
     finally:
         log.close()
         _record_pid(directory, 0)
-        for name in ("broker", "supervisor"):
-            directory.socket_file(name).unlink(missing_ok=True)
+        for socket_file in directory.run.glob("*.sock"):
+            socket_file.unlink(missing_ok=True)
         _stop_resource_tracker()
 
 

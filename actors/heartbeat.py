@@ -18,7 +18,7 @@ from ..transport.messages.client import Done, Failure
 from ..transport.messages.envelope import Body, encode
 from ..transport.messages.internal import Beat, Fatal, Role
 from ..transport.sockets.connection import Connection
-from ..transport.sockets.targets import ConnectionLostError, Local
+from ..transport.sockets.targets import ConnectionLostError, Local, for_actors
 
 BEAT_INTERVAL_S = 1.0
 _QUEUED_RECORDS = 1000
@@ -28,7 +28,7 @@ class Heartbeat:
     """As a context manager, it marks a wait for the disk."""
 
     def __init__(self, directory: NodeDirectory, role: Role, supervisor_pid: int) -> None:
-        self._target = Local(directory, "supervisor")
+        self._target = Local(directory, for_actors("supervisor"))
         self._role = role
         self._supervisor_pid = supervisor_pid
         self._outgoing: queue.Queue[Body | None] = queue.Queue(_QUEUED_RECORDS)

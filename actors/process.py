@@ -21,7 +21,7 @@ from ..transport.directory.titles import set_title
 from ..transport.messages.envelope import encode
 from ..transport.messages.internal import Join, Role
 from ..transport.sockets.connection import Connection
-from ..transport.sockets.targets import Local
+from ..transport.sockets.targets import Local, for_actors
 from .heartbeat import Heartbeat
 
 _SHELLS = {
@@ -93,7 +93,7 @@ def join_broker(launch: Launch, heartbeat: Heartbeat, tick_s: float) -> Connecti
     while not heartbeat.stopping:
         heartbeat.turns += 1
         try:
-            connection = Connection(Local(launch.directory), tick_s).dial()
+            connection = Connection(Local(launch.directory, for_actors("broker")), tick_s).dial()
         except NodeUnavailableError:
             time.sleep(_REDIAL_S)
             continue

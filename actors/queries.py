@@ -1,19 +1,17 @@
 """The reader's queries. Each is a generator that pauses between blocks and returns its reply."""
 
-from collections.abc import Generator, Iterator
 from typing import assert_never
 
 from ..journal.replay import Replay, Search
-from ..model.batch import Entry
-from ..model.errors import JournalCorruptError
-from ..model.filter import Filter
+from ..model.columns import Selector, decode_node_payload, labels_of
+from ..model.errors import JournalCorruptError, UnsupportedError
 from ..model.id_digests import DIGEST_BYTES, digests_until, fingerprints, make_digest
-from ..model.paging import BatchPager, EventPager, Pager, matching_offsets
-from ..model.payload import decode_payload
+from ..model.limits import MAX_NUMBER
+from ..model.paging import BatchPager, EventPager, Pager, decode_inventory, fill
+from ..model.steps import Steps
 from ..transport.messages.client import Done
 from ..transport.messages.envelope import Body
 from ..transport.messages.internal import (
-    Counted,
     CountEvents,
     EventsRead,
     FindGenerated,
@@ -25,33 +23,32 @@ from ..transport.messages.internal import (
     IndexRecent,
     LoadIds,
     Query,
+    ReadBatches,
     ReadEvents,
 )
-from ..transport.messages.peer import Ask, Batches
-
-Task = Generator[None, None, Body]
+from ..transport.messages.peer import Batches
+from .counting import count_events
 
 _BLOCKS_PER_PAGE = 512
 """A page that matches little ends after this much reading, so that its reader sees progress."""
 
 
-def answer(replay: Replay, query: Query) -> Task:
+def answer(replay: Replay, selector: Selector, query: Query) -> Steps[Body]:
     match query:
         case ReadEvents():
-            events = EventPager(query.filter, query.after, query.max_events)
-            more = yield from _fill(events, replay, _search(query.filter), query.until)
+            events = EventPager(query.filter, query.after, query.max_events, selector)
+            more = yield from _fill(events, replay, Search.of([query.filter]), query.until)
             return EventsRead(events.encode(), len(events.items), events.position, more)
-        case Ask():
-            batches = BatchPager(query.wanted, query.after, query.max_bytes)
-            search = Search(
-                [query.wanted.channels], lambda index: index.held.overlaps(query.wanted)
-            )
+        case ReadBatches():
+            wanted = decode_inventory(query.wanted)
+            batches = BatchPager(wanted, query.after, query.max_bytes)
+            search = Search([wanted.channels], lambda index: index.held.overlaps(wanted))
             more = yield from _fill(batches, replay, search, query.until)
             return Batches(batches.encode(), batches.position, more)
         case CountEvents():
-            return (yield from _count(replay, query))
+            return (yield from count_events(replay, query))
         case FindLast():
-            return (yield from _find_last(replay, query))
+            return (yield from _find_last(replay, selector, query))
         case FindSince():
             return (yield from _find_since(replay, query))
         case FindPublish():
@@ -67,106 +64,80 @@ def answer(replay: Replay, query: Query) -> Task:
             assert_never(query)
 
 
-def _search(filter: Filter) -> Search:
-    needs: list[tuple[str, ...]] = []
-    if filter.subject is not None:
-        needs.append((filter.subject,))
-    for keys in ((filter.channel,), filter.types):
-        if keys and not any("*" in key for key in keys):
-            needs.append(keys)
-    return Search(needs, lambda index: any(map(filter.covers, index.held.channels)))
-
-
-def _fill(pager: Pager, replay: Replay, search: Search, until: int) -> Generator[None, None, bool]:
+def _fill(pager: Pager, replay: Replay, search: Search, until: int) -> Steps[bool]:
     """Returns whether the page stops short of `until`."""
     start, blocks = pager.position, 0
     try:
-        for entry in _until(replay.forward(start, search), until):
-            if entry is None:
-                blocks += pager.position > start
-                if blocks > _BLOCKS_PER_PAGE:
-                    return True
-                yield
-            elif not pager.offer(entry):
+        for entries in replay.forward(start, until, search):
+            if not (yield from fill(pager, entries)):
                 return True
-    except JournalCorruptError:
+            blocks += pager.position > start
+            if blocks > _BLOCKS_PER_PAGE and pager.position < until:
+                return True
+            yield
+    except (JournalCorruptError, UnsupportedError):
         if not pager.items:
             raise
-        return True  # What lies before the damage is served. The next page reports it.
+        return True  # What lies before it is served. The next page reports it.
     pager.position = until
     return False
 
 
-def _until(entries: Iterator[Entry | None], until: int) -> Iterator[Entry | None]:
-    for entry in entries:
-        if entry is not None and entry.seq > until:
-            return
-        yield entry
-        if entry is not None and entry.last == until:
-            return
-
-
-def _count(replay: Replay, query: CountEvents) -> Task:
-    count = 0
-    for entry in _until(replay.forward(query.after, _search(query.filter)), query.until):
-        if entry is None:
-            yield
-        else:
-            count += len(matching_offsets(entry, query.filter, query.after))
-    return Counted(count)
-
-
-def _find_last(replay: Replay, query: FindLast) -> Task:
-    seq, remaining = None, query.count
-    for entry in replay.backward(_search(query.filter)):
-        if entry is None:
-            yield
-        elif entry.seq <= query.until and (offsets := matching_offsets(entry, query.filter)):
-            seq = entry.seq + offsets[max(0, len(offsets) - remaining)]
-            remaining -= len(offsets)
-            if remaining <= 0:
-                break
+def _find_last(replay: Replay, selector: Selector, query: FindLast) -> Steps[Body]:
+    seq, remaining, filter = None, query.count, query.filter
+    for entries in replay.backward(Search.of([filter])):
+        for entry in entries:
+            is_wanted = entry.seq <= query.until and filter.covers(entry.batch.channel)
+            if is_wanted and (offsets := (yield from selector.offsets(entry, filter))):
+                seq = entry.seq + offsets[max(0, len(offsets) - remaining)]
+                remaining -= len(offsets)
+                if remaining <= 0:
+                    return Found(seq)
+        yield
     return Found(seq)
 
 
-def _find_since(replay: Replay, query: FindSince) -> Task:
-    entries = replay.forward(replay.floor(), Search(since_ms=query.since_ms))
-    for entry in _until(entries, query.until):
-        if entry is None:
-            yield
-        elif entry.arrival_ms >= query.since_ms:
-            return Found(entry.seq)
+def _find_since(replay: Replay, query: FindSince) -> Steps[Body]:
+    for entries in replay.forward(replay.floor(), query.until, Search(since_ms=query.since_ms)):
+        for entry in entries:
+            if entry.arrival_ms >= query.since_ms:
+                return Found(entry.seq)
+        yield
     return Found(None)
 
 
-def _find_publish(replay: Replay, query: FindPublish) -> Task:
-    for entry in replay.forward(query.after, Search([[query.token]])):
-        if entry is None:
-            yield
-        elif decode_payload(entry.batch.payload).token == query.token:
-            return Found(entry.seq, entry.left_out)
+def _find_publish(replay: Replay, query: FindPublish) -> Steps[Body]:
+    for entries in replay.forward(query.after, MAX_NUMBER, Search([[query.token]])):
+        for entry in entries:
+            batch = entry.batch
+            if (
+                (batch.channel, batch.origin_id) == (query.channel, entry.epoch)
+                and entry.publisher in (query.publisher, None)
+                and labels_of(batch).token == query.token
+            ):
+                return Found(entry.seq, entry.left_out)
+        yield
     return Found(None)
 
 
-def _find_generated(replay: Replay, query: FindGenerated) -> Task:
-    digests = []
-    after = max(query.after, replay.floor())
-    for entry in replay.forward(after, Search([query.tokens, [query.channel]])):
-        if entry is None:
-            yield
-        elif (batch := entry.batch).channel == query.channel:
-            payload = decode_payload(batch.payload)
-            if payload.token in query.tokens:
-                payload = payload.with_ids(batch.count)
-                prints = fingerprints(batch.channel, batch.origin_name, payload)
+def _find_generated(replay: Replay, query: FindGenerated) -> Steps[Body]:
+    digests: list[bytes] = []
+    search = Search([query.tokens, [query.channel]])
+    for entries in replay.forward(max(query.after, replay.floor()), MAX_NUMBER, search):
+        for entry in entries:
+            batch = entry.batch
+            if batch.channel == query.channel and labels_of(batch).token in query.tokens:
+                payload = decode_node_payload(batch.payload).with_ids(batch.count)
+                prints = yield from fingerprints(batch.channel, batch.origin_name, payload)
                 digests += [make_digest(print, entry.seq + offset) for offset, print in prints]
+        yield
     return IdDigests(b"".join(digests))
 
 
-def _load_ids(replay: Replay, query: LoadIds) -> Task:
+def _load_ids(replay: Replay, query: LoadIds) -> Steps[Body]:
     newest_first: list[bytes] = []
     room = query.count * DIGEST_BYTES
-    for digests in replay.id_digests():
+    for digests in replay.id_digests(query.until):
         if digests is not None:
             newest_first.append(digests_until(digests, query.until)[-room:])
             room -= len(newest_first[-1])

@@ -1,76 +1,91 @@
 """The reader: answers the broker's queries from the journal, up to the committed end.
 
-Queries take turns, a block at a time, so one long scan holds back no other.
+Askers take turns, and so do the queries of each, so no long scan or crowd holds back another.
 """
 
-from collections import deque
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from ..journal.disk import Disk, LocalDisk
 from ..journal.replay import FloorMovedError, Replay
+from ..model.columns import Selector
 from ..model.errors import JournalCorruptError, TidelogError
+from ..model.steps import Steps
 from ..transport.messages.client import Failure
 from ..transport.messages.envelope import Body, encode
-from ..transport.messages.internal import FloorMoved, Read
+from ..transport.messages.internal import Cancel, FloorMoved, Read
 from ..transport.sockets.targets import ConnectionLostError
 from ..transport.sockets.zeromq import NOBLOCK
 from .heartbeat import Heartbeat
 from .process import Launch, join_broker
-from .queries import Task, answer
+from .queries import answer
+from .turns import Turns
 
 _TICK_S = 0.4
-_STEPS_PER_TURN = 4
-_RUNNING_TASKS = 32
+_SLICE_S = 0.001
+_SLICE_STEPS = 64
 
 
 class Reader:
-    def __init__(self, disk: Disk, send: Callable[[int, Body], object]) -> None:
-        self._replay = Replay(disk)
-        self._send = send
-        self._running: deque[tuple[int, Task]] = deque()
-        self._waiting: deque[tuple[int, Task]] = deque()
+    def __init__(
+        self, disk: Disk, send: Callable[[int, Body], object], clock: Callable[[], float]
+    ) -> None:
+        self._replay, self._selector = Replay(disk), Selector()
+        self._send, self._clock = send, clock
+        self._open: dict[int, tuple[str, Steps[Body]]] = {}
+        self._turns = Turns[int]()
 
     @property
     def busy(self) -> bool:
-        return bool(self._running or self._waiting)
+        return bool(self._turns)
 
     def handle(self, id: int, message: Body) -> None:
         if isinstance(message, Read):
-            self._waiting.append((id, self._task(message)))
+            self._open[id] = message.asker, self._answer(message)
+            self._turns.add(message.asker, id)
+        elif isinstance(message, Cancel):
+            self._open.pop(message.id, None)
 
-    def _task(self, message: Read) -> Task:
-        self._replay.advance(message.oldest_segment, message.end)
-        return (yield from answer(self._replay, message.query))
+    def _answer(self, message: Read) -> Steps[Body]:
+        try:
+            self._replay.advance(message.oldest_segment, message.end)
+            return (yield from answer(self._replay, self._selector, message.query))
+        except FloorMovedError:
+            return FloorMoved()
+        except TidelogError as error:
+            return Failure.of(error)
+        except OSError as error:
+            return Failure.of(JournalCorruptError(f"the journal cannot be read: {error}."))
 
     def work(self) -> None:
         """Gives the next query its turn."""
-        # Each running query holds a file and part of a page, so their number is bounded.
-        if self._waiting and len(self._running) < _RUNNING_TASKS:
-            self._running.appendleft(self._waiting.popleft())
-        id, task = self._running.popleft()
+        id, until = self._turns.take(), self._clock() + _SLICE_S
+        if id not in self._open:
+            return
+        asker, steps = self._open[id]
         try:
-            for _ in range(_STEPS_PER_TURN):
-                next(task)
+            for _ in range(_SLICE_STEPS):
+                next(steps)
+                if self._clock() > until:
+                    break
         except StopIteration as finished:
+            del self._open[id]
             self._send(id, finished.value)
-        except FloorMovedError:
-            self._send(id, FloorMoved())
-        except TidelogError as error:
-            self._send(id, Failure.of(error))
-        except OSError as error:
-            self._send(id, Failure.of(JournalCorruptError(f"the journal cannot be read: {error}.")))
         else:
-            self._running.append((id, task))
+            self._turns.add_unfinished(asker, id)
+
+    def rest(self) -> None:
+        self._selector.forget()
 
     def broker_lost(self) -> None:
-        self._running.clear()
-        self._waiting.clear()
+        self._open.clear()
+        self._turns = Turns()
 
 
 def run(launch: Launch, heartbeat: Heartbeat) -> None:
     disk = LocalDisk(launch.directory.path, heartbeat)
-    reader = Reader(disk, lambda id, body: broker and broker.send(encode(id, body)))
+    reader = Reader(disk, lambda id, body: broker and broker.send(encode(id, body)), time.monotonic)
     while broker := join_broker(launch, heartbeat, _TICK_S):
         heartbeat.ready()
         with suppress(ConnectionLostError):
@@ -78,7 +93,9 @@ def run(launch: Launch, heartbeat: Heartbeat) -> None:
                 heartbeat.turns += 1
                 if envelope := broker.receive(NOBLOCK if reader.busy else 0):
                     reader.handle(envelope.id, envelope.body)
-                if reader.busy:
+                elif reader.busy:
                     reader.work()
+                else:
+                    reader.rest()
         reader.broker_lost()
         broker.close()

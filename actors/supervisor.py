@@ -1,6 +1,5 @@
 """The supervisor: the parent of the four actors. It holds the directory, and sees no event."""
 
-import math
 import multiprocessing
 import os
 import secrets
@@ -12,7 +11,6 @@ from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 
 import msgspec
-import zmq
 
 from ..model.audit import AuditRecord, Detail
 from ..model.errors import (
@@ -28,13 +26,12 @@ from ..transport.directory.layout import NodeDirectory
 from ..transport.messages.client import AuditLines, Done, GetAudit, GetStatus, Status
 from ..transport.messages.envelope import Body, UnreadableError, decode, encode
 from ..transport.messages.internal import Beat, Fatal, Role
-from ..transport.sockets import zeromq
+from ..transport.sockets.local_server import LocalServer
 from . import process
 from .audit_log import AuditLog
 from .supervision import Supervision
 
 _TICK_S = 1.0
-_MESSAGES_PER_TURN = 1000
 _STOP_GRACE_S = 3.0
 _STOP_ORDER: tuple[tuple[Role, ...], ...] = (("broker", "peer-link"), ("writer", "reader"))
 
@@ -45,20 +42,17 @@ class Supervisor:
         self._instance = secrets.randbits(63)
         self._supervision = Supervision(time.monotonic())
         self._processes: dict[Role, BaseProcess] = {}
-        self._socket = zeromq.serve_locally(directory, "supervisor")
-        self._poller = zmq.Poller()
-        self._poller.register(self._socket, zmq.POLLIN)
+        self._server = LocalServer(directory, "supervisor")
         self._is_ready = self._stopping = False
         self._address: str | None = None
         self._fatal: TidelogError | None = None
         self._watch_signals()
 
     def _watch_signals(self) -> None:
-        self._wakeup, writable = os.pipe()
-        os.set_blocking(self._wakeup, False)
+        wakeup, writable = os.pipe()
         os.set_blocking(writable, False)
         signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
-        self._poller.register(self._wakeup, zmq.POLLIN)
+        self._server.watch(wakeup, lambda: os.read(wakeup, 4096))
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -133,16 +127,12 @@ class Supervisor:
         return ended
 
     def _wait(self, until: float) -> None:
-        self._poller.poll(math.ceil(1000 * max(0.0, min(_TICK_S, until - time.monotonic()))))
-        with suppress(BlockingIOError):
-            os.read(self._wakeup, 4096)
-        for _ in range(_MESSAGES_PER_TURN):
-            if not (received := zeromq.receive_from(self._socket, zeromq.NOBLOCK)):
-                break
+        incoming = self._server.receive(max(0.0, min(_TICK_S, until - time.monotonic())))
+        if incoming and incoming[1] is not None:
             with suppress(UnreadableError):
-                envelope = decode(received[1])
+                envelope = decode(incoming[1])
                 if reply := self._handle(envelope.body):
-                    zeromq.send_to(self._socket, received[0], encode(envelope.id, reply))
+                    self._server.send(incoming[0], encode(envelope.id, reply))
 
     def _handle(self, body: Body) -> Body | None:
         match body:
@@ -176,6 +166,7 @@ class Supervisor:
         status = self._supervision.report(time.monotonic())
         status.name, status.version, status.pid = self._settings.name, VERSION, os.getpid()
         status.address, status.audit_dropped = self._address, self._log.dropped
+        status.problems += self._server.problems()
         return status
 
     def _stop(self) -> None:

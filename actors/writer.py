@@ -5,8 +5,11 @@ decides whether a group commits, and never decides a timeout.
 """
 
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import chain, pairwise
 
 from ..journal.clock import Uptime
 from ..journal.disk import LocalDisk
@@ -20,13 +23,16 @@ from ..transport.messages.internal import (
     Append,
     Appended,
     Confirm,
+    NextPage,
     OpenTerm,
-    Retained,
+    RemovedPage,
+    StatePage,
     TermOpened,
     WriteFailed,
 )
 from ..transport.sockets.spin import Spinner
 from ..transport.sockets.targets import ConnectionLostError
+from ..transport.sockets.zeromq import is_readable
 from .heartbeat import Heartbeat
 from .process import Launch, join_broker
 
@@ -45,7 +51,11 @@ class Writer:
         self._journal: Journal | None = None
         self._term: int | None = None
         self._unconfirmed: int | None = None
-        self._reported_removed: JournalState | None = None
+        self._pages: deque[Iterator[tuple[int, Body]]] = deque()
+        """What is still to be sent of the state and of removals, and what must not overtake it."""
+        self._page_is_out = False
+        self._reported = 0, 0
+        """The oldest segment and the floor that the broker will know, once it has the pages."""
         self._trims: list[tuple[int, Trim]] = []
         self._upkeep_problem: str | None = None
 
@@ -62,6 +72,9 @@ class Writer:
         elif isinstance(message, Trim):
             self._trims.append((id, message))
             self.tick()
+        elif isinstance(message, NextPage):
+            self._page_is_out = False
+            self._send_pages()
 
     def tick(self) -> None:
         if self._term is not None and self._unconfirmed is None:
@@ -70,6 +83,8 @@ class Writer:
     def broker_lost(self) -> None:
         self._term = None
         self._trims.clear()
+        self._pages.clear()
+        self._page_is_out, self._reported = False, (0, 0)
 
     def close(self) -> None:
         if journal := self._journal:
@@ -84,11 +99,31 @@ class Writer:
             journal.settle(message.committed)
         except OSError as error:
             self._end_term(message.term, error)
-        else:
-            self._term, self._reported_removed = message.term, journal.removed
-            state = None if message.committed else journal.state
-            retained = Retained(journal.oldest_segment, journal.removed)
-            self._send(0, TermOpened(message.term, journal.end, retained, state))
+            return
+        self._term, opened = message.term, TermOpened(message.term, journal.end)
+        self._reported = max(self._reported, (message.oldest_segment, message.floor))
+        if message.committed:
+            self._send(0, opened)
+            self._report_removals(journal)
+        else:  # The state stands still meanwhile, since no group comes before the term is open.
+            self._pages.append((0, StatePage(opened.term, part)) for part in journal.state.pages())
+            self._report_removals(journal)
+            self._pages.append(iter([(0, opened)]))
+        self._send_pages()
+
+    def _report_removals(self, journal: Journal) -> None:
+        oldest_segment, floor = self._reported
+        if journal.oldest_segment > oldest_segment:
+            self._reported = journal.oldest_segment, journal.removed.head
+            self._pages.append(_removed_pages(journal.removed.after(floor), journal.oldest_segment))
+
+    def _send_pages(self) -> None:
+        while self._pages and not self._page_is_out:
+            if (message := next(self._pages[0], None)) is None:
+                self._pages.popleft()
+            else:
+                self._page_is_out = isinstance(message[1], StatePage | RemovedPage)
+                self._send(*message)
 
     def _append(self, message: Append) -> None:
         self._confirm()
@@ -127,15 +162,20 @@ class Writer:
             if not journal.usable:
                 self.close()
                 self._end_term(term, error)
-        if journal.removed is not self._reported_removed:
-            self._reported_removed = journal.removed
-            self._send(0, Retained(journal.oldest_segment, journal.removed))
-        for id, _ in trims:
-            self._send(id, outcome)
+        self._report_removals(journal)
+        if trims:
+            self._pages.append((id, outcome) for id, _ in trims)
+        self._send_pages()
 
     def _end_term(self, term: int, error: OSError) -> None:
         self._term = None
         self._send(0, WriteFailed(term, error.strerror or str(error)))
+
+
+def _removed_pages(removed: JournalState, oldest_segment: int) -> Iterator[tuple[int, Body]]:
+    for part, following in pairwise(chain(removed.pages(), [None])):
+        assert part
+        yield 0, RemovedPage(part, None if following else oldest_segment)
 
 
 def run(launch: Launch, heartbeat: Heartbeat) -> None:
@@ -147,7 +187,7 @@ def run(launch: Launch, heartbeat: Heartbeat) -> None:
     )
     while broker := join_broker(launch, heartbeat, _TICK_S):
         heartbeat.ready()
-        spinner, stop_at = Spinner(broker.socket), float("inf")
+        spinner, stop_at = Spinner(partial(is_readable, broker.socket)), float("inf")
         handled: type | None = None
         with suppress(ConnectionLostError):
             while not heartbeat.stopping or time.monotonic() < stop_at:

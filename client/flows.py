@@ -16,8 +16,8 @@ from ..model.units import format_time, parse_duration
 from ..transport.directory.keys import load_keys
 from ..transport.directory.layout import NodeDirectory
 from ..transport.messages.client import Sync, Synced
-from ..transport.messages.consumers import Consumers, GetConsumers
 from ..transport.sockets.targets import URL_SCHEME, Local, Remote, Target
+from .listings import list_consumers
 from .protocol import Conversation, Flow, receipts
 from .reading import Moment, Reading, Types, make_filter, make_start
 from .status import gather_status
@@ -133,15 +133,14 @@ class Flows:
         start = make_start(make_filter(channel, type, subject), after, since, last, OLDEST)
         return Reading(self.conversation, start, raw)
 
-    def status(self) -> Flow[dict[str, Any]]:
-        """What `tidelog status --json` prints."""
-        status = yield from gather_status(self.conversation, self.target)
+    def status(self, *, channels: bool = True) -> Flow[dict[str, Any]]:
+        """What `tidelog status --json` prints. A node of many channels is quicker without them."""
+        status = yield from gather_status(self.conversation, self.target, channels)
         return dict(msgspec.to_builtins(status))
 
     def consumers(self) -> Flow[list[dict[str, Any]]]:
         """What `tidelog consumer list --json` prints."""
-        reply = yield from self.conversation.request(GetConsumers(), Consumers, wait_s=60)
-        return list(msgspec.to_builtins(reply.consumers))
+        return list(msgspec.to_builtins((yield from list_consumers(self.conversation))))
 
     def sync(self, peer: str | None = None, timeout: Duration = 60.0) -> Flow[dict[str, Any]]:
         """Returns once this node and `peer`, or every peer, hold all that the other had."""

@@ -13,22 +13,33 @@ from .protocol import Call, Conversation, Flow, expect
 _PATIENCE_S = 2.0
 
 
-def gather_status(conversation: Conversation, target: Target) -> Flow[NodeStatus]:
+def gather_status(conversation: Conversation, target: Target, channels: bool) -> Flow[NodeStatus]:
     if isinstance(target, Remote):
-        return (yield from conversation.request(GetStatus(), Status)).part
+        page = yield from conversation.request(GetStatus("", channels), Status)
+        return (yield from _with_channels(conversation, page, channels))
     whole = NodeStatus()
     whole.merge((yield from conversation.request(GetStatus(), Status, to="supervisor")).part)
-    for role, request in (("broker", GetStatus()), ("peer-link", GetPeers())):
+    for role, request in (("broker", GetStatus("", channels)), ("peer-link", GetPeers())):
         if whole.actors[role].state != "running":
             break
         try:
-            reply = yield Call(request, conversation.clock() + _PATIENCE_S)
-            whole.merge(expect(Status, reply).part)
+            page = expect(Status, (yield Call(request, conversation.clock() + _PATIENCE_S)))
+            whole.merge((yield from _with_channels(conversation, page, channels)))
         except (TidelogError, ConnectionLostError):
             whole.merge(NodeStatus(problems=[f"the {role} does not answer"]))
             break
     _add_local_facts(whole, target.directory)
     return whole
+
+
+def _with_channels(conversation: Conversation, page: Status, wanted: bool) -> Flow[NodeStatus]:
+    status = page.part
+    while page.more:
+        page = yield from conversation.request(GetStatus(status.channels[-1].name), Status)
+        status.channels += page.part.channels
+    if not wanted:
+        status.channels = []  # Release 1 lists them all the same.
+    return status
 
 
 def _add_local_facts(status: NodeStatus, directory: NodeDirectory) -> None:

@@ -15,8 +15,9 @@ import msgspec
 from msgspec import Struct
 
 from ..model.batch import Entry
+from ..model.columns import labels_of
+from ..model.errors import UnsupportedError
 from ..model.limits import KIB
-from ..model.payload import decode_payload
 from ..model.ranges import Inventory
 from .disk import Disk, read_whole
 from .record import BadRecordError, find_header, read_records
@@ -47,7 +48,8 @@ class SegmentIndex(Struct, array_like=True):
     id_digests: bytearray = msgspec.field(default_factory=bytearray)
     held: Inventory = msgspec.field(default_factory=Inventory)
     damaged: list[int] = []
-    """Blocks that could hold anything. Every search visits them, and so reports them."""
+    """Blocks that could hold anything. Every search visits them, and so reports them. One with
+    a batch that this release cannot read counts too."""
 
     def extend(self, segment: Segment, end: int) -> Iterator[None]:
         """Indexes the segment up to `end`, and pauses after each block."""
@@ -72,8 +74,12 @@ class SegmentIndex(Struct, array_like=True):
                 offset = find_header(segment.file, segment.salt, start + 1, end) or end
                 self.damaged.append(len(self.arrivals_ms))
         for entry in entries:
-            payload = decode_payload(entry.batch.payload)
-            keys.update((entry.batch.channel, payload.token), payload.type, payload.subject)
+            try:
+                labels = labels_of(entry.batch)
+                keys.update((labels.token,), labels.type, labels.subject)
+            except UnsupportedError:
+                self.damaged.append(len(self.arrivals_ms))
+            keys.add(entry.batch.channel)
             self.id_digests += entry.id_digests
             self.held.add(*entry.batch.span)
             head, arrival_ms = entry.last, max(arrival_ms, entry.arrival_ms)

@@ -1,17 +1,19 @@
 """The journal, as the reader sees it: committed entries only, found through the indexes.
 
-Every walk is a generator that also yields None now and then, so that its caller can turn to other
-readers. Nothing here writes to a segment.
+A walk yields the entries of one block at a time, and now and then none, so that its caller can turn
+to other readers. Nothing here writes to a segment.
 """
 
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 from msgspec.structs import replace
 
 from ..model.batch import Entry
 from ..model.errors import JournalCorruptError
+from ..model.filter import Filter
 from ..model.state import End
 from .disk import Disk
 from .index import SegmentIndex, load_index, remove_indexes, save_index
@@ -33,6 +35,24 @@ class Search:
     """A block must have one channel, type, subject or token from each of these."""
     worthwhile: Callable[[SegmentIndex], bool] = lambda index: True
     since_ms: int = 0
+
+    @classmethod
+    def of(cls, filters: Collection[Filter]) -> Self:
+        """For the events that any of `filters` selects."""
+        channels = {filter.channel for filter in filters}
+        needs: list[Collection[str]] = []
+        if all(filter.subject is not None for filter in filters):
+            needs.append({filter.subject or "" for filter in filters})
+        if all(filter.types and not filter.wildcards() for filter in filters):
+            needs.append({type for filter in filters for type in filter.types})
+        if not any("*" in channel for channel in channels):
+            return cls(
+                [*needs, channels], lambda index: not channels.isdisjoint(index.held.channels)
+            )
+        if len(filters) > 1:
+            return cls(needs)
+        (filter,) = filters
+        return cls(needs, lambda index: any(map(filter.covers, index.held.channels)))
 
 
 class Replay:
@@ -59,22 +79,29 @@ class Replay:
         """The last sequence number that retention has removed."""
         return self._header(self._oldest).head
 
-    def forward(self, after: int, search: Search) -> Iterator[Entry | None]:
-        """The entries that end after sequence number `after`, oldest first."""
+    def forward(self, after: int, until: int, search: Search) -> Iterator[list[Entry]]:
+        """The entries that end after sequence number `after` and start by `until`, in order."""
         numbers = self._numbers()
         if after < self.floor():
             raise FloorMovedError
         first = next(n for n in reversed(numbers) if self._header(n).head <= after)
         for number in range(first, numbers.stop):
-            yield from self._walk(number, after, search, backward=False)
+            for entries in self._walk(number, after, search, backward=False):
+                if entries and entries[-1].last >= until:
+                    yield [entry for entry in entries if entry.seq <= until]
+                    return
+                yield entries
 
-    def backward(self, search: Search) -> Iterator[Entry | None]:
+    def backward(self, search: Search) -> Iterator[list[Entry]]:
         for number in reversed(self._numbers()):
-            yield from self._walk(number, 0, search, backward=True)
+            for entries in self._walk(number, 0, search, backward=True):
+                yield entries[::-1]
 
-    def id_digests(self) -> Iterator[bytes | None]:
-        """Each segment's, newest first."""
+    def id_digests(self, until: int) -> Iterator[bytes | None]:
+        """Each segment's, newest first, from the one that holds `until`."""
         for number in reversed(self._numbers()):
+            if self._header(number).head >= until:
+                continue
             with self._open(number) as segment:
                 index = yield from self._index(segment, with_digests=True)
             yield bytes(index.id_digests)
@@ -91,21 +118,32 @@ class Replay:
 
     def _walk(
         self, number: int, after: int, search: Search, backward: bool
-    ) -> Iterator[Entry | None]:
+    ) -> Iterator[list[Entry]]:
         with self._open(number) as segment:
-            index = yield from self._index(segment)
+            indexing = self._index(segment)
+            try:
+                while True:
+                    next(indexing)
+                    yield []
+            except StopIteration as finished:
+                index: SegmentIndex = finished.value
             if not (index.damaged or search.worthwhile(index)):
-                yield None
+                yield []
                 return
             blocks = index.blocks(after, search.needs)
             for block in reversed(list(blocks)) if backward else blocks:
                 if index.arrivals_ms[block] < search.since_ms and block not in index.damaged:
                     continue
-                records = segment.records(index.offsets[block], index.offsets[block + 1])
-                for record in reversed(list(records)) if backward else records:
-                    if isinstance(record.body, Entry) and record.body.last > after:
-                        yield record.body
-                yield None
+                entries = []
+                try:
+                    for record in segment.records(index.offsets[block], index.offsets[block + 1]):
+                        if isinstance(record.body, Entry) and record.body.last > after:
+                            entries.append(record.body)
+                except JournalCorruptError:
+                    if not backward:
+                        yield entries  # What lies before the damage is good.
+                    raise
+                yield entries
 
     def _index(
         self, segment: Segment, with_digests: bool = False

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..model.batch import Entry
+from ..model.columns import labels_of
 from ..model.errors import JournalCorruptError
 from ..model.state import End, JournalState
 from .disk import Disk
@@ -89,5 +90,6 @@ def _check(segment: Segment, end: int, findings: Findings) -> int:
         elif found.body is not None and not isinstance(found.body, JournalState):
             state.apply(found.body)
             if isinstance(found.body, Entry):
+                labels_of(found.body.batch)
                 findings.events += found.body.batch.count - len(found.body.hidden)
     return state.head

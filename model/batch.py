@@ -48,6 +48,9 @@ class Entry(Struct, tag=1, array_like=True, omit_defaults=True, gc=False):
     """Offsets of events that another origin delivered first. They are kept only for relay."""
     left_out: dict[int, int] = {}
     """For each duplicate that the publish had, its offset there and the original's `seq`."""
+    publisher: str | None = None
+    """Whose token it has: the start of a remote client's key, or empty for the node's owner.
+    None if a peer sent it, or release 1 stored it."""
 
     @property
     def last(self) -> int:

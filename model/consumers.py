@@ -1,9 +1,12 @@
 """Named consumers: a filter and a position, kept as a control record in the journal."""
 
+from collections.abc import Iterator
+
 import msgspec
 from msgspec import Struct
 
 from .filter import Filter
+from .listing import names_after
 from .state import JournalState
 
 CONSUMERS = "consumers"
@@ -33,6 +36,9 @@ class ConsumerStatus(Struct):
 decode_consumer = msgspec.msgpack.Decoder(Consumer).decode
 
 
-def consumers_of(state: JournalState) -> dict[str, Consumer]:
-    records = sorted(state.controls.get(CONSUMERS, {}).items())
-    return {name: decode_consumer(record) for name, record in records}
+def consumers_after(state: JournalState, after: str | None) -> Iterator[tuple[str, Consumer]]:
+    """In the order of their names. The state may change on the way."""
+    records = state.controls.get(CONSUMERS, {})
+    for name in names_after(records, after):
+        if record := records.get(name):
+            yield name, decode_consumer(record)

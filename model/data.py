@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from .errors import InvalidEventError
 from .limits import MAX_JSON_DEPTH
+from .steps import STEP_ITEMS, Steps, parts
 
 BINARY = (bytes, bytearray, memoryview)
 
@@ -18,6 +19,7 @@ _encode = msgspec.json.Encoder(decimal_format="number").encode
 _decode = msgspec.json.Decoder().decode
 split_array = msgspec.json.Decoder(list[Raw]).decode
 
+_MAX_INTEGER_DIGITS = 10_000
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 TOO_DEEP = f"data is nested more than {MAX_JSON_DEPTH} levels deep. Flatten it, or send bytes."
@@ -55,14 +57,26 @@ def decode_data(text: bytes | Raw) -> Any:
         return _decode(text)
     except msgspec.DecodeError:
         # Valid JSON that the fast decoder refuses, such as 1e999, must not block a reader.
-        return json.loads(bytes(text), parse_int=lambda digits: int(Decimal(digits)))
+        return json.loads(bytes(text), parse_int=_parse_integer)
 
 
-def check_depth(text: bytes) -> None:
+def _parse_integer(digits: str) -> int | Decimal:
+    """Making an `int` takes time in the square of its length, so a huge one stays a `Decimal`."""
+    number = Decimal(digits)
+    return int(number) if len(digits) <= _MAX_INTEGER_DIGITS else number
+
+
+def check_depth(text: bytes) -> Steps[None]:
     """Refuses JSON that a reader could not parse without running out of stack."""
     if text.count(b"[") + text.count(b"{") <= MAX_JSON_DEPTH:
         return
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    brackets = b"".join(marks.split(b'"')[::2])
-    if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > MAX_JSON_DEPTH:
-        raise InvalidEventError(TOO_DEEP)
+    structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    depth = in_string = 0
+    for part in parts(structure, 16 * STEP_ITEMS):
+        pieces = bytes(part).split(b'"')
+        brackets = b"".join(pieces[in_string::2])
+        depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=depth))
+        if max(depths) > MAX_JSON_DEPTH:
+            raise InvalidEventError(TOO_DEEP)
+        depth, in_string = depths[-1], (in_string + len(pieces) - 1) % 2
+        yield

@@ -5,8 +5,14 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from .errors import InvalidEventError
-from .limits import MAX_ATTRIBUTE_LENGTH, MAX_NAME_LENGTH, MAX_PATTERNS
+from .errors import InvalidEventError, TooLargeError
+from .limits import (
+    MAX_ATTRIBUTE_LENGTH,
+    MAX_FILTER_LENGTH,
+    MAX_FILTER_WILDCARDS,
+    MAX_NAME_LENGTH,
+    MAX_PATTERNS,
+)
 
 _NAME = re.compile(rf"[A-Za-z0-9.-][A-Za-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}")
 NAME_RULE = f"up to {MAX_NAME_LENGTH} letters, digits, '.', '-' and '_', not starting with '_'"
@@ -69,6 +75,25 @@ class Filter(Struct, frozen=True, array_like=True, omit_defaults=True):
                     f"cannot filter by {text!r:.80}: "
                     f"a type or subject is text of 1 to {MAX_ATTRIBUTE_LENGTH} characters."
                 )
+        if self.types and (
+            sum(map(len, self.types)) > MAX_FILTER_LENGTH or self.wildcards() > MAX_FILTER_WILDCARDS
+        ):
+            raise TooLargeError(
+                f"a filter's types hold at most {MAX_FILTER_LENGTH:,} characters in all, "
+                f"{MAX_FILTER_WILDCARDS:,} of them '*'. Use fewer or shorter patterns."
+            )
+
+    def wildcards(self) -> int:
+        return "".join(self.types).count("*")
+
+    def cost(self) -> int:
+        """About how many comparisons it takes to test one type."""
+        return 1 + len(self.types) + self.wildcards()
+
+    def size(self) -> int:
+        """About as many bytes as it takes in memory."""
+        texts = self.channel, self.subject or "", *self.types, *(self.within or ())
+        return sum(map(len, texts)) + 64 * len(texts)
 
     def covers(self, channel: str) -> bool:
         return matches(self.channel, channel) and (

@@ -10,18 +10,25 @@ from itertools import cycle
 
 from .data import split_array
 from .payload import ABSENT, Payload
+from .steps import STEP_BYTES, Steps
 
 KEY_BYTES = 16
 PRINT_BYTES = 24
 DIGEST_BYTES = 32
 
+_BYTES_PER_ID = 512
+"""Starting two hashes takes about as long as hashing this much."""
 
-def fingerprints(channel: str, origin_name: str, payload: Payload) -> list[tuple[int, bytes]]:
-    """For each event with a given id: its offset, and its digest less the sequence number."""
+
+Fingerprints = list[tuple[int, bytes]]
+"""For each event with a given id: its offset, and its digest less the sequence number."""
+
+
+def fingerprints(channel: str, origin_name: str, payload: Payload) -> Steps[Fingerprints]:
     if payload.id == ABSENT:
         return []
     columns = payload.id, payload.source, payload.type, payload.subject, payload.binary
-    prints = []
+    prints, hashed = [], 0
     for offset, (data, id, source, type, subject, binary) in enumerate(
         zip(split_array(payload.data), *map(cycle, columns))
     ):
@@ -30,6 +37,10 @@ def fingerprints(channel: str, origin_name: str, payload: Payload) -> list[tuple
             content = blake2b(f"{len(type)} {type}{subject or ''}\0".encode(), digest_size=8)
             content.update(data if binary is None else b"\0" + binary)
             prints.append((offset, blake2b(key, digest_size=KEY_BYTES).digest() + content.digest()))
+            hashed += len(binary or data) + _BYTES_PER_ID
+            if hashed > STEP_BYTES:
+                hashed = 0
+                yield
     return prints
 
 

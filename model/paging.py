@@ -1,6 +1,6 @@
 """Pages of events and of batches. The broker's window and the reader fill them alike."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import cycle, repeat
 from typing import Any
 
@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from .batch import Batch, Entry
+from .columns import Selector, check_codec
 from .cursor import Cursor, format_cursors
 from .data import decode_data, split_array
 from .event import Event
@@ -15,10 +16,14 @@ from .filter import Filter
 from .limits import KIB, MIB
 from .payload import ABSENT, Payload, decode_payload, each
 from .ranges import Inventory
+from .steps import STEP_BYTES, Steps
 
 PAGE_BYTES = MIB
 SMALL_PAGE_BYTES = 16 * KIB
 """A page up to this size is always sent. A larger one needs room in the sockets."""
+NO_ITEMS = msgspec.msgpack.encode([])
+
+_ENTRIES_PER_STEP = 100
 
 
 class Slice(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -76,47 +81,42 @@ class Slice(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 decode_slices = msgspec.msgpack.Decoder(list[Slice]).decode
+decode_inventory = msgspec.msgpack.Decoder(Inventory).decode
 decode_batches = msgspec.msgpack.Decoder(list[Batch]).decode
 _encode = msgspec.msgpack.Encoder().encode
-
-
-def matching_offsets(entry: Entry, filter: Filter, after: int = 0) -> Sequence[int]:
-    """The offsets in `entry` of the events after `after` that `filter` selects."""
-    batch = entry.batch
-    if not filter.covers(batch.channel):
-        return ()
-    offsets: Sequence[int] = range(max(0, after + 1 - entry.seq), batch.count)
-    if filter.types or filter.subject is not None:
-        offsets = decode_payload(batch.payload).matching(filter, offsets)
-    if entry.hidden:
-        offsets = sorted(set(offsets).difference(entry.hidden))
-    return offsets
 
 
 class EventPager:
     """Takes entries in journal order until the page is full. It always has room for one."""
 
-    def __init__(self, filter: Filter, after: int, max_events: int) -> None:
+    def __init__(self, filter: Filter, after: int, max_events: int, selector: Selector) -> None:
         self.position = after
         self.items: list[Slice] = []
-        self._filter = filter
+        self._filter, self._selector = filter, selector
+        self._takes_all = not filter.types and filter.subject is None
         self._events_left = max_events
         self._bytes_left = PAGE_BYTES
 
-    def offer(self, entry: Entry) -> bool:
+    def offer(self, entry: Entry) -> Steps[bool]:
         """False if `entry` has events for this reader, and they must wait for the next page."""
         batch = entry.batch
-        if offsets := matching_offsets(entry, self._filter, self.position):
-            if self.items and (self._events_left <= 0 or self._bytes_left <= 0):
-                return False
-            item = Slice(batch.channel, batch.origin_name, entry.seq, entry.epoch, batch.payload)
-            if len(offsets) < batch.count:
-                item.payload = decode_payload(batch.payload).select(offsets).encode()
-                item.offsets = list(offsets)
-            self.items.append(item)
-            self._events_left -= len(offsets)
-            self._bytes_left -= len(item.payload)
-        self.position = entry.seq + batch.count - 1
+        if not self._filter.covers(batch.channel):
+            return True
+        offsets: Sequence[int] = range(batch.count)
+        if not self._takes_all or entry.hidden or entry.seq <= self.position:
+            offsets = yield from self._selector.offsets(entry, self._filter, self.position)
+        if not offsets:
+            return True
+        if self.items and (self._events_left <= 0 or self._bytes_left <= 0):
+            return False
+        check_codec(batch)
+        item = Slice(batch.channel, batch.origin_name, entry.seq, entry.epoch, batch.payload)
+        if len(offsets) < batch.count:
+            item.payload = yield from self._selector.columns(entry).select(offsets)
+            item.offsets = list(offsets)
+        self.items.append(item)
+        self._events_left -= len(offsets)
+        self._bytes_left -= len(item.payload)
         return True
 
     def encode(self) -> bytes:
@@ -132,14 +132,16 @@ class BatchPager:
         self._wanted = wanted
         self._bytes_left = max_bytes
 
-    def offer(self, entry: Entry) -> bool:
+    def offer(self, entry: Entry) -> Steps[bool]:
         batch = entry.batch
         if self._wanted.has_any(*batch.span):
-            if self.items and batch.size > self._bytes_left:
+            size = batch.size
+            if self.items and size > self._bytes_left:
                 return False
             self.items.append(batch)
-            self._bytes_left -= batch.size
-        self.position = entry.last
+            self._bytes_left -= size
+            if size > STEP_BYTES:
+                yield
         return True
 
     def encode(self) -> bytes:
@@ -147,3 +149,14 @@ class BatchPager:
 
 
 Pager = EventPager | BatchPager
+
+
+def fill(pager: Pager, entries: Iterable[Entry]) -> Steps[bool]:
+    """Returns False if the page is full before `entries` end."""
+    for number, entry in enumerate(entries, 1):
+        if not (yield from pager.offer(entry)):
+            return False
+        pager.position = entry.seq + entry.batch.count - 1
+        if number % _ENTRIES_PER_STEP == 0:
+            yield
+    return True

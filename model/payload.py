@@ -14,14 +14,14 @@ from typing import Annotated, Any, Self, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from .data import BINARY, encode_data, split_array
+from .data import BINARY, encode_data
 from .errors import InvalidEventError
 from .event import PLACEMENT, Event, Extensions
-from .filter import Filter, matches_any
-from .limits import MAX_ATTRIBUTE_LENGTH
+from .limits import MAX_ATTRIBUTE_LENGTH, MAX_BATCH_EVENTS
 
 T = TypeVar("T")
 Text = Annotated[str, Meta(min_length=1, max_length=MAX_ATTRIBUTE_LENGTH)]
+Column = Annotated[tuple[T, ...], Meta(max_length=MAX_BATCH_EVENTS)]
 
 ABSENT = (None,)
 
@@ -37,16 +37,16 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
     token: Text
     """Unique to one publish. It recognises a retry, and is the stem of generated ids."""
     data: bytes
-    type: tuple[Text, ...]
-    time: tuple[Text, ...]
-    subject: tuple[Text | None, ...] = ABSENT
-    id: tuple[Text | None, ...] = ABSENT
-    source: tuple[Text | None, ...] = ABSENT
-    datacontenttype: tuple[Text | None, ...] = ABSENT
-    extensions: tuple[Extensions | None, ...] = ABSENT
-    binary: tuple[bytes | None, ...] = ABSENT
+    type: Column[Text]
+    time: Column[Text]
+    subject: Column[Text | None] = ABSENT
+    id: Column[Text | None] = ABSENT
+    source: Column[Text | None] = ABSENT
+    datacontenttype: Column[Text | None] = ABSENT
+    extensions: Column[Extensions | None] = ABSENT
+    binary: Column[bytes | None] = ABSENT
     """The data of events that carry bytes. Their place in `data` holds null."""
-    position: tuple[int | None, ...] = ABSENT
+    position: Column[int | None] = ABSENT
     """In a selection, where each event stood in the publish. Generated ids end in it."""
 
     @classmethod
@@ -132,27 +132,6 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
         """The tokens in given ids that look generated, as those from `outcome_unknown` do."""
         return {match[1] for id in self.id if id and (match := _GENERATED_ID.fullmatch(id))}
 
-    def matching(self, filter: Filter, offsets: Sequence[int]) -> Sequence[int]:
-        """Those of `offsets` whose events have the filter's subject and one of its types."""
-        if filter.subject is not None:
-            offsets = _having(self.subject, {filter.subject}, offsets)
-        if filter.types and offsets:
-            types = {type for type in set(self.type) if matches_any(filter.types, type)}
-            offsets = _having(self.type, types, offsets)
-        return offsets
-
-    def select(self, offsets: Sequence[int]) -> "Payload":
-        """A payload of only the events at `offsets`, with the ids that they have here."""
-        data = split_array(self.data)
-        columns: list[Any] = [
-            column if len(column) == 1 else tuple([column[offset] for offset in offsets])
-            for column in self.columns()
-        ]
-        selection = Payload(self.token, _encode_json([data[i] for i in offsets]), *columns)
-        if self.position == ABSENT:
-            selection.position = tuple(offsets)
-        return selection
-
 
 def each(column: tuple[T, ...], count: int) -> Iterator[T]:
     """The column's value for each of `count` events."""
@@ -163,12 +142,6 @@ def _column(values: Sequence[T]) -> tuple[T, ...]:
     first = values[0]
     shared = first == values[-1] and values.count(first) == len(values)
     return (first,) if shared else tuple(values)
-
-
-def _having(column: tuple[Any, ...], wanted: set[str], offsets: Sequence[int]) -> Sequence[int]:
-    if wanted.isdisjoint(column):
-        return ()
-    return offsets if len(column) == 1 else [i for i in offsets if column[i] in wanted]
 
 
 def _time(time: str | datetime | None, now: str) -> str:
@@ -186,5 +159,4 @@ def own_extensions(extensions: Extensions | None) -> Extensions | None:
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_encode_json = msgspec.json.Encoder().encode
 decode_payload = msgspec.msgpack.Decoder(Payload).decode

@@ -2,11 +2,12 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from msgspec import Struct
 
 from .limits import MAX_NUMBER
+from .steps import STEP_ITEMS
 
 
 class RangeSet(Struct, array_like=True, gc=False):
@@ -117,6 +118,20 @@ class Inventory(Struct, array_like=True):
         return Inventory(
             {name: held for name, held in self.channels.items() if wanted(name)}
         ).copy()
+
+    def pages(self) -> Iterator["Inventory"]:
+        """Copies of its parts, each of a bounded size. It may change between two of them."""
+        spans = (
+            (channel, origin_id, start, stop)
+            for channel in list(self.channels)
+            for origin_id, ranges in list(self.channels.get(channel, {}).items())
+            for start, stop in ranges
+        )
+        while part := list(islice(spans, STEP_ITEMS)):
+            page = Inventory()
+            for span in part:
+                page.add(*span)
+            yield page
 
     def count(self) -> int:
         return min(sum(stop - start for _, _, start, stop in self), MAX_NUMBER)

@@ -1,6 +1,7 @@
 """Everything that follows from a journal's records. A checkpoint is one of these."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from operator import itemgetter
 from typing import assert_never
 
@@ -10,8 +11,8 @@ from msgspec import Struct
 from .batch import Change, Control, Entry, Gap, Holes
 from .cursor import Cursor
 from .errors import InvalidCursorError
-from .filter import Filter
 from .ranges import Inventory
+from .steps import STEP_BYTES, parts
 
 
 class End(Struct, frozen=True, order=True, array_like=True, gc=False):
@@ -77,10 +78,44 @@ class JournalState(Struct, tag=0, array_like=True):
     def repairs(self) -> int:
         return max((gap.repair for gap in self.gaps), default=0)
 
-    def last_seq(self, filter: Filter) -> int:
-        """The last sequence number in any of the filter's channels."""
-        names = self.channels if "*" in filter.channel else self.channels.keys() & {filter.channel}
-        return max((self.channels[name].last for name in names if filter.covers(name)), default=0)
+    def after(self, floor: int) -> "JournalState":
+        """For a state of what retention removed: what is news to someone who knew it at `floor`."""
+        channels = {name: tally for name, tally in self.channels.items() if tally.last > floor}
+        held = {name: own for name, own in self.held.channels.items() if name in channels}
+        news = Inventory(held) if floor else self.held
+        return JournalState(self.head, [], channels, news, id_digest_bytes=self.id_digest_bytes)
+
+    def pages(self) -> Iterator["JournalState"]:
+        """Parts of a bounded size, which `merge` puts together. Only the last has the head."""
+        for epochs in parts(self.epochs):
+            yield JournalState(epochs=list(epochs))
+        for names in parts(list(self.channels)):
+            yield JournalState(channels={name: self.channels[name] for name in names})
+        yield from (JournalState(held=page) for page in self.held.pages())
+        yield from (JournalState(holes=page) for page in self.holes.pages())
+        for table, records in self.controls.items():
+            page, size = {}, 0
+            for key, record in records.items():
+                page[key], size = record, size + len(key) + len(record)
+                if size > STEP_BYTES:
+                    yield JournalState(controls={table: page})
+                    page, size = {}, 0
+            yield JournalState(controls={table: page})
+        yield JournalState(self.head, gaps=self.gaps, id_digest_bytes=self.id_digest_bytes)
+
+    def merge(self, page: "JournalState") -> None:
+        """Heads, channels and held events only grow, so their pages may come late, or twice."""
+        self.head = max(self.head, page.head)
+        self.id_digest_bytes = max(self.id_digest_bytes, page.id_digest_bytes)
+        self.epochs += page.epochs
+        self.gaps += page.gaps
+        for name, tally in page.channels.items():
+            if tally.last >= self.channels.get(name, tally).last:
+                self.channels[name] = tally
+        self.held.update(page.held)
+        self.holes.update(page.holes)
+        for table, records in page.controls.items():
+            self.controls.setdefault(table, {}).update(records)
 
     def cursor(self, seq: int) -> Cursor:
         index = bisect_right(self.epochs, seq, key=itemgetter(0))

@@ -41,6 +41,15 @@ class PeerStatus(Struct):
     problem: str | None = None
 
 
+class WaitStatus(Struct):
+    """Requests of one kind that the broker holds for one reason."""
+
+    request: str
+    waiting_for: str
+    count: int
+    longest_s: float
+
+
 class Counters(Struct):
     """Totals since the broker started."""
 
@@ -73,6 +82,7 @@ class NodeStatus(Struct):
     actors: dict[str, ActorStatus] = {}
     peers: list[PeerStatus] = []
     counters: Counters | None = None
+    waits: list[WaitStatus] = []
 
     def merge(self, part: "NodeStatus") -> None:
         problems = self.problems + part.problems

@@ -1,27 +1,39 @@
 """What a payload must be before it is stored, so that every reader can decode it."""
 
-import math
 import re
+from collections.abc import Sequence
 from datetime import date
+from itertools import chain, cycle
 
 import msgspec
+from msgspec import Raw
 
-from .batch import PLAIN, Batch
+from .batch import Batch
+from .columns import (
+    MALFORMED,
+    NO_EXTENSIONS,
+    NodePayload,
+    check_codec,
+    decode_extensions,
+    decode_node_payload,
+)
 from .data import TOO_DEEP, check_depth, split_array
-from .errors import InvalidEventError, TooLargeError, UnsupportedError
-from .event import PLACEMENT, Extensions
+from .errors import InvalidEventError, TooLargeError
+from .event import PLACEMENT
 from .filter import check_channel
 from .limits import (
     MAX_ATTRIBUTE_LENGTH,
     MAX_BATCH_BYTES,
     MAX_BATCH_EVENTS,
+    MAX_BATCH_EXTENSIONS,
     MAX_BATCH_IDS,
     MAX_EXTRAS_BYTES,
     MAX_JSON_DEPTH,
     MAX_NAME_LENGTH,
     MAX_NUMBER,
 )
-from .payload import ABSENT, Payload, decode_payload, each
+from .payload import ABSENT
+from .steps import STEP_BYTES, STEP_ITEMS, Steps, parts
 from .units import format_size
 
 _TIME = re.compile(
@@ -33,44 +45,43 @@ _EXTENSION_NAME = re.compile(rf"[a-z0-9]{{1,{MAX_NAME_LENGTH}}}")
 _ATTRIBUTES = ("specversion", "id", "source", "type", "subject", "time", "datacontenttype", "data")
 
 
-def check_payload(encoded: bytes, count: int, max_event_size: int, max_batch_size: int) -> Payload:
-    """Decodes `encoded`, which must hold `count` well-formed events within the limits."""
+def check_size(encoded: bytes, count: int, max_batch_size: int) -> None:
     if len(encoded) > max_batch_size or count > MAX_BATCH_EVENTS:
         raise TooLargeError(
             f"{count:,} events of {format_size(len(encoded))} in all are more than one batch holds "
             f"({MAX_BATCH_EVENTS:,} events, max_batch_size {format_size(max_batch_size)}). "
             "Publish less at a time."
         )
+
+
+def check_payload(encoded: bytes, count: int, max_event_size: int) -> Steps[NodePayload]:
+    """Decodes `encoded`, which must hold `count` well-formed events. Call `check_size` first."""
     payload = _decode(encoded)
     if count > MAX_BATCH_IDS and payload.id != ABSENT:
         raise TooLargeError(f"a batch with given ids holds at most {MAX_BATCH_IDS:,} events.")
-    try:
-        if not payload.data.isascii():
-            payload.data.decode()
-        data = split_array(payload.data)
-    except RecursionError:
-        raise InvalidEventError(TOO_DEEP) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidEventError(f"data is not valid JSON: {error}.") from None
+    yield
+    data = _split_data(payload)
     if count < 1 or len(data) != count or not {*map(len, payload.columns())} <= {1, count}:
         raise InvalidEventError(f"the batch does not hold the {count} events that it announces.")
-    if max(map(len, data)) > 2 * MAX_JSON_DEPTH:
-        for text in data:
-            check_depth(bytes(text))
     if len(encoded) > max_event_size:
-        _check_sizes(payload, data, max_event_size)
-    for time in set(payload.time):
-        _check_time(time)
-    for extensions in payload.extensions:
-        if extensions:
-            _check_extensions(extensions)
+        yield from _check_sizes(payload, data, max_event_size)
+    if max(map(len, data)) > 2 * MAX_JSON_DEPTH:
+        for texts in parts(data, STEP_ITEMS // 10):
+            for text in texts:
+                yield from check_depth(bytes(text))
+            yield
+    for times in parts(payload.time):
+        for time in set(times):
+            _check_time(time)
+        yield
+    if payload.extensions != NO_EXTENSIONS:
+        yield from _check_extensions(payload.extensions, count)
     return payload
 
 
-def check_batch(batch: Batch) -> None:
+def check_batch(batch: Batch) -> Steps[None]:
     """Checks a peer's batch against the protocol's limits. Local settings play no part."""
-    if batch.codec != PLAIN:
-        raise UnsupportedError(f"the batch has codec {batch.codec}. Upgrade this node.")
+    check_codec(batch)
     check_channel(batch.channel)
     if (
         not 0 < batch.first < MAX_NUMBER - batch.count
@@ -79,38 +90,51 @@ def check_batch(batch: Batch) -> None:
         raise InvalidEventError("the batch has no valid origin or number.")
     if batch.size > len(batch.payload) + MAX_EXTRAS_BYTES:
         raise TooLargeError("the batch's optional fields are too large.")
-    check_payload(batch.payload, batch.count, MAX_BATCH_BYTES, MAX_BATCH_BYTES)
+    check_size(batch.payload, batch.count, MAX_BATCH_BYTES)
+    yield from check_payload(batch.payload, batch.count, MAX_BATCH_BYTES)
 
 
-def _decode(encoded: bytes) -> Payload:
+def _decode(encoded: bytes) -> NodePayload:
     try:
-        return decode_payload(encoded)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        return decode_node_payload(encoded)
+    except MALFORMED as error:
         place = re.search(r"`\$\[(\d+)\]\[", str(error))
         if place is None:
             raise InvalidEventError(f"the batch is malformed: {error}.") from None
-        attribute = Payload.__struct_fields__[int(place[1])]
-        if attribute == "extensions":
-            raise InvalidEventError("an extension must be text, a number or a boolean.") from None
+        attribute = NodePayload.__struct_fields__[int(place[1])]
         raise InvalidEventError(
             f"{attribute} must be text of 1 to {MAX_ATTRIBUTE_LENGTH} characters."
         ) from None
 
 
-def _check_sizes(payload: Payload, data: list[msgspec.Raw], limit: int) -> None:
-    sizes = list(map(len, data))
-    if payload.binary != ABSENT or payload.extensions != ABSENT:
-        extras = zip(each(payload.binary, len(data)), each(payload.extensions, len(data)))
-        for offset, (binary, extensions) in enumerate(extras):
-            if binary is not None:
-                sizes[offset] = len(binary)
-            if extensions:
-                sizes[offset] += len(msgspec.msgpack.encode(extensions))
-    if max(sizes) > limit:
-        raise TooLargeError(
-            f"an event of {max(sizes):,} bytes is over max_event_size ({format_size(limit)}). "
-            "Send less, or raise the setting."
-        )
+def _split_data(payload: NodePayload) -> list[Raw]:
+    try:
+        if not payload.data.isascii():
+            payload.data.decode()
+        return split_array(payload.data)
+    except RecursionError:
+        raise InvalidEventError(TOO_DEEP) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidEventError(f"data is not valid JSON: {error}.") from None
+
+
+def _check_sizes(payload: NodePayload, data: list[Raw], limit: int) -> Steps[None]:
+    binaries, extensions = cycle(payload.binary), cycle(payload.extensions)
+    for texts in parts(data):
+        sizes = map(len, texts)
+        if payload.binary != ABSENT or payload.extensions != NO_EXTENSIONS:
+            sizes = map(_event_size, texts, binaries, extensions)
+        if (size := max(sizes)) > limit:
+            raise TooLargeError(
+                f"an event of {size:,} bytes is over max_event_size ({format_size(limit)}). "
+                "Send less, or raise the setting."
+            )
+        yield
+
+
+def _event_size(text: Raw, binary: bytes | None, extensions: Raw) -> int:
+    size = len(text if binary is None else binary)
+    return size + len(extensions) if extensions != NO_EXTENSIONS[0] else size
 
 
 def _check_time(time: str) -> None:
@@ -123,12 +147,30 @@ def _check_time(time: str) -> None:
         ) from None
 
 
-def _check_extensions(extensions: Extensions) -> None:
-    for name, value in extensions.items():
-        if not _EXTENSION_NAME.fullmatch(name) or name in _ATTRIBUTES or name in PLACEMENT:
+def _check_extensions(column: Sequence[Raw], count: int) -> Steps[None]:
+    checked: set[str] = set()
+    per_step = max(1, len(column) * STEP_BYTES // sum(map(len, column)))
+    for part in parts(column, min(per_step, STEP_ITEMS)):
+        try:
+            given = list(filter(None, map(decode_extensions, part)))
+        except MALFORMED:
             raise InvalidEventError(
-                f"{name!r:.80} cannot name an extension. "
-                "Use lower-case letters and digits, and no attribute's name."
-            )
-        if isinstance(value, float) and not math.isfinite(value):
-            raise InvalidEventError(f"extension {name} is {value}, which JSON cannot hold.")
+                "an extension must be text, a finite number or a boolean."
+            ) from None
+        names = set(chain.from_iterable(given))
+        if len(column) < count and len(names) * count > MAX_BATCH_EXTENSIONS:
+            raise TooLargeError(f"a batch holds at most {MAX_BATCH_EXTENSIONS:,} extensions.")
+        for new in parts(list(names - checked)):
+            for name in new:
+                _check_extension_name(name)
+            yield
+        checked = names
+        yield
+
+
+def _check_extension_name(name: str) -> None:
+    if not _EXTENSION_NAME.fullmatch(name) or name in _ATTRIBUTES or name in PLACEMENT:
+        raise InvalidEventError(
+            f"{name!r:.80} cannot name an extension. "
+            "Use lower-case letters and digits, and no attribute's name."
+        )

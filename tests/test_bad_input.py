@@ -16,9 +16,12 @@ from tidelog.client import Event, TidelogError
 from tidelog.journal.record import BadRecordError, encode_group, frame, read_records, recover_salt
 from tidelog.model.batch import Control
 from tidelog.model.cloudevents import to_json
+from tidelog.model.columns import select
+from tidelog.model.data import split_array
 from tidelog.model.id_digests import fingerprints
 from tidelog.model.paging import Slice
 from tidelog.model.payload import Payload
+from tidelog.model.steps import finish
 from tidelog.model.validation import check_payload
 from tidelog.transport.directory.layout import NodeDirectory
 from tidelog.transport.messages.client import Failure, Publish, Welcome
@@ -100,12 +103,12 @@ def test_wire_decoder_gives_a_message_or_one_kind_of_error(data):
 @given(mutations(PAYLOAD))
 def test_payload_that_is_accepted_can_be_read_by_everyone(data):
     try:
-        payload = check_payload(data, 2, 1000, 1000)
+        payload = finish(check_payload(data, 2, 1000))
     except TidelogError as error:
         assert error.code == "invalid_event"
         return
-    fingerprints("c", "a", payload)
-    for encoded in (data, payload.select([1]).encode()):
+    finish(fingerprints("c", "a", payload))
+    for encoded in (data, finish(select(payload, split_array(payload.data), [1]))):
         for parse in (True, False):
             assert all(map(to_json, Slice("c", "a", 1, 1, encoded).events(parse)))
 

@@ -16,6 +16,7 @@ from tidelog.model.cursor import Cursor
 from tidelog.model.filter import Filter
 from tidelog.model.paging import decode_batches, decode_slices
 from tidelog.model.ranges import Inventory, RangeSet
+from tidelog.model.steps import finish
 from tidelog.model.validation import check_batch, check_payload
 from tidelog.transport.messages.client import Failure, Hello, Locate, Located, Poll, Stored, Welcome
 from tidelog.transport.messages.consumers import Commit, Hold, OpenConsumer
@@ -84,9 +85,9 @@ def test_recorded_message_means_what_it_did(name):
 
 def test_recorded_events_open_whole():
     publish, (batch,) = WIRE["publish"], decode_batches(WIRE["batches"].batches)
-    assert check_payload(publish.payload, publish.count, 1000, 1000).ids(2) == ["o-1", "token-1"]
+    assert finish(check_payload(publish.payload, publish.count, 1000)).ids(2) == ["o-1", "token-1"]
     assert batch == Batch("orders", 7, "edge", 1, 2, publish.payload)
-    check_batch(batch)
+    finish(check_batch(batch))
     (part,) = decode_slices(WIRE["events"].slices)
     assert [(e.data, e.subject, e.extensions, e.cursor[:16]) for e in part.events(parse=True)] == [
         ({"total": 12}, "alice", {"k": 1}, CURSOR[:16]),

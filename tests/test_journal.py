@@ -62,7 +62,8 @@ class Store:
         with closing(self.open()) as journal:
             replay = Replay(self.disk)
             replay.advance(journal.oldest_segment, journal.end)
-            return [entry.seq for entry in replay.forward(replay.floor(), Search()) if entry]
+            blocks = replay.forward(replay.floor(), journal.state.head, Search())
+            return [entry.seq for entries in blocks for entry in entries]
 
     def segments(self):
         return sorted(self.path.glob("journal/*.seg"))

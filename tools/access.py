@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from typing import TypeVar
 
 from ..actors.audit_log import AuditLog
 from ..client.driver import Driver
-from ..client.protocol import Conversation, Reply
+from ..client.protocol import Conversation, Flow, Reply
 from ..journal.clock import Uptime
 from ..journal.disk import LocalDisk
 from ..journal.journal import Journal
@@ -18,6 +19,8 @@ from ..model.settings import Settings
 from ..transport.directory.layout import NodeDirectory
 from ..transport.messages.envelope import Body
 from ..transport.sockets.targets import Local
+
+T = TypeVar("T")
 
 _TIMEOUT_S = 30.0
 
@@ -63,6 +66,9 @@ def open_audit(directory: NodeDirectory) -> Iterator[Audit]:
 
 
 def ask(directory: NodeDirectory, request: Body, kind: type[Reply]) -> Reply:
-    flow = Conversation(_TIMEOUT_S, time.monotonic).request(request, kind)
+    return converse(directory, lambda conversation: conversation.request(request, kind))
+
+
+def converse(directory: NodeDirectory, flow: Callable[[Conversation], Flow[T]]) -> T:
     with closing(Driver(Local(directory))) as driver:
-        return driver.run(flow)
+        return driver.run(flow(Conversation(_TIMEOUT_S, time.monotonic)))

@@ -2,19 +2,20 @@
 
 import secrets
 
+from ..client import listings
 from ..model.batch import Control
 from ..model.catalog import (
     CATALOG,
     EventType,
     TypeStatus,
-    catalog_of,
     check_catalog_change,
+    type_rows,
 )
 from ..transport.directory.keys import ensure_keys
 from ..transport.directory.layout import NodeDirectory
-from ..transport.messages.catalog import GetCatalog, SetType, Types
+from ..transport.messages.catalog import SetType
 from ..transport.messages.client import Done
-from .access import ask, if_stopped, open_journal
+from .access import ask, converse, if_stopped, open_journal
 
 
 def set_type(directory: NodeDirectory, type: str, entry: EventType | None) -> None:
@@ -36,6 +37,6 @@ def set_type(directory: NodeDirectory, type: str, entry: EventType | None) -> No
 def list_types(directory: NodeDirectory) -> list[TypeStatus]:
     with if_stopped(directory) as stopped:
         if not stopped:
-            return ask(directory, GetCatalog(), Types).types
+            return converse(directory, listings.list_types)
         with open_journal(directory) as journal:
-            return catalog_of(journal.state)
+            return [row for row in type_rows(journal.state, None) if row]

@@ -89,6 +89,13 @@ def _sections(status: dict[str, Any]) -> list[tuple[Sequence[str], list[Sequence
         (("channel", "events"), [(c["name"], c["events"]) for c in status["channels"]]),
         (("peer", "link", "behind", "unsent", "last seen", "note"), peers),
         (
+            ("request", "waiting for", "how many", "longest"),
+            [
+                (wait["request"], wait["waiting_for"], wait["count"], f"{wait['longest_s']:.1f}s")
+                for wait in status["waits"]
+            ],
+        ),
+        (
             ("hole in", "origin", "from", "to"),
             [(h["channel"], h["origin"], h["first"], h["last"]) for h in status["holes"]],
         ),

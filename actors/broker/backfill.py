@@ -1,147 +1,154 @@
-"""The broker's side of backfill: it stores what the peer link pulled, and serves what peers ask.
+"""The broker's side of backfill: it stores what the link fetched, and serves what peers ask."""
 
-The link learns what this node holds only from the feed, which is derived from commits. So what it
-offers and what it asks for can never run ahead of the disk.
-"""
-
+from collections import Counter
 from collections.abc import Callable
+from typing import ClassVar
 
-from ...model.batch import Change, Entry, Holes
-from ...model.id_digests import fingerprints
-from ...model.limits import MIB
-from ...model.paging import BatchPager
-from ...model.payload import decode_payload
-from ...model.peer_record import PEERS
-from ...model.ranges import Inventory
+from ...model.batch import Change, Holes
+from ...model.columns import decode_node_payload
+from ...model.id_digests import Fingerprints, fingerprints
+from ...model.limits import KIB, MIB
+from ...model.paging import NO_ITEMS, BatchPager, decode_inventory
+from ...model.payload import ABSENT
 from ...model.settings import Settings
+from ...model.state import JournalState
+from ...model.steps import Steps, parts
 from ...model.units import counted
 from ...transport.messages.client import Done
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import Feed, Follow, Store
-from ...transport.messages.peer import Ask, Batches
-from .committed import Committed, as_failure
+from ...transport.messages.internal import Feed, Follow, ReadBatches, Store
+from ...transport.messages.peer import Batches
+from .committed import Committed
+from .dedup import GivenIds
 from .draft import Draft
+from .feed import News
 from .outbox import Caller, Outbox
-from .queue import Write
+from .queue import ID_WEIGHT, PEERS, Write
+from .tasks import Signal, Tasks, Work
 from .write_path import WritePath
 
 _MAX_PAGE_BYTES = 4 * MIB
-_BACKFILL_PATIENCE = 10
+_SMALL_ASK_BYTES = 16 * KIB
+_BATCHES_PER_STEP = 100
+_HOLES_AUDITED = 10
+_PATIENCE = 10
 """Nobody waits for a page, so it gets this many write timeouts: a large one must fit some time."""
 
 
-class BackfillWrite(Write):
-    is_backfill = True
+class _Store:
+    name: ClassVar[str] = "backfill"
 
-    def __init__(
-        self,
-        caller: Caller,
-        request: Store,
-        stored: Callable[[int], Body],
-        now: float,
-        timeout_s: float,
-    ) -> None:
-        size = sum(batch.size for batch in request.batches) + 1
-        super().__init__(caller, size, now, timeout_s)
-        self._request, self._stored = request, stored
-        self._prints = [
-            fingerprints(batch.channel, batch.origin_name, decode_payload(batch.payload))
-            for batch in request.batches
-        ]
-        self.needs_ids = any(self._prints)
+    def __init__(self, request: Store, ids: GivenIds, stored: Callable[[int], Body]) -> None:
+        self._request, self._ids, self._stored = request, ids, stored
+        self.weight = sum([batch.size for batch in request.batches]) + 1
+        self._prints: dict[int, Fingerprints] = {}
+        self._events = 0
 
-    def join(self, draft: Draft) -> Callable[[], Body] | Body:
-        request, state, before = self._request, draft.committed.state, draft.head
-        for batch, prints in zip(request.batches, self._prints, strict=True):
-            draft.backfill(batch, prints)
-        if holes := request.holes.minus(state.held).minus(state.holes):
+    def prepare(self) -> Work[None]:
+        for part in parts(list(enumerate(self._request.batches)), _BATCHES_PER_STEP):
+            for index, batch in part:
+                if (payload := decode_node_payload(batch.payload)).id != ABSENT:
+                    prints = yield from fingerprints(batch.channel, batch.origin_name, payload)
+                    self._prints[index] = prints
+                    self.weight += ID_WEIGHT * len(prints)
+            yield None
+        if self._prints:
+            yield from self._ids.wait_until_loaded()
+
+    def join(self, draft: Draft) -> Steps[Body | None]:
+        request, before = self._request, draft.head
+        for part in parts(list(enumerate(request.batches)), _BATCHES_PER_STEP):
+            for index, batch in part:
+                if (entry := draft.backfill(batch)) and index in self._prints:
+                    yield from draft.hide_known(entry, self._prints[index])
+            yield
+        if holes := request.holes.minus(draft.state.held).minus(draft.state.holes):
             draft.changes.append(Holes(holes))
         draft.changes += request.controls
-        events = draft.head - before
+        self._events = draft.head - before
         # A batch that was passed over may be in this very group, so the page shares its fate.
-        return (lambda: self._stored(events)) if draft.changes else self._stored(0)
+        return None if draft.changes else self.committed()
+
+    def committed(self) -> Body:
+        return self._stored(self._events)
+
+    def ended(self) -> None:
+        pass
 
 
 class Backfill:
     def __init__(
-        self, settings: Settings, committed: Committed, path: WritePath, outbox: Outbox
+        self,
+        settings: Settings,
+        committed: Committed,
+        ids: GivenIds,
+        path: WritePath,
+        outbox: Outbox,
+        tasks: Tasks,
     ) -> None:
-        self._committed, self._path, self._outbox = committed, path, outbox
-        self._timeout_s = settings.write_timeout * _BACKFILL_PATIENCE
-        self._unsent: Feed | None = None
-        """What the link has not heard yet. None until its first feed."""
-        self._follower: Caller | None = None
+        self._committed, self._ids, self._path, self._outbox = committed, ids, path, outbox
+        self._timeout_s = settings.write_timeout * _PATIENCE
+        self._news: News | None = None
+        self._has_news = Signal(tasks, "commits")
 
     def link_joined(self) -> None:
-        self._unsent = self._follower = None
+        self._news = None
 
-    def follow(self, caller: Caller, request: Follow) -> None:
-        state = self._committed.state
-        if self._unsent is None:
-            removed, peers = self._committed.retained.removed, state.controls.get(PEERS, {})
-            self._unsent = Feed(state.head, Inventory(), Inventory())
-            self._outbox.reply(caller, Feed(state.head, state.held, state.holes, removed, peers))
-        elif not request.wait or self._has_news():
-            self._outbox.reply(caller, self._take_feed())
-        else:
-            self._follower = caller
-
-    def _has_news(self) -> bool:
-        feed = self._unsent
-        return feed is not None and bool(feed.held or feed.holes or feed.removed)
-
-    def _take_feed(self) -> Feed:
-        feed = self._unsent or Feed(0, Inventory(), Inventory())
-        feed.head = self._committed.state.head
-        self._unsent = Feed(feed.head, Inventory(), Inventory())
-        return feed
-
-    def wake(self) -> None:
-        if self._follower and self._has_news():
-            follower, self._follower = self._follower, None
-            self._outbox.reply(follower, self._take_feed())
+    def follow(self, request: Follow) -> Work[Feed]:
+        if self._news is None:
+            self._news = News(self._committed)
+        news = self._news
+        while request.wait and not news:
+            yield from self._has_news.wait()
+        return news.take()
 
     def on_commit(self, changes: list[Change]) -> None:
+        if self._news is not None:
+            self._news.on_commit(changes)
+            self._has_news.give()
         for change in changes:
-            if isinstance(change, Entry):
-                if self._unsent is not None:
-                    self._unsent.held.add(*change.batch.span)
-            elif isinstance(change, Holes):
-                if self._unsent is not None:
-                    self._unsent.holes.update(change.missing)
-                for channel in change.missing.channels:
-                    events = change.missing.on(channel.__eq__).count()
-                    lacking = counted(events, "event")
-                    message = f"a peer no longer has {lacking} of {channel} that we lack"
-                    self._outbox.audit("hole", message, channel=channel, events=events)
+            if isinstance(change, Holes):
+                self._audit_holes(change)
 
-    def on_retained(self) -> None:
-        if self._unsent is not None:
-            self._unsent.removed = self._committed.retained.removed
-            self.wake()
+    def _audit_holes(self, holes: Holes) -> None:
+        lacking = Counter[str]()
+        for channel, _, start, stop in holes.missing:
+            lacking[channel] += stop - start
+        for channel, events in lacking.most_common(_HOLES_AUDITED):
+            message = f"a peer no longer has {counted(events, 'event')} of {channel} that we lack"
+            self._outbox.audit("hole", message, channel=channel, events=events)
+            del lacking[channel]
+        if lacking:
+            events, channels = lacking.total(), counted(len(lacking), "other channel")
+            message = f"a peer no longer has {counted(events, 'event')} of {channels} that we lack"
+            self._outbox.audit("hole", message, channel=None, events=events)
+
+    def on_removal(self, pages: list[JournalState]) -> None:
+        if self._news is not None:
+            self._news.on_removal(pages)
+            self._has_news.give()
 
     def store(self, caller: Caller, request: Store, now: float) -> None:
+        news = self._news
+
         def stored(events: int) -> Body:
             self._path.counters.backfilled += events
             # A link that has since been replaced must not take its successor's news.
-            is_current = self._outbox.is_from("peer-link", caller.address)
-            return self._take_feed() if is_current else Done()
+            return news.take() if news is not None and news is self._news else Done()
 
-        self._path.submit(BackfillWrite(caller, request, stored, now, self._timeout_s))
+        proposal = _Store(request, self._ids, stored)
+        self._path.submit(Write(proposal, [caller], PEERS, now, self._timeout_s))
 
-    def serve(self, caller: Caller, ask: Ask) -> None:
+    def serve(self, ask: ReadBatches) -> Work[Batches]:
         committed = self._committed
         ask.until = min(ask.until, committed.state.head)
-        ask.after = min(max(ask.after, committed.retained.removed.head), ask.until)
+        ask.after = min(max(ask.after, committed.retention.floor), ask.until)
         ask.max_bytes = min(ask.max_bytes, _MAX_PAGE_BYTES)
-        pager = BatchPager(ask.wanted, ask.after, ask.max_bytes)
-        if not ask.wanted or ask.after == ask.until:
-            self._outbox.reply(caller, Batches(pager.encode(), ask.until, False))
-        elif ask.after >= committed.window.reach:
-            more = committed.window.fill(pager, ask.until)
-            self._outbox.reply(caller, Batches(pager.encode(), pager.position, more))
-        else:
-            committed.read(ask, lambda page: self._pass_on(caller, page))
-
-    def _pass_on(self, caller: Caller, page: Body) -> None:
-        self._outbox.reply(caller, page if isinstance(page, Batches) else as_failure(page))
+        wanted = decode_inventory(ask.wanted) if len(ask.wanted) <= _SMALL_ASK_BYTES else None
+        if ask.after == ask.until or (wanted is not None and not wanted):
+            return Batches(NO_ITEMS, ask.until, False)
+        if wanted is None or ask.after < committed.window.reach:
+            return (yield from committed.read(ask, Batches, PEERS))
+        pager = BatchPager(wanted, ask.after, ask.max_bytes)
+        more = yield from committed.window.fill(pager, ask.until)
+        return Batches(pager.encode(), pager.position, more)

@@ -1,37 +1,69 @@
 """What the broker knows to be committed. It changes only when the committed end moves."""
 
-from collections.abc import Callable
+from typing import TypeVar
 
 from ...model.batch import Change, Entry
+from ...model.columns import Selector
 from ...model.cursor import Cursor
 from ...model.errors import JournalCorruptError, NodeUnavailableError
-from ...model.id_digests import DIGEST_BYTES
 from ...model.settings import Settings
 from ...model.state import End, JournalState
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import IdDigests, LoadIds, Query, Read, Retained
-from .dedup import IdWindow, RecentPublishes
+from ...transport.messages.internal import FloorMoved, Query, Read, RemovedPage
+from .channels import ChannelNames
 from .outbox import Outbox
+from .questions import Questions
+from .tasks import Work
 from .window import Window
+
+Reply = TypeVar("Reply", bound=Body)
+
+
+class RetentionUnderWayError(NodeUnavailableError):
+    """The reader has seen the floor move, and the broker is about to."""
+
+
+class Retention:
+    """What retention has removed, as far as the writer has said."""
+
+    def __init__(self) -> None:
+        self.oldest_segment = 0
+        self.removed = JournalState()
+        self._pages: list[JournalState] = []
+
+    @property
+    def floor(self) -> int:
+        """The last sequence number removed."""
+        return self.removed.head
+
+    def add(self, page: RemovedPage) -> list[JournalState]:
+        """After the last page of a removal, returns them all."""
+        self.removed.merge(page.part)
+        self._pages.append(page.part)
+        if page.oldest_segment is None:
+            return []
+        self.oldest_segment = max(self.oldest_segment, page.oldest_segment)
+        pages, self._pages = self._pages, []
+        return pages
 
 
 class Committed:
     def __init__(
-        self, state: JournalState, end: End, retained: Retained, settings: Settings, outbox: Outbox
+        self,
+        state: JournalState,
+        end: End,
+        retention: Retention,
+        settings: Settings,
+        outbox: Outbox,
+        questions: Questions,
     ) -> None:
-        self.state = state
-        self.end = end
-        self.retained = retained
+        self.state, self.end, self.retention = state, end, retention
+        self.channels = ChannelNames(state.channels)
         self.window = Window(state.head, settings.cache_size, settings.cache_age)
-        self.recent = RecentPublishes(state.head)
-        self.ids = IdWindow(settings.dedup_ids)
-        kept = (state.id_digest_bytes - retained.removed.id_digest_bytes) // DIGEST_BYTES
-        self._load_ids = LoadIds(min(settings.dedup_ids, kept), state.head)
-        self.has_ids = not self._load_ids.count
-        """Whether `ids` has been loaded. Until then, no event with a given id can be judged."""
+        self.selector = Selector()
         self.damage: str | None = None
-        self._outbox = outbox
+        self._outbox, self._questions = outbox, questions
 
     def head(self) -> Cursor:
         return self.state.cursor(self.state.head)
@@ -39,38 +71,25 @@ class Committed:
     def apply(self, changes: list[Change], end: End, now: float) -> None:
         self.end = end
         for change in changes:
-            self.state.apply(change)
             if isinstance(change, Entry):
                 self.window.add(change, now)
-                if change.id_digests:
-                    self.ids.add(change.id_digests)
+                if change.batch.channel not in self.state.channels:
+                    self.channels.add(change.batch.channel)
+            self.state.apply(change)
 
-    def read(self, query: Query, then: Callable[[Body], None]) -> None:
+    def read(self, query: Query, kind: type[Reply], asker: str) -> Work[Reply]:
         """Asks the reader, which reads no further than what is committed now."""
+        question = Read(self.retention.oldest_segment, self.end, query, asker)
+        reply = yield from self._questions.ask("reader", question, asker)
+        if isinstance(reply, kind):
+            return reply
+        if isinstance(reply, FloorMoved):
+            raise RetentionUnderWayError("retention is under way. Try again.")
+        assert isinstance(reply, Failure)
+        self.note_failure(reply)
+        raise reply.error()
 
-        def answered(reply: Body) -> None:
-            if isinstance(reply, Failure) and reply.code == JournalCorruptError.code:
-                if reply.message != self.damage:
-                    self._outbox.audit(reply.code, reply.message)
-                self.damage = reply.message
-            then(reply)
-
-        self._outbox.ask("reader", Read(self.retained.oldest_segment, self.end, query), answered)
-
-    def load_ids(self, then: Callable[[], None]) -> None:
-        """Calls `then` when the reader has answered. Check `has_ids` for whether it could."""
-
-        def loaded(reply: Body) -> None:
-            if isinstance(reply, IdDigests):
-                self.ids.add(reply.digests)
-                self.has_ids = True
-            then()
-
-        self.read(self._load_ids, loaded)
-
-
-def as_failure(reply: Body) -> Failure:
-    """For a reply from the reader that is not the one asked for."""
-    if isinstance(reply, Failure):
-        return reply
-    return Failure.of(NodeUnavailableError("retention is under way. Try again."))
+    def note_failure(self, failure: Failure) -> None:
+        if failure.code == JournalCorruptError.code and failure.message != self.damage:
+            self.damage = failure.message
+            self._outbox.audit(failure.code, failure.message)

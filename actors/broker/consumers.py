@@ -1,198 +1,181 @@
-"""Named consumers. A change is a control record, and takes the same write path."""
+"""Named consumers. A change is a control record, and takes the same write path as a publish."""
 
+from collections import Counter
 from collections.abc import Callable
+from typing import assert_never
 
 from msgspec.structs import replace
 
-from ...model.batch import Control
-from ...model.consumers import (
-    CONSUMERS,
-    DEAD_PREFIX,
-    Consumer,
-    ConsumerStatus,
-    consumers_of,
-    decode_consumer,
-)
+from ...model.batch import Change, Control
+from ...model.consumers import CONSUMERS, DEAD_PREFIX, Consumer, decode_consumer
 from ...model.errors import (
     ConflictError,
     InvalidConfigError,
     SubscriptionNotFoundError,
-    TidelogError,
     TooLargeError,
 )
 from ...model.filter import NAME_RULE, Filter, is_name
 from ...model.grants import RemoteClient
-from ...model.limits import MAX_NAME_LENGTH
-from ...model.settings import Settings
+from ...model.limits import MAX_NAME_LENGTH, MIB
+from ...model.state import JournalState
+from ...model.steps import Steps
+from ...model.units import format_size
 from ...transport.messages.client import Done, Located
 from ...transport.messages.consumers import (
     LEASE_S,
     Commit,
-    ConsumerRequest,
-    Consumers,
-    GetConsumers,
+    ConsumerChange,
     Held,
     Hold,
     OpenConsumer,
     ResetConsumer,
 )
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import Counted, CountEvents
-from .committed import Committed, as_failure
 from .control_write import ControlWrite
 from .delivery import Delivery
 from .draft import Draft
-from .outbox import Caller, Outbox
-from .write_path import WritePath
 
-_MAX_CONSUMERS = 10_000
-
-Decision = Callable[[Consumer | None], tuple[Consumer | None, Body]]
-"""From a consumer's record to its next one, and the reply."""
+_MOST_IN_ALL = 10_000, 16 * MIB
+_MOST_PER_CLIENT = 2000, 2 * MIB
+"""Consumers, and bytes of their records. Every checkpoint holds them all."""
 
 
 class NamedConsumers:
-    def __init__(
-        self,
-        settings: Settings,
-        committed: Committed,
-        path: WritePath,
-        delivery: Delivery,
-        outbox: Outbox,
-        clock: Callable[[], float],
-    ) -> None:
-        self._committed, self._path, self._delivery = committed, path, delivery
-        self._outbox, self._clock, self._timeout_s = outbox, clock, settings.write_timeout
-        self._leases = {
-            name: (consumer.holder, clock() + LEASE_S)
-            for name, consumer in consumers_of(committed.state).items()
-            if consumer.holder
-        }
+    def __init__(self, state: JournalState, delivery: Delivery, clock: Callable[[], float]) -> None:
+        self._state, self._delivery, self._clock = state, delivery, clock
+        self._records = state.controls.setdefault(CONSUMERS, {})
+        self._leases: dict[str, tuple[str, float]] = {}
+        self._inherited_until = clock() + LEASE_S
+        """A pool that held a consumer under the last broker keeps it until then."""
+        self._usage = _Usage(self._records)
 
-    def handle(self, caller: Caller, request: ConsumerRequest, client: RemoteClient | None) -> None:
+    def change(self, request: ConsumerChange, client: RemoteClient | None) -> ControlWrite | Body:
+        """The write that makes the change, or the reply if none is needed."""
+        # No client can move another's position.
+        name = f"{client.name}/{request.name}" if client else request.name
+        size = len(self._records.get(name, b""))
         match request:
-            case OpenConsumer(name, filter):
-                _check_name(name)
-                filter.check()
-                filter = client.narrow(filter) if client else filter
-                self._open(caller, _scoped(name, client), filter, request)
-            case Commit(name, cursor):
-                self._commit(caller, _scoped(name, client), cursor)
-            case Hold(name):
-                self._hold(caller, _scoped(name, client), request)
-            case ResetConsumer():
-                self._reset(caller, request)
-            case GetConsumers():
-                self._list(caller)
+            case OpenConsumer():
+                _check_name(request.name)
+                request.filter.check()
+                self._state.resolve(request.cursor)
+                filter = client.narrow(request.filter) if client else request.filter
+                new = Consumer(filter, request.cursor, request.repairs)
+                return ControlWrite(lambda draft: self._open(draft, name, new), filter.size())
+            case Commit(cursor=cursor):
+                self._state.resolve(cursor)
+                return ControlWrite(lambda draft: self._commit(draft, name, cursor), size)
+            case Hold():
+                return self._hold(name, request)
+            case ResetConsumer(after=after):
+                return ControlWrite(lambda draft: self._reset(draft, name, after), size)
+            case _:
+                assert_never(request)
 
-    def _submit(self, caller: Caller, decide: Callable[[Draft], Body]) -> None:
-        self._path.submit(ControlWrite(caller, decide, self._clock(), self._timeout_s))
+    def on_commit(self, changes: list[Change]) -> None:
+        """Call it before the state has them."""
+        controls = [c for c in changes if isinstance(c, Control) and c.table == CONSUMERS]
+        for name, record in {control.key: control.value for control in controls}.items():
+            self._usage.change(name, record)
 
-    def _change(self, caller: Caller, name: str, decision: Decision) -> None:
-        def decide(draft: Draft) -> Body:
-            record = draft.control(CONSUMERS, name)
-            before = decode_consumer(record) if record else None
-            after, reply = decision(before)
-            if after != before:
-                draft.set_control(Control.of(CONSUMERS, name, after))
-            return reply
+    def _open(self, draft: Draft, name: str, new: Consumer) -> Steps[Body]:
+        record = draft.control(CONSUMERS, name)
+        consumer = decode_consumer(record) if record else new
+        if record is None:
+            control = Control.of(CONSUMERS, name, new)
+            self._usage.check_room(name, draft.controls(CONSUMERS) | {name: control.value})
+            draft.set_control(control)
+        elif _describe(consumer.filter) != _describe(new.filter):
+            raise ConflictError(
+                f"consumer {name} reads {_describe(consumer.filter):.1000}. "
+                "Use that filter or another name, or `tidelog consumer remove` it."
+            )
+        yield
+        return Located(consumer.cursor, self._state.head, consumer.repairs)
 
-        self._submit(caller, decide)
+    def _commit(self, draft: Draft, name: str, cursor: str) -> Steps[Body]:
+        consumer = _existing(name, draft.control(CONSUMERS, name))
+        if cursor > consumer.cursor:
+            draft.set_control(Control.of(CONSUMERS, name, replace(consumer, cursor=cursor)))
+        yield
+        return Done()
 
-    def _open(self, caller: Caller, name: str, filter: Filter, request: OpenConsumer) -> None:
-        state = self._committed.state
-        state.resolve(request.cursor)
+    def _lease(self, name: str, consumer: Consumer) -> str | None:
+        """Who holds the consumer now."""
+        holder, until = self._leases.get(name, (consumer.holder, self._inherited_until))
+        return holder if self._clock() < until else None
 
-        def decision(consumer: Consumer | None) -> tuple[Consumer, Body]:
-            if consumer is None:
-                if len(state.controls.get(CONSUMERS, ())) >= _MAX_CONSUMERS:
-                    raise TooLargeError(f"a node has at most {_MAX_CONSUMERS:,} consumers.")
-                consumer = Consumer(filter, request.cursor, request.repairs)
-            elif _describe(consumer.filter) != _describe(filter):
-                raise ConflictError(
-                    f"consumer {name} reads {_describe(consumer.filter)}. "
-                    "Use that filter or another name, or `tidelog consumer remove` it."
-                )
-            return consumer, Located(consumer.cursor, state.head, consumer.repairs)
-
-        self._change(caller, name, decision)
-
-    def _commit(self, caller: Caller, name: str, cursor: str) -> None:
-        self._committed.state.resolve(cursor)
-
-        def decision(consumer: Consumer | None) -> tuple[Consumer, Body]:
-            consumer = _existing(name, consumer)
-            return replace(consumer, cursor=max(cursor, consumer.cursor)), Done()
-
-        self._change(caller, name, decision)
-
-    def _hold(self, caller: Caller, name: str, request: Hold) -> None:
-        now = self._clock()
-        record = self._committed.state.controls.get(CONSUMERS, {}).get(name)
-        recorded = _existing(name, decode_consumer(record) if record else None).holder
-        holder, until = self._leases.get(name, (None, now))
-        if holder != request.holder and now < until:
-            self._outbox.reply(caller, Held(False))
-            return
-        self._leases[name] = request.holder, now if request.release else now + LEASE_S
+    def _hold(self, name: str, request: Hold) -> ControlWrite | Body:
+        recorded = _existing(name, self._records.get(name))
+        if self._lease(name, recorded) not in (None, request.holder):
+            return Held(False)
+        self._leases[name] = request.holder, self._clock() + (0 if request.release else LEASE_S)
         holder = None if request.release else request.holder
 
-        def decision(consumer: Consumer | None) -> tuple[Consumer, Body]:
-            return replace(_existing(name, consumer), holder=holder), Held(True)
+        def decide(draft: Draft) -> Steps[Body]:
+            consumer = _existing(name, draft.control(CONSUMERS, name))
+            draft.set_control(Control.of(CONSUMERS, name, replace(consumer, holder=holder)))
+            yield
+            return Held(True)
 
-        if holder == recorded:
-            self._outbox.reply(caller, Held(True))
-        else:
-            self._change(caller, name, decision)
+        is_recorded = holder == recorded.holder
+        return Held(True) if is_recorded else ControlWrite(decide, len(self._records[name]))
 
-    def _reset(self, caller: Caller, request: ResetConsumer) -> None:
-        state, name, after = self._committed.state, request.name, request.after
+    def _reset(self, draft: Draft, name: str, after: str | None) -> Steps[Body]:
+        consumer = _existing(name, draft.control(CONSUMERS, name))
+        moved = None
+        if after is not None:
+            start = self._delivery.start(consumer.filter, after, self._state.repairs())
+            seq, repairs = yield from start
+            moved = replace(consumer, cursor=str(self._state.cursor(seq)), repairs=repairs)
+        if self._lease(name, consumer):
+            raise ConflictError(
+                f"a pool is working as {name}. Stop it, or if it was killed wait {LEASE_S:g}s."
+            )
+        self._leases.pop(name, None)
+        draft.set_control(Control.of(CONSUMERS, name, moved))
+        return Done()
 
-        def decision(consumer: Consumer | None) -> tuple[Consumer | None, Body]:
-            consumer = _existing(name, consumer)
-            if name in self._leases and self._clock() < self._leases[name][1]:
-                raise ConflictError(
-                    f"a pool is working as {name}. Stop it, or if it was killed wait {LEASE_S:g}s."
+
+class _Usage:
+    """How many consumers each remote client has, and their bytes. Under None, those of all."""
+
+    def __init__(self, records: dict[str, bytes]) -> None:
+        self._records = records
+        self._counts, self._bytes = Counter[str | None](), Counter[str | None]()
+        for name, record in records.items():
+            self._add(name, 1, len(record))
+
+    def change(self, name: str, record: bytes | None) -> None:
+        self._add(name, *self._growth(name, record))
+
+    def check_room(self, name: str, changes: dict[str, bytes | None]) -> None:
+        for client in _shares(name):
+            count, size = self._counts[client], self._bytes[client]
+            for changed, record in changes.items():
+                if client in _shares(changed):
+                    more, larger = self._growth(changed, record)
+                    count, size = count + more, size + larger
+            most, most_bytes = _MOST_PER_CLIENT if client else _MOST_IN_ALL
+            if count > most or size > most_bytes:
+                raise TooLargeError(
+                    f"a {'remote client' if client else 'node'} has at most {most:,} consumers, "
+                    f"with {format_size(most_bytes)} of filters. See `tidelog consumer remove`."
                 )
-            if after is None:
-                self._leases.pop(name, None)
-                return None, Done()
-            seq, repairs = self._delivery.start(consumer.filter, after, state.repairs())
-            return replace(consumer, cursor=str(state.cursor(seq)), repairs=repairs), Done()
 
-        self._change(caller, name, decision)
+    def _growth(self, name: str, record: bytes | None) -> tuple[int, int]:
+        before = self._records.get(name)
+        return bool(record) - bool(before), len(record or b"") - len(before or b"")
 
-    def _list(self, caller: Caller) -> None:
-        """Counts one consumer's lag at a time, so a long list does not crowd the reader."""
-        state = self._committed.state
-        waiting, listing = iter(consumers_of(state).items()), list[ConsumerStatus]()
+    def _add(self, name: str, count: int, size: int) -> None:
+        for client in _shares(name):
+            self._counts[client] += count
+            self._bytes[client] += size
 
-        def counted(reply: Body) -> None:
-            if isinstance(reply, Counted):
-                listing[-1].lag = reply.count
-            else:
-                listing[-1].problem = as_failure(reply).message
-            carry_on()
 
-        def carry_on() -> None:
-            for name, consumer in waiting:
-                filter, cursor = consumer.filter, consumer.cursor
-                status = ConsumerStatus(
-                    name, filter.channel, filter.types, filter.subject, cursor, 0
-                )
-                listing.append(status)
-                try:
-                    after, _ = self._delivery.start(filter, cursor, consumer.repairs)
-                except TidelogError as error:
-                    status.lag, status.problem = None, error.code
-                    continue
-                if state.last_seq(filter) > after:
-                    status.lag = None
-                    self._committed.read(CountEvents(filter, after, state.head), counted)
-                    return
-            self._outbox.reply(caller, Consumers(listing))
-
-        carry_on()
+def _shares(name: str) -> tuple[str | None, ...]:
+    client, slash, _ = name.partition("/")
+    return (client, None) if slash else (None,)
 
 
 def _check_name(name: str) -> None:
@@ -202,17 +185,12 @@ def _check_name(name: str) -> None:
         raise InvalidConfigError(f"consumer: {name!r:.220} is not a name. Use {rule}.")
 
 
-def _scoped(name: str, client: RemoteClient | None) -> str:
-    """No client can move another's position."""
-    return f"{client.name}/{name}" if client else name
-
-
-def _existing(name: str, consumer: Consumer | None) -> Consumer:
-    if consumer is None:
+def _existing(name: str, record: bytes | None) -> Consumer:
+    if record is None:
         raise SubscriptionNotFoundError(
             f"there is no consumer named {name:.220}. See `tidelog consumer list`."
         )
-    return consumer
+    return decode_consumer(record)
 
 
 def _describe(filter: Filter) -> str:

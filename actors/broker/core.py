@@ -1,311 +1,289 @@
-"""The broker's state machine: it hands each message to the part that owns it."""
+"""The broker's state machine. It is handed a message, a moment or a turn, and says what to send."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...model.batch import Change, Control
-from ...model.catalog import CATALOG, catalog_of, check_catalog_change
+from ...model.batch import Change
 from ...model.errors import NodeUnavailableError, TidelogError, WriterQueueFullError
+from ...model.grants import RemoteClient
 from ...model.settings import Settings
+from ...model.state import End, JournalState
+from ...model.status import NodeStatus
 from ...model.version import VERSION
-from ...transport.messages.catalog import GetCatalog, SetType, Types
 from ...transport.messages.client import (
     Done,
     Failure,
-    GetPeers,
     GetStatus,
     Hello,
-    Locate,
-    Poll,
     Publish,
     Status,
-    Sync,
     Synced,
-    Trim,
     Welcome,
 )
-from ...transport.messages.consumers import ConsumerRequest
-from ...transport.messages.envelope import Body, Envelope, refuse
+from ...transport.messages.envelope import Body, Envelope
 from ...transport.messages.features import FEATURES
 from ...transport.messages.internal import (
     Appended,
-    CommittedEnd,
+    Cancel,
     Counted,
     EventsRead,
     Fenced,
     FloorMoved,
-    Follow,
     Found,
-    GetCommittedEnd,
     IdDigests,
-    IndexRecent,
     Join,
-    Retained,
-    Store,
+    NextPage,
+    OpenTerm,
+    PageTaken,
+    RemovedPage,
+    StatePage,
     TermOpened,
     WriteFailed,
 )
-from ...transport.messages.peer import Ask, Batches
-from .backfill import Backfill
-from .committed import Committed
-from .consumers import NamedConsumers
-from .control_write import ControlWrite
-from .delivery import Delivery
+from ...transport.messages.peer import Batches
+from .committed import Committed, Retention
 from .draft import Draft
-from .outbox import Caller, Outbox
-from .publishing import Publishing
-from .report import report
-from .write_path import Clocks, WritePath
+from .health import Health
+from .outbox import OWNER, Caller, Outbox, Send
+from .questions import Questions
+from .report import add_channels, describe_waits
+from .services import Services
+from .tasks import Signal, Tasks, Work
+from .write_path import Journal, WritePath
 
 BUSY_TICK_S = 0.01
 IDLE_TICK_S = 0.4
 
-_HOUSEKEEPING_S = 1.0
-_MAX_EARLY_REQUESTS = 4096
 _REPLIES = (
-    Done,
-    Failure,
-    Counted,
-    EventsRead,
-    Batches,
-    Found,
-    IdDigests,
-    FloorMoved,
-    Status,
-    Synced,
+    Done
+    | Failure
+    | Counted
+    | EventsRead
+    | Batches
+    | Found
+    | IdDigests
+    | FloorMoved
+    | Status
+    | Synced
 )
 
 
 @dataclass(frozen=True, slots=True)
-class _Services:
-    """The parts that can exist only once the writer has reported what is committed."""
+class Surroundings:
+    """All that the broker can sense."""
 
-    committed: Committed
-    publishing: Publishing
-    delivery: Delivery
-    backfill: Backfill
-    consumers: NamedConsumers
+    monotonic: Callable[[], float]
+    wall: Callable[[], float]
+    """Only ever recorded. No decision depends on it."""
+    local_room: Callable[[], int] = lambda: 1
+    """How many more bytes may wait for local clients to read them."""
+    local_connections: int = 1000
+    problems: Callable[[], list[str]] = list
 
 
 class Broker:
-    def __init__(
-        self,
-        settings: Settings,
-        epoch: int,
-        send: Callable[[bytes, int, Body], object],
-        clocks: Clocks,
-    ) -> None:
-        self._settings, self._clock = settings, clocks.monotonic
-        self._outbox = Outbox(send, clocks.monotonic)
-        self._path = WritePath(settings, epoch, self._outbox, clocks, self._on_commit)
-        self._services: _Services | None = None
-        self._early: deque[tuple[Caller, Envelope, float]] = deque()
-        """Requests that came before the writer's first report."""
-        self._housekeeping_at = 0.0
-        self._indexed_head = -1
-        self._is_reading = False
+    def __init__(self, settings: Settings, epoch: int, surroundings: Surroundings) -> None:
+        self._settings, self._epoch, self._surroundings = settings, epoch, surroundings
+        self._clock = surroundings.monotonic
+        self._outbox = Outbox(surroundings.local_room)
+        self._tasks = Tasks(self._outbox, self._clock)
+        self._questions = Questions(self._outbox, self._tasks)
+        journal = Journal(self._term_request, self._new_draft, self._commit)
+        self._path = WritePath(settings, epoch, self._outbox, self._tasks, journal)
+        self._health = Health(settings, self._path)
+        self._retention = Retention()
+        self._arriving = JournalState()
+        """The state, until its last page has come from the writer."""
+        self._opened = Signal(self._tasks, "the journal to be opened")
+        self._early_bytes = 0
+        self._services: Services | None = None
         self._draining = False
 
     @property
     def is_ready(self) -> bool:
         return self._services is not None
 
+    @property
+    def has_work(self) -> bool:
+        """Whether `work` should be called, as soon as no message is waiting."""
+        return self._tasks.has_work
+
     def drain(self) -> bool:
         """Takes no more writes. Returns whether all that it took have been answered."""
         self._draining = True
-        return self._path.is_idle
+        return self._path.is_drained
 
     def tick_s(self, now: float) -> float:
         """How long the shell may wait for a message before it calls `tick`."""
-        services = self._services
-        if not services or self._path.wants_ticks:
+        if not self._path.is_at_rest:
             return BUSY_TICK_S
-        return BUSY_TICK_S if services.delivery.next_deadline < now + IDLE_TICK_S else IDLE_TICK_S
+        return min(max(self._tasks.next_deadline - now, BUSY_TICK_S), IDLE_TICK_S)
 
-    def handle(self, address: bytes, envelope: Envelope) -> None:
-        body = envelope.body
+    def handle(self, address: bytes, envelope: Envelope) -> list[Send]:
+        body, client = envelope.body, envelope.client
         if isinstance(body, Appended):
             self._path.on_appended(body)
-            if self._services:
-                self._services.backfill.wake()
-        elif isinstance(body, Publish) or not self._handle_actor(address, envelope):
-            self._handle_request(Caller(address, envelope.id), envelope, self._clock())
-        self._path.advance()
+        elif isinstance(body, Publish) or not self._handle_actor(address, envelope.id, body):
+            caller = Caller(address, envelope.id, client.key if client else OWNER)
+            try:
+                self._handle_request(caller, body, client, self._clock())
+            except TidelogError as error:
+                self._outbox.fail(caller, error)
+        return self._sends()
 
-    def _handle_actor(self, address: bytes, envelope: Envelope) -> bool:
+    def gone(self, address: bytes) -> list[Send]:
+        """Its writes go on, because its next try may be waiting for one of them."""
+        self._tasks.withdraw_all(address)
+        return self._sends()
+
+    def work(self) -> list[Send]:
+        self._tasks.work()
+        return self._sends()
+
+    def tick(self, now: float) -> list[Send]:
+        self._path.tick(now)
+        self._tasks.tick(now)
+        if self._services and not self._draining:
+            self._health.tick(now)
+        return self._sends()
+
+    def _sends(self) -> list[Send]:
+        self._path.advance()
+        return self._outbox.take()
+
+    # Other actors
+
+    def _handle_actor(self, address: bytes, id: int, body: Body) -> bool:
         """Returns False if the message is a request instead."""
-        match body := envelope.body:
-            case Join(role, at):
-                if not self._outbox.joined(role, address, at):
-                    return True
-                if role == "writer":
-                    self._path.open_term()
-                elif role == "peer-link" and self._services:
-                    self._services.backfill.link_joined()
+        match body:
+            case _ if isinstance(body, _REPLIES):
+                self._questions.answered(address, id, body)
+            case Join():
+                self._on_join(address, body)
+            case StatePage(term, part):
+                if term == self._path.term and not self._services:
+                    self._arriving.merge(part)
+                self._outbox.tell("writer", NextPage())
+            case RemovedPage():
+                self._on_removed(body)
             case TermOpened():
-                if self._path.on_term_opened(body):
-                    self._on_report(body.retained)
+                if self._path.on_term_opened(body) and not self._services:
+                    self._open(body.end)
             case WriteFailed():
                 self._path.on_write_failed(body)
             case Fenced():
                 self._path.on_fenced(body)
-            case Retained():
-                self._on_retained(body)
-            case _ if isinstance(body, _REPLIES):
-                self._outbox.answered(address, envelope.id, body)
+            case Cancel():
+                self._tasks.withdraw(address, body.id)
+            case PageTaken():
+                self._outbox.page_taken(body.size)
             case _:
                 return False
         return True
 
-    def _handle_request(self, caller: Caller, envelope: Envelope, arrived_at: float) -> None:
-        body, services = envelope.body, self._services
-        try:
-            if isinstance(body, Hello):
-                head = services.committed.head() if services else None
-                self._outbox.reply(caller, Welcome(VERSION, head, FEATURES))
-            elif isinstance(body, GetStatus):
-                status = report(self._settings.name, self._path, envelope.client)
-                self._outbox.reply(caller, Status(status))
-            elif self._draining:
-                raise NodeUnavailableError("the node is stopping.")
-            elif services:
-                self._serve(services, caller, envelope, arrived_at)
-            else:
-                self._hold(caller, envelope, arrived_at)
-        except TidelogError as error:
-            self._outbox.fail(caller, error)
-
-    def _serve(self, services: _Services, caller: Caller, envelope: Envelope, now: float) -> None:
-        body, client = envelope.body, envelope.client
-        if isinstance(body, Publish):
-            services.publishing.publish(caller, body, client, now)
+    def _on_join(self, address: bytes, join: Join) -> None:
+        before = self._outbox.address_of(join.role)
+        if not self._outbox.joined(join.role, address, join.at):
             return
-        if client and isinstance(body, Poll | Locate):
-            body.filter = client.narrow(body.filter)
-        match body:
-            case Poll():
-                services.delivery.poll(caller, body)
-            case Locate():
-                services.publishing.catalog.check_filter(body.filter)
-                services.delivery.locate(caller, body)
-            case Follow() if self._outbox.is_from("peer-link", caller.address):
-                services.backfill.follow(caller, body)
-            case Store() if self._outbox.is_from("peer-link", caller.address):
-                services.backfill.store(caller, body, now)
-            case Ask():
-                services.backfill.serve(caller, body)
-            case GetCommittedEnd():
-                self._outbox.reply(caller, CommittedEnd(services.committed.end))
-            case GetPeers() | Sync() | Trim():
-                self._pass_on(caller, body)
-            case _ if isinstance(body, ConsumerRequest):
-                services.consumers.handle(caller, body, client)
-            case SetType(type, entry):
-                check_catalog_change(services.committed.state, type, entry)
+        if before:
+            self._tasks.withdraw_all(before)
+        if join.role == "writer":
+            self._path.open_term()
+        elif join.role == "peer-link" and self._services:
+            self._services.backfill.link_joined()
+        self._questions.ask_again(join.role)
 
-                def decide(draft: Draft) -> Body:
-                    draft.set_control(Control.of(CATALOG, type, entry))
-                    return Done()
+    def _on_removed(self, page: RemovedPage) -> None:
+        self._outbox.tell("writer", NextPage())
+        if (pages := self._retention.add(page)) and self._services:
+            self._services.committed.window.expire(self._clock(), self._retention.floor)
+            self._services.backfill.on_removal(pages)
 
-                self._path.submit(ControlWrite(caller, decide, now, self._settings.write_timeout))
-            case GetCatalog():
-                self._outbox.reply(caller, Types(catalog_of(services.committed.state)))
-            case _:
-                self._outbox.reply(caller, refuse(body))
-
-    def _pass_on(self, caller: Caller, body: GetPeers | Sync | Trim) -> None:
-        self._outbox.ask(
-            "writer" if isinstance(body, Trim) else "peer-link",
-            body,
-            lambda reply: self._outbox.reply(caller, reply),
-            body.timeout_s if isinstance(body, Sync) else 0.0,
+    def _open(self, end: End) -> None:
+        outbox, tasks, questions = self._outbox, self._tasks, self._questions
+        settings, most_polls = self._settings, self._surroundings.local_connections * 7 // 8
+        committed = Committed(self._arriving, end, self._retention, settings, outbox, questions)
+        self._services = Services(
+            settings, committed, self._path, outbox, tasks, questions, most_polls
         )
+        self._opened.give()
 
-    # Before the first report
+    # The write path's view of the journal
 
-    def _hold(self, caller: Caller, envelope: Envelope, now: float) -> None:
-        if isinstance(envelope.body, Publish):
-            held = sum(
-                len(e.body.payload) for _, e, _ in self._early if isinstance(e.body, Publish)
-            )
-            if held and held + len(envelope.body.payload) > self._settings.queue_size:
-                raise WriterQueueFullError(
-                    "the node is starting, and its queue is full. Try again."
-                )
-        if len(self._early) >= _MAX_EARLY_REQUESTS:
-            raise NodeUnavailableError("the node is still starting.")
-        self._early.append((caller, envelope, now))
+    def _term_request(self, term: int) -> OpenTerm:
+        if self._services is None:
+            self._arriving = JournalState()
+        end = self._services.committed.end if self._services else None
+        return OpenTerm(term, end, self._retention.oldest_segment, self._retention.floor)
 
-    def _expire_early(self, now: float) -> None:
-        while self._early and now - self._early[0][2] > self._settings.write_timeout:
-            caller, envelope, _ = self._early.popleft()
-            if isinstance(envelope.body, Publish):
-                self._outbox.fail(caller, self._path.timeout_error(1))
-            else:
-                self._outbox.fail(caller, NodeUnavailableError("the node is still starting."))
-
-    def _on_report(self, retained: Retained) -> None:
-        committed, path, outbox = self._path.committed, self._path, self._outbox
-        assert committed
-        if self._services:
-            self._on_retained(retained)
-            return
-        delivery = Delivery(committed, outbox, self._clock)
-        self._services = _Services(
-            committed,
-            Publishing(self._settings, committed, path, outbox),
-            delivery,
-            Backfill(self._settings, committed, path, outbox),
-            NamedConsumers(self._settings, committed, path, delivery, outbox, self._clock),
-        )
-        self._prepare_reads(committed)
-        while self._early:
-            self._handle_request(*self._early.popleft())
-
-    # What follows from commits, retention and time
-
-    def _on_commit(self, changes: list[Change]) -> None:
+    def _new_draft(self) -> Draft:
         assert self._services
-        self._services.publishing.on_commit(changes)
-        self._services.delivery.on_commit(changes)
-        self._services.backfill.on_commit(changes)
+        state, ids = self._services.committed.state, self._services.ids.window
+        arrival_ms = int(self._surroundings.wall() * 1000)
+        return Draft(state, ids, self._epoch, self._settings.name, arrival_ms)
 
-    def _on_retained(self, retained: Retained) -> None:
-        if (
-            self._services
-            and retained.oldest_segment > self._services.committed.retained.oldest_segment
-        ):
-            committed = self._services.committed
-            committed.retained = retained
-            committed.window.expire(self._clock(), retained.removed.head)
-            self._services.backfill.on_retained()
+    def _commit(self, changes: list[Change], end: End) -> None:
+        assert self._services
+        self._services.commit(changes, end)
 
-    def tick(self, now: float) -> None:
-        self._path.tick(now)
-        self._path.advance()
-        if not self._services:
-            self._expire_early(now)
-            return
-        self._services.delivery.tick(now)
-        if now >= self._housekeeping_at:
-            self._housekeeping_at = now + _HOUSEKEEPING_S
-            committed = self._services.committed
-            committed.window.expire(now, committed.retained.removed.head)
-            self._outbox.tick(now)
-            self._prepare_reads(committed)
+    # Requests
 
-    def _prepare_reads(self, committed: Committed) -> None:
-        """Has the reader do, one thing at a time, what requests would otherwise wait for."""
+    def _handle_request(
+        self, caller: Caller, body: Body, client: RemoteClient | None, arrived_at: float
+    ) -> None:
+        services = self._services
+        if isinstance(body, Hello):
+            head = services.committed.head() if services else None
+            self._outbox.reply(caller, Welcome(VERSION, head, FEATURES))
+        elif isinstance(body, GetStatus):
+            self._tasks.serve(caller, "status", self._status(body, client))
+        elif self._draining:
+            raise NodeUnavailableError("the node is stopping.")
+        elif services:
+            services.serve(caller, body, client, arrived_at)
+        else:
+            self._tasks.serve(caller, "request", self._hold(caller, body, client, arrived_at))
 
-        def done(_: object = None) -> None:
-            self._is_reading = False
+    def _hold(
+        self, caller: Caller, body: Body, client: RemoteClient | None, arrived_at: float
+    ) -> Work[None]:
+        size = len(body.payload) if isinstance(body, Publish) else 0
+        if size and self._early_bytes and self._early_bytes + size > self._settings.queue_size:
+            raise WriterQueueFullError("the node is starting, and its queue is full. Try again.")
+        self._early_bytes += size
+        try:
+            # Any later, and a write would time out for want of the time that it spent here.
+            deadline = arrived_at + self._settings.write_timeout / 2
+            if not (self._services or (yield from self._opened.wait(deadline))):
+                cause = self._path.rejections.problem or "the writer is still opening the journal"
+                raise NodeUnavailableError(f"the node is starting: {cause}.")
+        finally:
+            self._early_bytes -= size
+        self._tasks.hand_over(caller)
+        self._handle_request(caller, body, client, arrived_at)
 
-        if self._is_reading:
-            return
-        if not committed.has_ids:
-            self._is_reading = True
-            committed.load_ids(done)
-        elif self._indexed_head != committed.state.head:
-            self._is_reading, self._indexed_head = True, committed.state.head
-            committed.read(IndexRecent(), done)
+    def _status(self, request: GetStatus, client: RemoteClient | None) -> Work[Status]:
+        status, services, now = (
+            NodeStatus(self._settings.name, VERSION),
+            self._services,
+            self._clock(),
+        )
+        problems = self._health.problems(now) + self._surroundings.problems()
+        if self._draining:
+            problems.append("the node is stopping")
+        if services:
+            status.head = str(services.committed.head())
+            problems += services.problems(now)
+        elif not problems:
+            problems.append("the journal is not open yet")
+        status.healthy = not problems
+        if client is None:
+            path = self._path
+            status.problems, status.queue_bytes = problems, path.queue.bytes
+            status.counters = path.counters
+            status.waits = describe_waits(self._tasks.requests(), path.queue, now)
+        elif problems:
+            status.problems = ["the node has a problem, which its owner can see"]
+        if services is None:
+            return Status(status)
+        return (yield from add_channels(status, services.committed, request, client))

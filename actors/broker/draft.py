@@ -1,95 +1,119 @@
 """A group while it is being formed.
 
 Duplicates and overlap are judged here, against what is committed and what is already in the group.
-A draft changes nothing outside itself, so a group that is revoked leaves no trace, and its numbers
-are free again.
+A draft changes nothing outside itself, so a group that is revoked or abandoned leaves no trace, and
+its numbers are free again. Nothing commits while there is one.
 """
 
 from ...model.batch import Batch, Change, Control, Entry
-from ...model.id_digests import KEY_BYTES, make_digest
-from ...model.payload import Payload
+from ...model.id_digests import KEY_BYTES, Fingerprints, make_digest
 from ...model.ranges import Inventory
-from ...transport.messages.client import Publish
-from .committed import Committed
-
-Fingerprints = list[tuple[int, bytes]]
+from ...model.state import JournalState
+from ...model.steps import Steps, parts
+from .dedup import IdWindow
+from .expectation import last_seqs
 
 
 class Draft:
-    def __init__(self, committed: Committed, epoch: int, name: str, arrival_ms: int) -> None:
-        self.committed = committed
+    def __init__(
+        self, state: JournalState, ids: IdWindow, epoch: int, name: str, arrival_ms: int
+    ) -> None:
+        self.state = state
         self.changes: list[Change] = []
-        self.head = committed.state.head
+        self.head = state.head
         self._epoch, self._name, self._arrival_ms = epoch, name, arrival_ms
+        self._committed_ids = ids
         self._next_numbers: dict[str, int] = {}
         self._backfilled = Inventory()
         self._controls: dict[tuple[str, str], bytes | None] = {}
         self._ids: dict[bytes, int] = {}
         """The group's own digests, under both their key and their whole fingerprint."""
+        self._last_seqs: dict[str, dict[str | None, int]] = {}
+        self._last_seqs_cover = 0
 
     def control(self, table: str, key: str) -> bytes | None:
-        committed = self.committed.state.controls.get(table, {}).get(key)
-        return self._controls.get((table, key), committed)
+        return self._controls.get((table, key), self.state.controls.get(table, {}).get(key))
+
+    def controls(self, table: str) -> dict[str, bytes | None]:
+        """What this group sets or removes in `table`."""
+        return {key: value for (own, key), value in self._controls.items() if own == table}
 
     def set_control(self, control: Control) -> None:
         self._controls[control.table, control.key] = control.value
         self.changes.append(control)
 
-    def duplicates(self, prints: Fingerprints, generated: dict[bytes, int]) -> dict[int, int]:
+    def last_seq(self, channel: str, subject: str | None) -> int:
+        """Of this group's events on `channel` about `subject`, or about any. 0 if it has none."""
+        for change in self.changes[self._last_seqs_cover :]:
+            if isinstance(change, Entry):
+                self._last_seqs.setdefault(change.batch.channel, {}).update(last_seqs(change))
+        self._last_seqs_cover = len(self.changes)
+        return self._last_seqs.get(channel, {}).get(subject, 0)
+
+    def duplicates(
+        self, prints: Fingerprints, generated: dict[bytes, int]
+    ) -> Steps[dict[int, int]]:
         """For each event of a local publish whose id is taken: the `seq` of the original."""
+        yield from self._committed_ids.file()
         originals: dict[int, int] = {}
         own: dict[bytes, int] = {}
-        for offset, fingerprint in prints:
-            key = fingerprint[:KEY_BYTES]
-            if seq := own.get(key) or self._find(key) or generated.get(key):
-                originals[offset] = seq
-            else:
-                own[key] = self.head + 1 + offset - len(originals)
+        for part in parts(prints):
+            for offset, fingerprint in part:
+                key = fingerprint[:KEY_BYTES]
+                if seq := own.get(key) or self._find(key) or generated.get(key):
+                    originals[offset] = seq
+                else:
+                    own[key] = self.head + 1 + offset - len(originals)
+            yield
         return originals
 
-    def publish(
-        self, request: Publish, payload: Payload, prints: Fingerprints, left_out: dict[int, int]
-    ) -> Entry:
-        """Numbers a local publish. Its duplicates are cut out, so no peer ever sees them."""
-        channel, count, encoded = request.channel, request.count, request.payload
-        if left_out:
-            kept = [offset for offset in range(count) if offset not in left_out]
-            places = {offset: place for place, offset in enumerate(kept)}
-            prints = [(places[offset], print) for offset, print in prints if offset in places]
-            count, encoded = len(kept), payload.select(kept).encode()
+    def publish(self, channel: str, count: int, payload: bytes) -> Entry:
+        """Numbers a local publish."""
         first = self._next_numbers.get(channel)
         if first is None:
-            held = self.committed.state.held.ranges(channel, self._epoch)
+            held = self.state.held.ranges(channel, self._epoch)
             first = held.bounds[-1] if held else 1
         self._next_numbers[channel] = first + count
-        entry = self._add(Batch(channel, self._epoch, self._name, first, count, encoded), prints)
-        if left_out:
-            entry.left_out = left_out
-        return entry
+        return self._add(Batch(channel, self._epoch, self._name, first, count, payload))
 
-    def backfill(self, batch: Batch, prints: Fingerprints) -> Entry | None:
-        """Adds a peer's batch, unless it is held. Events already delivered from elsewhere hide."""
+    def backfill(self, batch: Batch) -> Entry | None:
+        """Adds a peer's batch, unless it is held."""
         span = batch.span
-        if self.committed.state.held.has_any(*span) or self._backfilled.has_any(*span):
+        if self.state.held.has_any(*span) or self._backfilled.has_any(*span):
             return None
         if batch.origin_id == self._epoch:
             return None  # Only this broker numbers that origin.
         self._backfilled.add(*span)
-        hidden = {offset for offset, fingerprint in prints if self._find(fingerprint)}
-        entry = self._add(batch, [print for print in prints if print[0] not in hidden])
-        if hidden:
-            entry.hidden = tuple(sorted(hidden))
-        return entry
+        return self._add(batch)
+
+    def hide_known(self, entry: Entry, prints: Fingerprints) -> Steps[None]:
+        """Hides a peer's events that were already delivered from elsewhere."""
+        yield from self._committed_ids.file()
+        hidden, visible = [], []
+        for part in parts(prints):
+            for offset, fingerprint in part:
+                if self._find(fingerprint):
+                    hidden.append(offset)
+                else:
+                    visible.append((offset, fingerprint))
+            yield
+        entry.hidden = tuple(hidden)
+        yield from self.remember(entry, visible)
+
+    def remember(self, entry: Entry, prints: Fingerprints) -> Steps[None]:
+        digests = []
+        for part in parts(prints):
+            for offset, fingerprint in part:
+                self._ids[fingerprint] = self._ids[fingerprint[:KEY_BYTES]] = entry.seq + offset
+                digests.append(make_digest(fingerprint, entry.seq + offset))
+            yield
+        entry.id_digests = b"".join(digests)
 
     def _find(self, prefix: bytes) -> int | None:
-        return self.committed.ids.find(prefix) or self._ids.get(prefix)
+        return self._committed_ids.find(prefix) or self._ids.get(prefix)
 
-    def _add(self, batch: Batch, prints: Fingerprints) -> Entry:
+    def _add(self, batch: Batch) -> Entry:
         entry = Entry(self.head + 1, self._epoch, self._arrival_ms, batch)
-        if prints:
-            entry.id_digests = b"".join([make_digest(print, entry.seq + i) for i, print in prints])
-            for offset, fingerprint in prints:
-                self._ids[fingerprint] = self._ids[fingerprint[:KEY_BYTES]] = entry.seq + offset
         self.changes.append(entry)
         self.head += batch.count
         return entry

@@ -5,206 +5,252 @@ stored, it was stored after that head, so the broker looks there: in its memory,
 reader. Where neither reaches back far enough, the answer is `outcome_unknown`.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from typing import ClassVar
 
-from ...model.batch import Change
+from ...model.batch import Entry
+from ...model.columns import NodePayload, select
 from ...model.consumers import DEAD_PREFIX
-from ...model.errors import NodeUnavailableError, OutcomeUnknownError, TidelogError
-from ...model.filter import check_channel
+from ...model.cursor import OLDEST
+from ...model.data import split_array
+from ...model.errors import (
+    InvalidEventError,
+    NodeUnavailableError,
+    OutcomeUnknownError,
+    TidelogError,
+)
+from ...model.filter import Filter, check_channel
 from ...model.grants import RemoteClient
-from ...model.id_digests import fingerprints, seqs_by_key
+from ...model.id_digests import Fingerprints, fingerprints, seqs_by_key
 from ...model.limits import MAX_BATCH_BYTES
-from ...model.payload import Payload
+from ...model.payload import ABSENT
 from ...model.settings import Settings
-from ...model.validation import check_payload
-from ...transport.messages.client import Failure, Publish, Stale, Stored
+from ...model.steps import Steps
+from ...model.validation import check_payload, check_size
+from ...transport.messages.client import Done, Failure, Publish, Stale, Stored
 from ...transport.messages.envelope import Body
 from ...transport.messages.internal import FindGenerated, FindLast, FindPublish, Found, IdDigests
 from .catalog import Catalog
-from .committed import Committed, as_failure
+from .committed import Committed
+from .dedup import GivenIds, RecentPublishes, Token
 from .draft import Draft
-from .expectation import Expectation
-from .outbox import Caller, Outbox
-from .queue import Write
+from .expectation import Expectation, Expectations
+from .outbox import Caller
+from .questions import WRITES
+from .queue import ID_WEIGHT, Write
+from .tasks import Work
 from .write_path import WritePath
 
 _OUT_OF_REACH = "an earlier try went unanswered, and the journal no longer reaches back to it."
 _GENERATED_REACH = 1_000_000
-
-
-class PublishWrite(Write):
-    def __init__(
-        self,
-        caller: Caller,
-        request: Publish,
-        payload: Payload,
-        path: WritePath,
-        settings: Settings,
-        now: float,
-    ) -> None:
-        super().__init__(caller, len(request.payload), now, settings.write_timeout)
-        self.request, self.payload, self._path = request, payload, path
-        self._name = settings.name
-        self._prints = fingerprints(request.channel, settings.name, payload)
-        self.token, self.needs_ids = payload.token, request.retry or bool(self._prints)
-        self.earlier_tokens: Collection[str] = ()
-        if self._prints and settings.dedup_ids:
-            self.earlier_tokens = payload.earlier_tokens() or ()
-        self.generated: dict[bytes, int] = {}
-        """Those of its ids that earlier publishes generated, as far as `looked_until`."""
-        self.looked_until = 0
-        self.refusal: Failure | None = None
-        """The catalog's. It waits for dedup, so that what is already stored is never rejected."""
-        self.expectation: Expectation | None = None
-
-    def join(self, draft: Draft) -> Callable[[], Body] | Body:
-        request, committed, counters = self.request, draft.committed, self._path.counters
-        if self.earlier_tokens and self._is_overtaken(committed):
-            return Failure.of(NodeUnavailableError("an earlier try with these ids is undecided."))
-        prints = self._prints
-        if request.retry or self.token in committed.recent.superseded:
-            # This try may have been so long on its way that its ids were given again meanwhile.
-            prints = fingerprints(request.channel, self._name, self.payload.with_ids(request.count))
-        left_out = draft.duplicates(prints, self.generated) if prints else {}
-        entry = None
-        if len(left_out) < request.count:
-            if self.refusal:
-                return self.refusal
-            if self.expectation and (conflict := self.expectation.judge(draft)):
-                return conflict
-            entry = draft.publish(request, self.payload, self._prints, left_out)
-
-        def stored() -> Stored:
-            counters.published += request.count - len(left_out)
-            counters.duplicates += len(left_out)
-            if entry:
-                committed.recent.add(self.payload.token, entry, self.earlier_tokens)
-            return _receipt(committed, entry.seq if entry else None, left_out)
-
-        # A duplicate of something in this group shares its fate.
-        return stored if entry or max(left_out.values()) > committed.state.head else stored()
-
-    def _is_overtaken(self, committed: Committed) -> bool:
-        for token in self.earlier_tokens:
-            seq, _ = committed.recent.find(token) or (0, None)
-            if seq > self.looked_until or token in self._path.queue.by_token:
-                return True
-        return False
-
-
-def _receipt(committed: Committed, seq: int | None, left_out: dict[int, int] | None) -> Stored:
-    cursor = committed.state.cursor
-    stored = Stored(committed.head(), cursor(seq) if seq else None)
-    if left_out:
-        stored.duplicates = {offset: cursor(original) for offset, original in left_out.items()}
-    return stored
+_KEY_LETTERS = 16
+"""Enough of a key that nobody can make another that starts alike."""
 
 
 class Publishing:
+    """What all publishes share."""
+
     def __init__(
-        self, settings: Settings, committed: Committed, path: WritePath, outbox: Outbox
+        self,
+        settings: Settings,
+        committed: Committed,
+        ids: GivenIds,
+        catalog: Catalog,
+        path: WritePath,
     ) -> None:
-        self._settings, self._committed, self._path = settings, committed, path
-        self._outbox = outbox
-        self.catalog = Catalog(committed.state, settings.catalog == "strict")
-        self._expecting: list[PublishWrite] = []
+        self.settings, self.committed, self.ids = settings, committed, ids
+        self.catalog, self.counters, self._path = catalog, path.counters, path
+        self.recent = RecentPublishes(committed.state.head)
+        self.undecided: dict[Token, list[Caller]] = {}
+        """Who waits for each publish that is under way. A second try joins the first."""
+        self.expectations = Expectations()
 
     def publish(
         self, caller: Caller, request: Publish, client: RemoteClient | None, arrived_at: float
     ) -> None:
-        settings, committed, since = self._settings, self._committed, request.since
         check_channel(request.channel)
-        limits = settings.max_event_size, settings.max_batch_size
-        if is_dead := request.is_dead and request.channel.startswith(DEAD_PREFIX):
-            limits = MAX_BATCH_BYTES, MAX_BATCH_BYTES
-        payload = check_payload(request.payload, request.count, *limits)
-        if client:
-            client.check_write(request.channel, payload)
-        if waiting := self._path.queue.by_token.get(payload.token):
-            waiting.callers[1:] = [caller]
-            return
-        if stored := committed.recent.find(payload.token):
-            self._outbox.reply(caller, _receipt(committed, *stored))
-            return
-        known = since.seq if since and committed.state.knows(since) else -1
-        if known < committed.recent.reach and not request.retry:
-            self._outbox.reply(caller, Stale(committed.head()))
-            return
-        if known < min(committed.recent.reach, self._journal_reach()):
-            raise OutcomeUnknownError(_OUT_OF_REACH)
-        refusal = None if is_dead else self._apply_catalog(request, payload)
-        write = PublishWrite(caller, request, payload, self._path, settings, arrived_at)
-        write.refusal = refusal
-        if refusal and not write.needs_ids:
-            raise refusal.error()
-        if request.expect is not None:
-            write.expectation = Expectation(
-                request.channel, payload, request.expect, committed.state
-            )
-        self._path.submit(write)
-        if write.expectation:
-            self._look_for_last(write, write.expectation)
-        if known < committed.recent.reach:
-            self._look_back(write, FindPublish(request.channel, payload.token, known))
-        if write.earlier_tokens:
-            self._look_for_generated(write)
+        request.is_dead &= request.channel.startswith(DEAD_PREFIX)
+        limit = MAX_BATCH_BYTES if request.is_dead else self.settings.max_batch_size
+        check_size(request.payload, request.count, limit)
+        callers, timeout_s = [caller], self.settings.write_timeout
+        proposal = _Publish(self, request, client, callers)
+        self._path.submit(Write(proposal, callers, caller.key, arrived_at, timeout_s))
 
-    def _apply_catalog(self, request: Publish, payload: Payload) -> Failure | None:
-        try:
-            if self.catalog.stamp(payload):
-                request.payload = payload.encode()
-                check_payload(request.payload, request.count, MAX_BATCH_BYTES, MAX_BATCH_BYTES)
-        except TidelogError as error:
-            return Failure.of(error)
+    def receipt(self, seq: int | None, left_out: dict[int, int] | None) -> Stored:
+        cursor = self.committed.state.cursor
+        stored = Stored(self.committed.head(), cursor(seq) if seq else None)
+        if left_out:
+            stored.duplicates = {offset: cursor(original) for offset, original in left_out.items()}
+        return stored
+
+
+class _Publish:
+    name: ClassVar[str] = "publish"
+
+    _payload: NodePayload
+
+    def __init__(
+        self, node: Publishing, request: Publish, client: RemoteClient | None, callers: list[Caller]
+    ) -> None:
+        self._node, self._request, self._client, self._callers = node, request, client, callers
+        self.weight = len(request.payload)
+        self._token: Token | None = None
+        self._refusal: Failure | None = None
+        """The catalog's. It waits for dedup, so that what is already stored is never rejected."""
+        self._expectation: Expectation | None = None
+        self._given: Fingerprints = []
+        self._all: Fingerprints | None = None
+        """With the generated ids too, for a try so late that they may have been given since."""
+        self._earlier_tokens: Collection[Token] = ()
+        self._generated: dict[bytes, int] = {}
+        """Those of its ids that earlier publishes generated, as far as `_looked_until`."""
+        self._looked_until = 0
+        self._entry: Entry | None = None
+        self._left_out: dict[int, int] = {}
+
+    # Before it lines up
+
+    def prepare(self) -> Work[Body | None]:
+        node, request = self._node, self._request
+        limit = MAX_BATCH_BYTES if request.is_dead else node.settings.max_event_size
+        payload = self._payload = yield from check_payload(request.payload, request.count, limit)
+        if self._client:
+            self._client.check_write(request.channel, payload)
+        token = Token(self._callers[0].key[:_KEY_LETTERS], request.channel, payload.token)
+        if reply := (yield from self._find_earlier_try(token)):
+            return reply
+        if not request.is_dead and node.catalog.applies:
+            yield from self._apply_catalog()
+        if payload.id != ABSENT or request.retry:
+            yield from self._prepare_ids(token)
+        elif self._refusal:
+            return self._refusal
+        if request.expect is not None:
+            yield from self._look_for_last(request.expect)
         return None
 
-    def _journal_reach(self) -> int:
-        """The journal holds every entry after this."""
-        gaps = self._committed.state.gaps
-        return max(self._committed.retained.removed.head, gaps[-1].last if gaps else 0)
+    def _find_earlier_try(self, token: Token) -> Work[Body | None]:
+        node, since = self._node, self._request.since
+        state, reach = node.committed.state, node.recent.reach
+        if waiting := node.undecided.get(token):
+            waiting[1:] = [self._callers.pop()]
+            return Done()
+        if stored := node.recent.find(token):
+            return node.receipt(*stored)
+        known = since.seq if since and state.knows(since) else -1
+        if known < reach and not self._request.retry:
+            return Stale(node.committed.head())
+        self._token, node.undecided[token] = token, self._callers
+        if known >= reach:
+            return None
+        if known < max(node.committed.retention.floor, state.gaps[-1].last if state.gaps else 0):
+            raise OutcomeUnknownError(_OUT_OF_REACH)
+        query = FindPublish(token.channel, token.text, token.key, known)
+        try:
+            found = yield from node.committed.read(query, Found, WRITES)
+        except TidelogError:
+            raise OutcomeUnknownError(_OUT_OF_REACH) from None
+        return node.receipt(found.seq, found.left_out) if found.seq else None
 
-    def _look_back(self, write: Write, query: FindPublish) -> None:
-        def answered(reply: Body) -> None:
-            write.lookups -= 1
-            if not isinstance(reply, Found):
-                self._path.answer(write, Failure.of(OutcomeUnknownError(_OUT_OF_REACH)))
-            elif reply.seq:
-                self._path.answer(write, _receipt(self._committed, reply.seq, reply.left_out))
+    def _apply_catalog(self) -> Steps[None]:
+        try:
+            if (yield from self._node.catalog.stamp(self._payload)):
+                self._request.payload = self._payload.encode()
+                check_size(self._request.payload, self._request.count, MAX_BATCH_BYTES)
+                self.weight = len(self._request.payload)
+        except TidelogError as error:
+            self._refusal = Failure.of(error)
 
-        write.lookups += 1
-        self._committed.read(query, answered)
-
-    def _look_for_generated(self, write: PublishWrite) -> None:
+    def _prepare_ids(self, token: Token) -> Work[None]:
         """Generated ids have no digests, so one that is given again is sought in the journal."""
+        node, channel = self._node, self._request.channel
+        self._given = yield from fingerprints(channel, node.settings.name, self._payload)
+        if self._request.retry:
+            yield from self._fingerprint_all()
+        self.weight += ID_WEIGHT * len(self._all or self._given)
+        yield from node.ids.wait_until_loaded()
+        if self._given and node.settings.dedup_ids and (texts := self._payload.earlier_tokens()):
+            self._earlier_tokens = [Token(token.key, channel, text) for text in texts]
+            self._looked_until = node.committed.state.head
+            query = FindGenerated(channel, texts, self._looked_until - _GENERATED_REACH)
+            found = yield from node.committed.read(query, IdDigests, WRITES)
+            self._generated = seqs_by_key(found.digests)
 
-        def answered(reply: Body) -> None:
-            write.lookups -= 1
-            if isinstance(reply, IdDigests):
-                write.generated = seqs_by_key(reply.digests)
-            else:
-                self._path.answer(write, as_failure(reply))
+    def _fingerprint_all(self) -> Steps[None]:
+        payload, name = self._payload.with_ids(self._request.count), self._node.settings.name
+        self._all = yield from fingerprints(self._request.channel, name, payload)
 
-        write.lookups += 1
-        write.looked_until = self._committed.state.head
-        after = write.looked_until - _GENERATED_REACH
-        query = FindGenerated(write.request.channel, set(write.earlier_tokens), after)
-        self._committed.read(query, answered)
+    def _look_for_last(self, expect: str) -> Work[None]:
+        committed, channel = self._node.committed, self._request.channel
+        subject, *others = set(self._payload.subject)
+        if others:
+            raise InvalidEventError("with expect, all events of a batch must have one subject.")
+        expected = 0 if expect == OLDEST else committed.state.resolve(expect)
+        expectation = self._expectation = Expectation(channel, subject, expected)
+        self._node.expectations.add(expectation)
+        query = FindLast(Filter(channel, (), subject), 1, committed.state.head)
+        found = yield from committed.read(query, Found, WRITES)
+        expectation.last = max(expectation.last, found.seq or 0)
 
-    def _look_for_last(self, write: PublishWrite, expectation: Expectation) -> None:
-        def answered(reply: Body) -> None:
-            write.lookups -= 1
-            if isinstance(reply, Found):
-                expectation.last = max(expectation.last, reply.seq or 0)
-            else:
-                self._path.answer(write, as_failure(reply))
+    # In its turn
 
-        write.lookups += 1
-        self._expecting = [write, *(other for other in self._expecting if not other.answered)]
-        self._committed.read(FindLast(expectation.filter, 1, self._committed.state.head), answered)
+    def join(self, draft: Draft) -> Steps[Body | None]:
+        self._entry = None
+        if self._earlier_tokens and self._is_overtaken():
+            return Failure.of(NodeUnavailableError("an earlier try with these ids is undecided."))
+        if self._all is None and self._token in self._node.recent.superseded:
+            yield from self._fingerprint_all()
+        if prints := self._all or self._given:
+            self._left_out = yield from draft.duplicates(prints, self._generated)
+        if len(self._left_out) == self._request.count:
+            # A duplicate of something in this group shares its fate.
+            return None if max(self._left_out.values()) > draft.state.head else self.committed()
+        if self._refusal:
+            return self._refusal
+        if expectation := self._expectation:
+            if draft.last_seq(expectation.channel, expectation.subject):
+                return None  # So does a conflict with this very group.
+            if expectation.last != expectation.expected:
+                return Failure.of(expectation.conflict(draft.state))
+        yield from self._add_to(draft)
+        return None
 
-    def on_commit(self, changes: list[Change]) -> None:
-        if self._expecting:
-            self._expecting = [write for write in self._expecting if not write.answered]
-            for write in self._expecting:
-                assert write.expectation
-                write.expectation.last = write.expectation.last_after(changes)
+    def _is_overtaken(self) -> bool:
+        for token in self._earlier_tokens:
+            seq, _ = self._node.recent.find(token) or (0, None)
+            if seq > self._looked_until or token in self._node.undecided:
+                return True
+        return False
+
+    def _add_to(self, draft: Draft) -> Steps[None]:
+        """Its duplicates are cut out, so no peer ever sees them."""
+        request, prints, left_out = self._request, self._given, self._left_out
+        count, encoded = request.count, request.payload
+        if left_out:
+            kept = [offset for offset in range(count) if offset not in left_out]
+            places = dict(zip(kept, range(count)))
+            prints = [(places[offset], print) for offset, print in prints if offset in places]
+            yield
+            encoded = yield from select(self._payload, split_array(self._payload.data), kept)
+        entry = self._entry = draft.publish(request.channel, count - len(left_out), encoded)
+        assert self._token
+        entry.left_out, entry.publisher = left_out, self._token.key
+        if prints:
+            yield from draft.remember(entry, prints)
+
+    def committed(self) -> Body:
+        node, entry, left_out = self._node, self._entry, self._left_out
+        if entry is None and len(left_out) < self._request.count:
+            assert self._expectation
+            return Failure.of(self._expectation.conflict(node.committed.state))
+        node.counters.published += self._request.count - len(left_out)
+        node.counters.duplicates += len(left_out)
+        if entry and self._token:
+            node.recent.add(self._token, entry, self._earlier_tokens)
+        return node.receipt(entry.seq if entry else None, left_out)
+
+    def ended(self) -> None:
+        if self._token:
+            del self._node.undecided[self._token]
+        if self._expectation:
+            self._node.expectations.remove(self._expectation)

@@ -5,7 +5,8 @@ from collections import deque
 from operator import attrgetter
 
 from ...model.batch import Entry
-from ...model.paging import Pager
+from ...model.paging import Pager, fill
+from ...model.steps import Steps
 
 _ENTRY_BYTES, _NUMBER_BYTES = 600, 100
 """What Python's objects add."""
@@ -39,18 +40,21 @@ class Window:
         self._bytes -= _size(entry)
         self.reach = entry.last
 
-    def fill(self, pager: Pager, until: int) -> bool:
-        """Returns whether the page stops short of `until`."""
+    def after(self, position: int) -> list[Entry]:
+        """The first entries that end after `position`, which must be within reach."""
         entries = self._entries
-        first = bisect_right(entries, pager.position, key=attrgetter("last"))
-        for index in range(first, len(entries)):
-            entry = entries[index]
-            if entry.seq > until:
-                break
-            if index - first >= _ENTRIES_PER_PAGE or not pager.offer(entry):
-                return True
-        pager.position = until
-        return False
+        first = bisect_right(entries, position, key=attrgetter("last"))
+        return [entries[at] for at in range(first, min(len(entries), first + _ENTRIES_PER_PAGE))]
+
+    def fill(self, pager: Pager, until: int) -> Steps[bool]:
+        """Returns whether the page stops short of `until`."""
+        entries = self.after(pager.position)
+        wanted = bisect_right(entries, until, key=attrgetter("seq"))
+        if not (yield from fill(pager, entries[:wanted])):
+            return True
+        if wanted < _ENTRIES_PER_PAGE:
+            pager.position = until
+        return pager.position < until
 
 
 def _size(entry: Entry) -> int:

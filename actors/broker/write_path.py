@@ -10,17 +10,13 @@ reported, since until then a crash could still keep the group.
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from ...model.batch import Change
-from ...model.errors import (
-    JournalWriteFailedError,
-    JournalWriteTimeoutError,
-    OutcomeUnknownError,
-    TidelogError,
-    WriterQueueFullError,
-)
+from ...model.errors import TidelogError, WriterQueueFullError
 from ...model.settings import Settings
+from ...model.state import End
 from ...model.status import SYNC_BOUNDS_S, Counters
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body
@@ -34,180 +30,224 @@ from ...transport.messages.internal import (
     TermOpened,
     WriteFailed,
 )
-from .committed import Committed
 from .draft import Draft
 from .outbox import Outbox
-from .queue import Write, WriterQueue
+from .queue import Stage, Write, WriterQueue
+from .rejections import Rejections
+from .tasks import Task, Tasks, Work
 
 FENCE_GRACE_S = 0.25
 _CONFIRM_DELAY_S = 0.02
 _TERM_RETRY_S = 0.1
 
 
+class State(Enum):
+    OPENING = auto()
+    """The writer has been asked to open a term."""
+    FAILED = auto()
+    """It could not, and will be asked again."""
+    IDLE = auto()
+    FORMING = auto()
+    WRITING = auto()
+
+
+_MOVES = {
+    State.OPENING: (State.OPENING, State.FAILED, State.IDLE),
+    State.FAILED: (State.OPENING, State.FAILED),
+    State.IDLE: (State.OPENING, State.FORMING),
+    State.FORMING: (State.IDLE, State.WRITING),
+    State.WRITING: (State.OPENING, State.IDLE),
+}
+
+
 @dataclass(frozen=True, slots=True)
-class Clocks:
-    monotonic: Callable[[], float]
-    wall: Callable[[], float]
-    """Only ever recorded. No decision depends on it."""
+class Journal:
+    """What the write path needs from the rest of the broker."""
+
+    term_request: Callable[[int], OpenTerm]
+    new_draft: Callable[[], Draft]
+    commit: Callable[[list[Change], End], None]
 
 
 @dataclass(slots=True)
 class _Group:
-    id: int
-    changes: list[Change]
-    members: list[tuple[Write, Callable[[], Body]]]
-    sent_at: float
-    deadline: float
+    members: list[Write] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    id: int = 0
+    sent_at: float = 0.0
+    deadline: float = float("inf")
     failure: str | None = None
 
 
 class WritePath:
     def __init__(
-        self,
-        settings: Settings,
-        epoch: int,
-        outbox: Outbox,
-        clocks: Clocks,
-        on_commit: Callable[[list[Change]], None],
+        self, settings: Settings, epoch: int, outbox: Outbox, tasks: Tasks, journal: Journal
     ) -> None:
-        self._settings, self._epoch, self._outbox, self._clocks = settings, epoch, outbox, clocks
-        self._on_commit = on_commit
-        self.committed: Committed | None = None
+        self._outbox, self._tasks, self._clock, self._journal = outbox, tasks, tasks.clock, journal
         self.queue = WriterQueue(settings.queue_size)
         self.counters = Counters()
-        self.problem: str | None = None
-        """What is wrong with the disk, until a group commits again."""
-        self._term = 0
-        self._is_open = False
-        self._reopen_at: float | None = None
+        self.rejections = Rejections(settings, self.counters, outbox)
+        self.term = 0
+        self._state = State.OPENING
         self._last_group = epoch
-        self._in_flight: _Group | None = None
+        self._group = _Group()
+        """The one that is being formed or written."""
+        self._forming: Task | None = None
         self._fencing: _Group | None = None
+        self._reopen_at = 0.0
         self._confirm_at: float | None = None
         self._failure: str | None = None
         """Why the term is closed, if that is a failure and not a wait."""
 
-    @property
-    def is_idle(self) -> bool:
-        return not (self.queue or self._in_flight or self._fencing or self._confirm_at)
+    def _move(self, state: State) -> None:
+        assert state in _MOVES[self._state], (self._state, state)
+        self._state = state
 
     @property
-    def wants_ticks(self) -> bool:
-        return not (self.is_idle and self._is_open)
+    def is_drained(self) -> bool:
+        return self.queue.is_empty and not (self._fencing or self._confirm_at)
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self._state is State.IDLE and self.is_drained
+
+    # Writes
 
     def submit(self, write: Write) -> None:
         if not self.queue.admit(write):
-            self.counters.queue_full += not write.is_backfill
+            self.counters.queue_full += write.proposal.name != "backfill"
             raise WriterQueueFullError(
                 "the writer's queue is full, so nothing was stored. "
                 "Try again shortly, or raise queue_size."
             )
+        asker = f"{'small' if write.is_small else 'large'} writes {write.asker}"
+        write.preparing = self._tasks.begin(write.proposal.name, asker, self._prepare(write))
 
-    def answer(self, write: Write, reply: Body) -> None:
-        if not write.answered:
+    def _prepare(self, write: Write) -> Work[None]:
+        try:
+            reply = yield from write.proposal.prepare()
+        except TidelogError as error:
+            reply = Failure.of(error)
+        if write.preparing and self._clock() - write.arrived_at > write.timeout_s / 2:
+            write.delayed_by = write.preparing.waited_for or Stage.PREPARING.value
+        write.preparing = None
+        if reply is None:
+            self.queue.line_up(write)
+        else:
+            self._answer(write, reply)
+
+    def _answer(self, write: Write, reply: Body) -> None:
+        if write.stage is not Stage.ANSWERED:
+            if write.preparing:
+                self._tasks.cancel(write.preparing)
             self.queue.release(write)
+            write.proposal.ended()
             for caller in write.callers:
                 self._outbox.reply(caller, reply)
 
+    def _reject(self, writes: list[Write], failure: str | None) -> None:
+        for write, error in self.rejections.of(writes, failure, self._state is State.FORMING):
+            self._answer(write, Failure.of(error))
+
+    # Groups
+
     def advance(self) -> None:
-        """Sends the next group, if the writer is free."""
-        while self._is_open and not self._in_flight and self.queue and self._form_group():
-            pass
+        """Starts on the next group, if the writer is free."""
+        if self._state is State.IDLE and self.queue.has_line:
+            self._move(State.FORMING)
+            self._group = _Group()
+            self._forming = self._tasks.begin("group", "group", self._form(self._group))
 
-    def _form_group(self) -> bool:
-        """Returns whether any write left the queue."""
-        committed, now = self.committed, self._clocks.monotonic()
-        assert committed
-        draft = Draft(committed, self._epoch, self._settings.name, int(self._clocks.wall() * 1000))
-        members, late, taken = [], [], False
-        deadline = float("inf")
-        for write in self.queue.take(committed.has_ids):
-            taken = True
-            if now > write.join_by:
-                late.append(write)
-            elif callable(reply := write.join(draft)):
-                members.append((write, reply))
-                deadline = min(deadline, write.deadline)
-            else:
-                self.answer(write, reply)
-        if members:
-            self._last_group = (self._last_group + 1) % 2**64
-            self._in_flight = _Group(self._last_group, draft.changes, members, now, deadline)
-            self._confirm_at = None
-            self._outbox.tell("writer", Append(self._term, self._last_group, draft.changes))
-        if late:
-            self._reject(late, None)
-        return taken
+    def _form(self, group: _Group) -> Work[None]:
+        draft = self._journal.new_draft()
+        while self.queue.has_line and not group.members:
+            for write in self.queue.take():
+                if self._clock() > write.join_by:
+                    write.stage = Stage.LINED_UP  # The next tick finds it late.
+                    continue
+                group.members.append(write)
+                if (reply := (yield from write.proposal.join(draft))) is not None:
+                    self._answer(group.members.pop(), reply)
+                yield None
+        if not group.members:
+            self._move(State.IDLE)
+            return
+        self._last_group = group.id = (self._last_group + 1) % 2**64
+        group.changes, group.sent_at = draft.changes, self._clock()
+        group.deadline = min([write.deadline for write in group.members])
+        self._move(State.WRITING)
+        self._confirm_at = None
+        self._outbox.tell("writer", Append(self.term, group.id, group.changes))
 
-    # Messages from the writer and the fence
+    def _abandon_draft(self) -> None:
+        assert self._forming
+        self._tasks.cancel(self._forming)
+        self.queue.put_back(self._group.members)
+        self._reject(self.queue.late(self._clock()), None)
+        self._move(State.IDLE)
 
     def on_appended(self, message: Appended) -> None:
-        group, now = self._in_flight, self._clocks.monotonic()
-        if not group or (message.term, message.group) != (self._term, group.id):
+        group, now = self._group, self._clock()
+        is_awaited = (message.term, message.group) == (self.term, group.id)
+        if self._state is not State.WRITING or not is_awaited:
             return
         if now > group.deadline:
             self.open_term()
             return
-        assert self.committed
-        self._in_flight = self.problem = None
-        self._confirm_at = now + _CONFIRM_DELAY_S
+        self._move(State.IDLE)
+        self._group, self._confirm_at = _Group(), now + _CONFIRM_DELAY_S
+        self.rejections.problem = None
         self.counters.groups += 1
         self.counters.sync_seconds += now - group.sent_at
         self.counters.syncs_within[bisect_left(SYNC_BOUNDS_S, now - group.sent_at)] += 1
-        self.committed.apply(group.changes, message.end, now)
-        self._on_commit(group.changes)
-        for write, reply in group.members:
-            self.answer(write, reply())
+        self._journal.commit(group.changes, message.end)
+        for write in group.members:
+            self._answer(write, write.proposal.committed())
+
+    # Terms
+
+    def open_term(self) -> None:
+        """Starts afresh with the writer. A group in flight will now never commit."""
+        if self._state is State.FORMING:
+            self._abandon_draft()
+        elif self._state is State.WRITING:
+            self._fencing, self._group = self._group, _Group()
+            self._outbox.tell("fence", Fence(self._fencing.id))
+        self._move(State.OPENING)
+        self.term, self._confirm_at = self.term + 1, None
+        self._outbox.tell("writer", self._journal.term_request(self.term))
+
+    def on_term_opened(self, message: TermOpened) -> bool:
+        """Returns whether this is the report that was awaited."""
+        if message.term != self.term or self._state is not State.OPENING:
+            return False
+        self._move(State.IDLE)
+        self._failure = None
+        if self._fencing:
+            self._release_fenced()
+        return True
 
     def on_write_failed(self, message: WriteFailed) -> None:
-        if message.term != self._term:
+        if message.term != self.term:
             return
-        problem = f"the journal cannot be written: {message.reason}"
-        if problem != self.problem:
-            self._outbox.audit(JournalWriteFailedError.code, problem)
-        self.problem = problem
-        self._failure = message.reason
-        if self._in_flight:
-            self._in_flight.failure = message.reason
-        if self._is_open:
-            self.open_term()
+        self.rejections.note_failure(message.reason)
+        self._failure = self._group.failure = message.reason
+        if self._state in (State.OPENING, State.FAILED):
+            self._move(State.FAILED)
+            self._reopen_at = self._clock() + _TERM_RETRY_S
+            self._reject(self.queue.late(float("inf")), message.reason)
         else:
-            self._reopen_at = self._clocks.monotonic() + _TERM_RETRY_S
-            self._reject(self.queue.take_late(float("inf")), message.reason)
+            self.open_term()
 
     def on_fenced(self, message: Fenced) -> None:
         if self._fencing and self._fencing.id == message.group and message.written:
             self._release_fenced()
 
-    def on_term_opened(self, message: TermOpened) -> bool:
-        """Returns whether this is the report that was awaited."""
-        if message.term != self._term or self._is_open:
-            return False
-        if self.committed is None:
-            assert message.state
-            self.committed = Committed(
-                message.state, message.end, message.retained, self._settings, self._outbox
-            )
-        self._is_open, self._failure = True, None
-        if self._fencing:
-            self._release_fenced()
-        return True
-
-    def open_term(self) -> None:
-        """Starts afresh with the writer. A group in flight will now never commit."""
-        if self._in_flight:
-            self._fencing, self._in_flight = self._in_flight, None
-            self._outbox.tell("fence", Fence(self._fencing.id))
-        self._term += 1
-        self._is_open, self._confirm_at, self._reopen_at = False, None, None
-        committed = self.committed.end if self.committed else None
-        self._outbox.tell("writer", OpenTerm(self._term, committed))
-
     def _release_fenced(self) -> None:
-        group, now = self._fencing, self._clocks.monotonic()
+        group, now = self._fencing, self._clock()
         assert group
         self._fencing = None
-        writes = [write for write, _ in group.members if not write.answered]
+        writes = [write for write in group.members if write.stage is not Stage.ANSWERED]
         if group.failure:
             self._reject(writes, group.failure)
         else:
@@ -217,43 +257,17 @@ class WritePath:
     # Time
 
     def tick(self, now: float) -> None:
-        if self._in_flight and now > self._in_flight.deadline:
+        if self._state is State.WRITING and now > self._group.deadline:
             self.open_term()
+        elif self._state is State.FORMING and any(now > w.join_by for w in self._group.members):
+            self._abandon_draft()
         if self._fencing:
-            for write, _ in self._fencing.members:
-                if now > write.deadline + FENCE_GRACE_S and not write.answered:
-                    self._give_up(write)
-        if self.queue:
-            self._reject(self.queue.take_late(now), self._failure)
+            for write in self._fencing.members:
+                if now > write.deadline + FENCE_GRACE_S and write.stage is not Stage.ANSWERED:
+                    self._answer(write, Failure.of(self.rejections.undecided()))
+        self._reject(self.queue.late(now), self._failure)
         if self._confirm_at and now >= self._confirm_at:
             self._confirm_at = None
-            self._outbox.tell("writer", Confirm(self._term, self._last_group))
-        if self._reopen_at and now >= self._reopen_at:
+            self._outbox.tell("writer", Confirm(self.term, self._last_group))
+        if self._state is State.FAILED and now >= self._reopen_at:
             self.open_term()
-
-    def _reject(self, writes: list[Write], failure: str | None) -> None:
-        if not writes:
-            return
-        if failure:
-            self.counters.write_failures += len(writes)
-            error: TidelogError = JournalWriteFailedError(
-                f"the journal cannot be written ({failure}), so nothing was stored. "
-                "Free some space or mend the disk, then try again."
-            )
-        else:
-            self.counters.write_timeouts += len(writes)
-            error = self.timeout_error(len(writes))
-        for write in writes:
-            self.answer(write, Failure.of(error))
-
-    def timeout_error(self, writes: int) -> JournalWriteTimeoutError:
-        """Audits that some writes have timed out, and returns the error to answer them with."""
-        limit = f"write_timeout ({self._settings.write_timeout:g}s)"
-        message = f"the journal could not be written within {limit}"
-        self._outbox.audit(JournalWriteTimeoutError.code, message, writes=writes)
-        return JournalWriteTimeoutError(f"{message}, so nothing was stored. Try again.")
-
-    def _give_up(self, write: Write) -> None:
-        message = "the disk stalled so completely that a late write could not be revoked"
-        self._outbox.audit(OutcomeUnknownError.code, message)
-        self.answer(write, Failure.of(OutcomeUnknownError(f"{message}.")))

@@ -16,12 +16,17 @@ from ...model.errors import TidelogError
 from ...model.limits import KIB, MAX_NUMBER, MIB
 from ...model.paging import decode_batches
 from ...model.ranges import Inventory
+from ...model.steps import Steps
 from ...model.validation import check_batch
 from ...transport.messages.peer import Ask, Batches
 
 TURN_S = 1.0
 """A peer that takes longer than this for a page no longer makes others wait."""
 
+ASK_RETRY_S = 1.0
+
+_STORE_RETRY_S = 0.2
+_STEPS_PER_TURN = 200
 _REASK_S = 60.0
 _OVERDUE_S = 90.0
 _SMALLEST_PAGE, _FIRST_PAGE, _LARGEST_PAGE = 32 * KIB, 128 * KIB, 2 * MIB
@@ -37,10 +42,13 @@ class OpenAsk:
     page: Batches | None = None
     batches: list[Batch] | None = None
     """The page's good batches, once it has been checked."""
+    checking: Steps[list[str]] | None = None
     is_storing: bool = False
 
 
 class Backfill:
+    """Others read its fields. Only its own methods change them, or an `OpenAsk`."""
+
     def __init__(self, receives: Callable[[str], bool]) -> None:
         self.receives = receives
         self.wanted = Inventory()
@@ -108,44 +116,82 @@ class Backfill:
         self.asks.append(OpenAsk(self._last_id, ask, now))
         return self.asks[-1]
 
-    def on_page(self, asked: OpenAsk, page: Batches, now: float) -> None:
-        if not asked.ask.after + page.truncated <= page.position <= asked.ask.until:
-            raise ValueError("its position does not move towards the end")
-        self._adapt(now - asked.asked_at, page.truncated)
-        asked.page = page
+    def on_refusal(self, reason: str, now: float) -> None:
+        """The peer could not answer the last ask. The page before it is good, and is stored."""
+        self.asks.pop()
+        self.problem, self.retry_at = f"it cannot serve backfill: {reason:.500}", now + ASK_RETRY_S
 
-    def check(self, asked: OpenAsk) -> list[str]:
+    def on_page(self, asked: OpenAsk, page: Batches, now: float) -> list[str]:
+        """Returns what was wrong with it."""
+        if not asked.ask.after + page.truncated <= page.position <= asked.ask.until:
+            return self._refuse_page("its position does not move towards the end", now)
+        self._adapt(now - asked.asked_at, page.truncated)
+        asked.page, asked.checking = page, self._check(asked, page)
+        return []
+
+    def begin_storing(self) -> list[Batch] | None:
+        """The first page, if it is checked. Say how it went with `on_stored` or `on_not_stored`."""
+        if not self.asks or (first := self.asks[0]).batches is None or first.is_storing:
+            return None
+        first.is_storing = True
+        return first.batches
+
+    def check_some(self, now: float) -> list[str] | None:
+        """Goes on checking a page. Returns what is wrong with it so far, or None if none waits."""
+        asked = next((asked for asked in self.asks if asked.checking), None)
+        if asked is None or asked.checking is None:
+            return None
+        try:
+            for _ in range(_STEPS_PER_TURN):
+                next(asked.checking)
+        except StopIteration as finished:
+            asked.checking = None
+            faults: list[str] = finished.value
+            if faults:
+                self.problem = f"a page was refused: {faults[-1]}"
+            return faults
+        except ValueError as error:
+            return self._refuse_page(str(error), now)
+        return []
+
+    def _check(self, asked: OpenAsk, page: Batches) -> Steps[list[str]]:
         """Leaves the page's good batches in `asked`. Returns what was wrong with the others, or
         raises `ValueError` if all of it is bad."""
-        assert asked.page
         try:
-            batches = decode_batches(asked.page.batches)
+            batches = decode_batches(page.batches)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ValueError(f"it is malformed: {error}") from None
-        asked.batches = []
+        if len(batches) > 1 and sum([batch.size for batch in batches]) > asked.ask.max_bytes:
+            raise ValueError("it is larger than was asked for")
+        good = []
         faults: dict[str, str] = {}
         for batch in batches:
             if batch.channel not in faults and batch.channel not in self._refused.channels:
-                if fault := self._fault(batch, asked.ask.wanted):
+                if fault := (yield from self._fault(batch, asked.ask.wanted)):
                     faults[batch.channel] = f"a batch on {batch.channel!r:.220} {fault}"
                 else:
-                    asked.batches.append(batch)
+                    good.append(batch)
         if faults:
             refused = self.wanted.on(faults.__contains__)
             self.wanted.subtract(refused)
             self._refused.update(refused)
+        asked.batches = good
         return list(faults.values())
 
-    def _fault(self, batch: Batch, asked: Inventory) -> str | None:
+    def _fault(self, batch: Batch, wanted: Inventory) -> Steps[str | None]:
         if not self.receives(batch.channel):
             return "is on a channel that was not granted"
-        if not asked.has_any(*batch.span):
+        if not wanted.has_any(*batch.span):
             return "was not asked for"
         try:
-            check_batch(batch)
+            yield from check_batch(batch)
         except TidelogError as error:
             return f"is refused as {error.code}: {error}"
         return None
+
+    def _refuse_page(self, fault: str, now: float) -> list[str]:
+        self._give_up(f"a page was refused: {fault}", now + ASK_RETRY_S)
+        return [fault]
 
     def _adapt(self, took_s: float, was_full: bool) -> None:
         self.is_slow = took_s > TURN_S
@@ -153,6 +199,9 @@ class Backfill:
             self._page_bytes = max(self._page_bytes // 2, _SMALLEST_PAGE)
         elif was_full and took_s < TURN_S:
             self._page_bytes = min(self._page_bytes * 2, _LARGEST_PAGE)
+
+    def on_not_stored(self, now: float) -> None:
+        self.asks[0].is_storing, self.retry_at = False, now + _STORE_RETRY_S
 
     def on_stored(self) -> Inventory:
         """Returns what the peer turned out not to have any more."""
@@ -171,9 +220,9 @@ class Backfill:
     def check_overdue(self, now: float) -> None:
         """Call it on a notice, which would have queued behind a page that was merely slow."""
         if (asked := self.awaited) and now > asked.asked_at + _OVERDUE_S:
-            self.on_failure("it did not answer an ask", now)
+            self._give_up("it did not answer an ask", now)
 
-    def on_failure(self, problem: str | None, retry_at: float) -> None:
+    def _give_up(self, problem: str, retry_at: float) -> None:
         """Gives up every ask but one that the broker already has."""
         self.asks = deque(asked for asked in self.asks if asked.is_storing)
         self.problem, self.retry_at = problem, retry_at

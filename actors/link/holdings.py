@@ -21,45 +21,67 @@ class Holdings:
         self.removed = JournalState()
         self.is_known = False
         self._follow_at: float | None = 0.0
+        self._pages: Feed | None = None
+        """Those of a feed whose last page has not come."""
         self._stalled: list[Callable[[], None]] = []
 
     def store(self, request: Store, then: Callable[[bool], None]) -> None:
-        self._outbox.ask_broker(request, lambda reply: then(self._take(reply, relayed=True)))
+        """Calls `then` with whether it committed, and if so only once this copy has it."""
+        self._ask(request, True, lambda: then(True), lambda: then(False))
 
     def catch_up(self, then: Callable[[], None]) -> None:
         """Calls `then` once this copy has everything that was committed before now."""
-
-        def answered(reply: Body) -> None:
-            if self._take(reply, relayed=False):
-                then()
-            else:
-                self._stalled.append(then)
-
-        self._outbox.ask_broker(Follow(wait=False), answered)
+        self._ask(Follow(wait=False), False, then, lambda: self._stalled.append(then))
 
     def tick(self, now: float, pause_s: float) -> float:
         """Follows the broker, pausing between feeds so that each gathers more. Returns when to
         call again."""
 
-        def answered(reply: Body) -> None:
-            taken = self._take(reply, relayed=False)
-            self._follow_at = self._outbox.clock() + (pause_s if taken else _RETRY_S)
+        def pause(seconds: float) -> None:
+            self._follow_at = self._outbox.clock() + seconds
 
         if self._follow_at is not None and now >= self._follow_at:
             self._follow_at = None
-            self._outbox.ask_broker(Follow(wait=True), answered)
+            self._ask(Follow(wait=True), False, lambda: pause(pause_s), lambda: pause(_RETRY_S))
             stalled, self._stalled = self._stalled, []
             for then in stalled:
                 self.catch_up(then)
         return float("inf") if self._follow_at is None else self._follow_at
 
-    def _take(self, feed: Body, relayed: bool) -> bool:
-        if not isinstance(feed, Feed):
-            return False
+    def _ask(
+        self, request: Body, relayed: bool, then: Callable[[], None], failed: Callable[[], None]
+    ) -> None:
+        def answered(reply: Body) -> None:
+            if not isinstance(reply, Feed):
+                failed()
+                return
+            feed = self._pages = _joined(self._pages, reply)
+            if reply.more:
+                self.catch_up(then)
+            else:
+                self._pages = None
+                self._take(feed, relayed)
+                then()
+
+        self._outbox.ask_broker(request, answered)
+
+    def _take(self, feed: Feed, relayed: bool) -> None:
         self.head, self.is_known = feed.head, True
         self.held.update(feed.held)
         self.holes.subtract(feed.held)
         self.holes.update(feed.holes.minus(self.held))
-        self.removed = feed.removed or self.removed
+        if feed.removed:
+            self.removed.merge(feed.removed)
         self._on_feed(feed, relayed)
-        return True
+
+
+def _joined(feed: Feed | None, page: Feed) -> Feed:
+    if feed is None:
+        return page
+    feed.head, feed.peers = page.head, feed.peers if page.peers is None else page.peers
+    feed.held.update(page.held)
+    feed.holes.update(page.holes)
+    if feed.removed and page.removed:
+        feed.removed.merge(page.removed)
+    feed.removed = feed.removed or page.removed
+    return feed

@@ -1,20 +1,23 @@
 """Backfill with every peer at once: who is asked for what, and when.
 
 Each side offers what it holds, and the other asks for what it lacks of that. Live traffic and
-catch-up are the same pull. Peers that offer the same events take turns, so an event crosses to a
-node about once; peers that offer different ones are pulled side by side.
+catch-up are the same exchange. Peers that offer the same events take turns, so an event crosses
+to a node about once; peers that offer different ones are asked side by side.
 """
 
 from itertools import chain
 
+from msgspec import msgpack
+
+from ...model.batch import Batch
 from ...model.errors import NodeUnavailableError
 from ...model.grants import Peer
 from ...model.ranges import Inventory
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body, refuse
-from ...transport.messages.internal import Feed, Store
+from ...transport.messages.internal import Feed, ReadBatches, Store
 from ...transport.messages.peer import Ask, Batches, Greet, Notice
-from .backfill import TURN_S, OpenAsk
+from .backfill import ASK_RETRY_S, TURN_S, OpenAsk
 from .holdings import Holdings
 from .outbox import Outbox
 from .peer_book import PeerBook
@@ -22,8 +25,6 @@ from .session import Session
 
 _FEED_PAUSE_S = 0.01
 _LONELY_FEED_PAUSE_S = 1.0
-_STORE_RETRY_S = 0.2
-_ASK_RETRY_S = 1.0
 _RECORD_INTERVAL_S = 5.0
 _LONGEST_WAIT_S = 5 * TURN_S
 _MAX_ASKS_SERVED = 4
@@ -112,8 +113,9 @@ class Mesh:
             answered(Failure.of(NodeUnavailableError("too many asks at once.")))
         else:
             self.book.peers[session.peer.name].status.backfill_answers += 1
-            ask.wanted = ask.wanted.on(session.sends)
-            self._outbox.ask_broker(ask, answered)
+            wanted = msgpack.encode(ask.wanted.on(session.sends))
+            query = ReadBatches(wanted, ask.after, ask.until, ask.max_bytes)
+            self._outbox.ask_broker(query, answered)
 
     # Asking
 
@@ -147,54 +149,34 @@ class Mesh:
         return max(claims, default=0.0)
 
     def _on_answer(self, session: Session, asked: OpenAsk, answer: Batches | Failure) -> None:
-        backfill, now = session.backfill, self._outbox.clock()
         if isinstance(answer, Failure):
-            problem = f"it cannot serve backfill: {answer.message:.500}"
-            backfill.asks.pop()  # The page before it is good, and is still stored.
-            backfill.problem, backfill.retry_at = problem, now + _ASK_RETRY_S
-            return
-        try:
-            backfill.on_page(asked, answer, now)
-        except ValueError as error:
-            self._refuse(session, str(error), whole=True)
+            session.backfill.on_refusal(answer.message, self._outbox.clock())
+        else:
+            self._audit(session, session.backfill.on_page(asked, answer, self._outbox.clock()))
 
-    def _refuse(self, session: Session, fault: str, whole: bool) -> None:
-        if whole:
-            session.backfill.on_failure(None, self._outbox.clock() + _ASK_RETRY_S)
-        session.backfill.problem = f"a page was refused: {fault}"
-        message = f"refused a page from {session.peer.name}: {fault}"
-        self._outbox.audit_rarely("page_refused", message, peer=session.peer.name)
+    def _audit(self, session: Session, faults: list[str]) -> None:
+        for fault in faults:
+            message = f"refused a page from {session.peer.name}: {fault}"
+            self._outbox.audit_rarely("page_refused", message, peer=session.peer.name)
 
-    def _advance(self, session: Session) -> bool:
+    def _advance(self, session: Session, now: float) -> bool:
         """Stores the first page, or meanwhile checks the next. Returns whether there was work."""
-        for asked in session.backfill.asks:
-            if asked.page and asked.batches is None:
-                self._check(session, asked)
-                return True
-            if asked.page and not asked.is_storing and asked is session.backfill.asks[0]:
-                self._store(session, asked)
-                return True
-        return False
+        if (batches := session.backfill.begin_storing()) is not None:
+            self._store(session, batches)
+            return True
+        faults = session.backfill.check_some(now)
+        self._audit(session, faults or [])
+        return faults is not None
 
-    def _check(self, session: Session, asked: OpenAsk) -> None:
-        try:
-            for fault in session.backfill.check(asked):
-                self._refuse(session, fault, whole=False)
-        except ValueError as error:
-            self._refuse(session, str(error), whole=True)
-
-    def _store(self, session: Session, asked: OpenAsk) -> None:
-        backfill, batches, asked.is_storing = session.backfill, asked.batches or [], True
-
+    def _store(self, session: Session, batches: list[Batch]) -> None:
         def stored(committed: bool) -> None:
-            now, asked.is_storing = self._outbox.clock(), False
             if not committed:
-                backfill.retry_at = now + _STORE_RETRY_S
+                session.backfill.on_not_stored(self._outbox.clock())
                 return
             if known := self.book.peers.get(session.peer.name):
                 known.status.events_received += sum(batch.count for batch in batches)
-            self._found_holes(backfill.on_stored())
-            session.note_progress(now)
+            self._found_holes(session.backfill.on_stored())
+            session.note_progress(self._outbox.clock())
 
         if batches:
             self.holdings.store(Store(batches), stored)
@@ -217,7 +199,7 @@ class Mesh:
             backfill = session.backfill
             if now < backfill.retry_at:
                 wake_at = min(wake_at, backfill.retry_at)
-            elif self._advance(session):
+            elif self._advance(session, now):
                 wake_at = now
             wake_at = min(wake_at, session.notice_at)
         if self.holdings.is_known and not self._is_recording:
@@ -231,7 +213,7 @@ class Mesh:
         self._record_at = now + _RECORD_INTERVAL_S
         for session in self.sessions.values():
             self.book.note(session)
-        request = Store([], self.new_holes.copy(), self.book.changes())
+        request = Store([], next(self.new_holes.pages(), Inventory()), self.book.changes())
 
         def stored(committed: bool) -> None:
             self._is_recording = False
@@ -239,7 +221,7 @@ class Mesh:
                 self.new_holes.subtract(request.holes)
                 self.book.stored(request.controls)
             else:
-                self._holes_at = self._outbox.clock() + _ASK_RETRY_S
+                self._holes_at = self._outbox.clock() + ASK_RETRY_S
 
         if request.holes or request.controls:
             self._is_recording = True

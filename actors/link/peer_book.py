@@ -1,8 +1,9 @@
 """What the link knows about each listed peer, whether or not it is connected."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import islice, permutations
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from .outbox import Outbox
 from .session import Session
 
 _LAST_SEEN_PRECISION_S = 600.0
+_CHANNELS_NAMED = 50
 
 
 @dataclass(slots=True)
@@ -59,14 +61,14 @@ class PeerBook:
             known.record = replace(known.record, taken=session.taken, last_seen=seen)
 
     def audit_retention(self, removed: JournalState) -> None:
+        """`removed` is what retention has removed since the last call."""
+        newest_first = sorted(removed.channels.items(), key=lambda item: -item[1].last)
+        ages = [-tally.last for _, tally in newest_first]
         for name, known in self.peers.items():
             safe = max(known.record.taken, known.record.audited)
-            channels = ", ".join(
-                channel
-                for channel, tally in removed.channels.items()
-                if tally.last > safe and matches_any(known.peer.send, channel)
-            )
-            if channels:
+            untaken = islice(newest_first, bisect_left(ages, -safe))
+            shared = (channel for channel, _ in untaken if matches_any(known.peer.send, channel))
+            if channels := ", ".join(sorted(islice(shared, _CHANNELS_NAMED))):
                 message = f"retention removed events that {name} had not taken: {channels:.500}"
                 self._outbox.audit("expired_unsent", message, peer=name)
                 known.record = replace(known.record, audited=removed.head)

@@ -5,10 +5,9 @@ import itertools
 
 from simulation.disk import SimulatedDisk, failure
 from simulation.world import End, Killed, Process, join
-from tidelog.actors.broker.core import Broker
+from tidelog.actors.broker.core import Broker, Surroundings
 from tidelog.actors.broker.fence import write_fence
 from tidelog.actors.broker.outbox import FENCE, SUPERVISOR
-from tidelog.actors.broker.write_path import Clocks
 from tidelog.actors.reader import Reader
 from tidelog.actors.writer import Writer
 from tidelog.journal.clock import Uptime
@@ -33,9 +32,10 @@ class BrokerShell(Actor):
     def __init__(self, node):
         super().__init__(node)
         self._addresses, self._numbers = {}, itertools.count()
-        clocks = Clocks(self.world.clock, lambda: self.world.now + node.clock_error)
-        self.core = Broker(node.settings, self.world.random.getrandbits(63), self._send, clocks)
+        surroundings = Surroundings(self.world.clock, lambda: self.world.now + node.clock_error)
+        self.core = Broker(node.settings, self.world.random.getrandbits(63), surroundings)
         self._tick_at, self._fence_at = float("inf"), 0.0
+        self._is_working = False
         self._plan_tick()
 
     def accept(self, other):
@@ -43,13 +43,28 @@ class BrokerShell(Actor):
         self._addresses[address] = end = End(
             self,
             lambda envelope: self._handle(address, envelope),
-            lambda: self._addresses.pop(address),
+            lambda: self._gone(address),
             LOCAL_LATENCY,
         )
         join(end, other)
 
     def _handle(self, address, envelope):
-        self.core.handle(address, envelope)
+        self._perform(self.core.handle(address, envelope))
+
+    def _gone(self, address):
+        del self._addresses[address]
+        self._perform(self.core.gone(address))
+
+    def _work(self):
+        self._is_working = False
+        self._perform(self.core.work())
+
+    def _perform(self, sends):
+        for send in sends:
+            self._send(send.address, send.id, send.body)
+        if self.core.has_work and not self._is_working:
+            self._is_working = True
+            self.after(self.world.random.random() * LOCAL_LATENCY / 4, self._work)
         self._plan_tick()
 
     def _plan_tick(self):
@@ -61,8 +76,7 @@ class BrokerShell(Actor):
     def _tick(self, at):
         if at == self._tick_at:
             self._tick_at = float("inf")
-            self.core.tick(self.world.now)
-            self._plan_tick()
+            self._perform(self.core.tick(self.world.now))
 
     def _send(self, address, id, body):
         if address is SUPERVISOR:
@@ -151,7 +165,7 @@ class ReaderShell(Member):
 
     def __init__(self, node):
         super().__init__(node)
-        self.core = Reader(node.disk, self.send)
+        self.core = Reader(node.disk, self.send, self.world.clock)
 
     def on_message(self, envelope):
         self.core.handle(envelope.id, envelope.body)

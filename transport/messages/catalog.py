@@ -2,6 +2,7 @@
 
 from ...model.catalog import EventType, TypeStatus
 from .client import Message
+from .features import PAGES
 
 
 class SetType(Message, tag=26):
@@ -13,9 +14,15 @@ class GetCatalog(Message, tag=27):
     pass
 
 
+class PageCatalog(Message, tag=36):
+    feature = PAGES
+
+    after: str
+
+
 class Types(Message, tag=28):
     types: list[TypeStatus]
+    more: bool = False
 
 
-CatalogRequest = SetType | GetCatalog
-CatalogMessage = CatalogRequest | Types
+CatalogMessage = SetType | GetCatalog | PageCatalog | Types

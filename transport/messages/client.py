@@ -121,11 +121,16 @@ class Events(Message, tag=10):
 
 
 class GetStatus(Message, tag=11):
-    pass
+    """Both fields are hints. Release 1 lists every channel at once."""
+
+    after: str | None = None
+    """Asks for a page of the channels whose names follow this."""
+    channels: bool = True
 
 
 class Status(Message, tag=12):
     part: NodeStatus
+    more: bool = False
 
 
 class GetPeers(Message, tag=13):

@@ -7,6 +7,7 @@ from msgspec import Meta
 from ...model.consumers import ConsumerStatus
 from ...model.filter import Filter
 from .client import Count, Message
+from .features import PAGES
 
 LEASE_S = 4.0
 
@@ -49,9 +50,16 @@ class GetConsumers(Message, tag=24):
     pass
 
 
+class PageConsumers(Message, tag=35):
+    feature = PAGES
+
+    after: str
+
+
 class Consumers(Message, tag=25):
     consumers: list[ConsumerStatus]
+    more: bool = False
 
 
-ConsumerRequest = OpenConsumer | Commit | Hold | ResetConsumer | GetConsumers
-ConsumerMessage = ConsumerRequest | Held | Consumers
+ConsumerChange = OpenConsumer | Commit | Hold | ResetConsumer
+ConsumerMessage = ConsumerChange | Held | GetConsumers | PageConsumers | Consumers

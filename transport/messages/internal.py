@@ -10,7 +10,6 @@ from ...model.filter import Filter
 from ...model.ranges import Inventory
 from ...model.state import End, JournalState
 from .client import Failure, Message
-from .peer import Ask
 
 Role = Literal["broker", "writer", "reader", "peer-link"]
 
@@ -36,19 +35,32 @@ class OpenTerm(Message, tag=41):
     term: int
     committed: End | None
     """None from a new broker, which knows nothing yet."""
+    oldest_segment: int = 0
+    floor: int = 0
+    """These two say how much the broker knows of what retention has removed."""
 
 
-class Retained(Message, tag=42):
-    oldest_segment: int
-    removed: JournalState
+class StatePage(Message, tag=75):
+    """A part of the journal's state, for a new broker. `TermOpened` follows the last."""
+
+    term: int
+    part: JournalState
+
+
+class RemovedPage(Message, tag=42):
+    """A part of what retention has removed. The last names the oldest segment kept."""
+
+    part: JournalState
+    oldest_segment: int | None
+
+
+class NextPage(Message, tag=76):
+    """The writer sends one page at a time, so that no other message waits behind many."""
 
 
 class TermOpened(Message, tag=43):
     term: int
     end: End
-    retained: Retained
-    state: JournalState | None
-    """Only for a new broker."""
 
 
 class Append(Message, tag=44):
@@ -101,14 +113,25 @@ class EventsRead(Message, tag=51):
     truncated: bool
 
 
-class CountEvents(Message, tag=67):
-    filter: Filter
+class ReadBatches(Message, tag=77):
+    """A peer's `Ask`, on its way from the link."""
+
+    wanted: bytes
+    """An encoded inventory. It grows with the node, so the broker does not always look inside."""
     after: int
+    until: int
+    max_bytes: int
+
+
+class CountEvents(Message, tag=67):
+    readers: list[tuple[Filter, int]]
+    """For each, its filter and where it stands."""
     until: int
 
 
 class Counted(Message, tag=68):
-    count: int
+    counts: list[int | Failure]
+    """For each reader, how many events wait for it, or why that cannot be told."""
 
 
 class FindLast(Message, tag=52):
@@ -127,6 +150,7 @@ class FindSince(Message, tag=53):
 class FindPublish(Message, tag=54):
     channel: str
     token: str
+    publisher: str
     after: int
 
 
@@ -144,6 +168,8 @@ class Found(Message, tag=55):
 
 
 class LoadIds(Message, tag=56):
+    """Asks for the last `count` digests up to `until`."""
+
     count: int
     until: int
 
@@ -163,7 +189,7 @@ class FloorMoved(Message, tag=59):
 Query = (
     ReadEvents
     | CountEvents
-    | Ask
+    | ReadBatches
     | FindLast
     | FindSince
     | FindPublish
@@ -177,6 +203,8 @@ class Read(Message, tag=60):
     oldest_segment: int
     end: End
     query: Query
+    asker: str
+    """Askers take turns."""
 
 
 # Broker and peer link
@@ -189,15 +217,19 @@ class Follow(Message, tag=61):
 
 
 class Feed(Message, tag=62):
-    """What was committed since the last feed. A link's first feed has everything."""
+    """What was committed since the last feed. A link's first feed has everything.
+
+    A large one comes in pages, and means nothing until the last of them.
+    """
 
     head: int
-    held: Inventory
-    holes: Inventory
+    held: Inventory = msgspec.field(default_factory=Inventory)
+    holes: Inventory = msgspec.field(default_factory=Inventory)
     removed: JournalState | None = None
-    """All that retention has removed, when that has changed."""
+    """What retention has removed since."""
     peers: dict[str, bytes] | None = None
     """In the first feed: what was last recorded about each peer."""
+    more: bool = False
 
 
 class Store(Message, tag=63):
@@ -248,7 +280,10 @@ InternalMessage = (
     | Cancel
     | PageTaken
     | OpenTerm
-    | Retained
+    | StatePage
+    | RemovedPage
+    | NextPage
+    | ReadBatches
     | TermOpened
     | Append
     | Appended

@@ -48,6 +48,11 @@ class Remote:
             ) from None
 
 
+def for_actors(name: str) -> str:
+    """The socket at which the broker or the supervisor listens for the node's own actors."""
+    return f"{name}-actors"
+
+
 Target = Local | Remote
 
 

@@ -1,0 +1,59 @@
+"""Lists consumers, with how far each is behind. The reader counts a whole page in one pass."""
+
+from ...model.consumers import Consumer, ConsumerStatus, consumers_after
+from ...model.errors import TidelogError
+from ...model.filter import Filter
+from ...model.listing import Rows, take_page
+from ...model.steps import parts
+from ...transport.messages.client import Failure
+from ...transport.messages.consumers import Consumers
+from ...transport.messages.internal import Counted, CountEvents
+from .committed import Committed
+from .delivery import Delivery
+from .outbox import OWNER
+from .tasks import Work
+
+_READERS_PER_PASS = 4000
+
+
+def list_consumers(committed: Committed, delivery: Delivery, after: str | None) -> Work[Consumers]:
+    records: dict[str, Consumer] = {}
+
+    def rows() -> Rows[ConsumerStatus]:
+        for name, consumer in consumers_after(committed.state, after):
+            records[name], filter = consumer, consumer.filter
+            yield ConsumerStatus(
+                name, filter.channel, filter.types, filter.subject, consumer.cursor, 0
+            )
+
+    page, more = yield from take_page(rows(), after is not None)
+    for statuses in parts(page, _READERS_PER_PASS):
+        behind: list[ConsumerStatus] = []
+        readers: list[tuple[Filter, int]] = []
+        for status in statuses:
+            consumer = records[status.name]
+            try:
+                seq, _ = yield from delivery.start(consumer.filter, status.cursor, consumer.repairs)
+            except TidelogError as error:
+                status.lag, status.problem = None, error.code
+                continue
+            if (yield from delivery.has_news(consumer.filter, seq)):
+                behind.append(status)
+                readers.append((consumer.filter, seq))
+        for status, count in zip(behind, (yield from _count(committed, readers)), strict=True):
+            if isinstance(count, Failure):
+                committed.note_failure(count)
+                status.lag, status.problem = None, count.message
+            else:
+                status.lag = count
+    return Consumers(page, more)
+
+
+def _count(committed: Committed, readers: list[tuple[Filter, int]]) -> Work[list[int | Failure]]:
+    if not readers:
+        return []
+    try:
+        query = CountEvents(readers, committed.state.head)
+        return (yield from committed.read(query, Counted, OWNER)).counts
+    except TidelogError as error:
+        return [Failure.of(error)] * len(readers)

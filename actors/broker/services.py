@@ -1,0 +1,155 @@
+"""The parts of the broker that exist once the writer has said what is committed."""
+
+from contextlib import suppress
+
+from ...model.batch import Change, Entry
+from ...model.errors import TidelogError
+from ...model.grants import RemoteClient
+from ...model.settings import Settings
+from ...model.state import End
+from ...transport.messages.catalog import GetCatalog, PageCatalog, SetType
+from ...transport.messages.client import Done, GetPeers, Locate, Poll, Publish, Sync, Trim
+from ...transport.messages.consumers import ConsumerChange, GetConsumers, PageConsumers
+from ...transport.messages.envelope import Body, refuse
+from ...transport.messages.internal import (
+    CommittedEnd,
+    Follow,
+    GetCommittedEnd,
+    IndexRecent,
+    ReadBatches,
+    Store,
+)
+from .backfill import Backfill
+from .catalog import Catalog
+from .committed import Committed
+from .consumers import NamedConsumers
+from .control_write import ControlWrite
+from .dedup import GivenIds
+from .delivery import Delivery
+from .lags import list_consumers
+from .outbox import Caller, Outbox
+from .publishing import Publishing
+from .questions import Questions
+from .queue import Write
+from .tasks import Tasks, Wait, Work
+from .waiters import Waiters
+from .write_path import WritePath
+
+_HOUSEKEEPING_S = 1.0
+
+
+class Services:
+    def __init__(
+        self,
+        settings: Settings,
+        committed: Committed,
+        path: WritePath,
+        outbox: Outbox,
+        tasks: Tasks,
+        questions: Questions,
+        most_local_polls: int,
+    ) -> None:
+        self._settings, self.committed, self._path = settings, committed, path
+        self._outbox, self._tasks, self._questions = outbox, tasks, questions
+        self._began_at = tasks.clock()
+        self.ids = GivenIds(settings.dedup_ids, committed, tasks)
+        self._catalog = Catalog(committed.state, settings.catalog == "strict")
+        self._publishing = Publishing(settings, committed, self.ids, self._catalog, path)
+        self._waiters = Waiters(committed, tasks, most_local_polls)
+        self._delivery = Delivery(committed, self._waiters, outbox, tasks.clock)
+        self._consumers = NamedConsumers(committed.state, self._delivery, tasks.clock)
+        self.backfill = Backfill(settings, committed, self.ids, path, outbox, tasks)
+        tasks.start("expire", self._expire())
+        tasks.start("index", self._keep_indexed())
+
+    def serve(self, caller: Caller, body: Body, client: RemoteClient | None, now: float) -> None:
+        if isinstance(body, Publish):
+            self._publishing.publish(caller, body, client, now)
+            return
+        serve = self._tasks.serve
+        is_link = client is None and caller.address == self._outbox.address_of("peer-link")
+        if isinstance(body, Poll | Locate):
+            body.filter.check()
+            body.filter = client.narrow(body.filter) if client else body.filter
+        match body:
+            case Poll():
+                serve(caller, "poll", self._delivery.poll(caller, body))
+            case Locate():
+                serve(caller, "locate", self._locate(caller, body))
+            case Follow() if is_link:
+                serve(caller, "follow", self.backfill.follow(body))
+            case Store() if is_link:
+                self.backfill.store(caller, body, now)
+            case ReadBatches() if is_link:
+                serve(caller, "backfill", self.backfill.serve(body))
+            case GetConsumers() | PageConsumers():
+                after = body.after if isinstance(body, PageConsumers) else None
+                serve(caller, "consumers", list_consumers(self.committed, self._delivery, after))
+            case GetCatalog() | PageCatalog():
+                after = body.after if isinstance(body, PageCatalog) else None
+                serve(caller, "catalog", self._catalog.list(after))
+            case SetType():
+                self._change(caller, self._catalog.change(body), now)
+            case GetCommittedEnd():
+                self._outbox.reply(caller, CommittedEnd(self.committed.end))
+            case Trim():
+                serve(caller, "trim", self._questions.ask("writer", body, caller.key))
+            case GetPeers():
+                serve(caller, "peers", self._questions.ask("peer-link", body, caller.key))
+            case Sync():
+                asking = self._questions.ask("peer-link", body, caller.key, body.timeout_s)
+                serve(caller, "sync", asking)
+            case _ if isinstance(body, ConsumerChange):
+                self._change(caller, self._consumers.change(body, client), now)
+            case _:
+                self._outbox.reply(caller, refuse(body))
+
+    def _locate(self, caller: Caller, request: Locate) -> Work[Body]:
+        yield from self._catalog.check_filter(request.filter)
+        return (yield from self._delivery.locate(caller, request))
+
+    def _change(self, caller: Caller, change: ControlWrite | Body, now: float) -> None:
+        if isinstance(change, ControlWrite):
+            timeout_s = self._settings.write_timeout
+            self._path.submit(Write(change, [caller], caller.key, now, timeout_s))
+        else:
+            self._outbox.reply(caller, change)
+
+    def commit(self, changes: list[Change], end: End) -> None:
+        """Only what the replies and the next group depend on. Tasks do the rest."""
+        entries = [change for change in changes if isinstance(change, Entry)]
+        if len(entries) < len(changes):
+            self._consumers.on_commit(changes)
+        self.committed.apply(changes, end, self._tasks.clock())
+        for entry in entries:
+            if entry.id_digests:
+                self.ids.window.add(entry.id_digests)
+        self._publishing.expectations.on_commit(entries)
+        self.backfill.on_commit(changes)
+        self._waiters.on_commit(entries)
+
+    def problems(self, now: float) -> list[str]:
+        problems = [self.committed.damage, self._catalog.problem]
+        if self.ids.unloaded and now - self._began_at > self._settings.write_timeout:
+            problems.append(
+                f"{self.ids.unloaded:,} given ids are still to be loaded, "
+                "and publishes that give ids wait for that"
+            )
+        return [problem for problem in problems if problem]
+
+    def _expire(self) -> Work[None]:
+        while True:
+            yield Wait("time", self._tasks.clock() + _HOUSEKEEPING_S)
+            self.committed.window.expire(self._tasks.clock(), self.committed.retention.floor)
+            self.committed.selector.forget()
+
+    def _keep_indexed(self) -> Work[None]:
+        """Has the reader do now what requests would otherwise wait for."""
+        indexed = -1
+        while True:
+            if indexed != self.committed.state.head:
+                indexed = self.committed.state.head
+                # Whoever needs the index will meet the same failure, and be told.
+                with suppress(TidelogError):
+                    yield from self.committed.read(IndexRecent(), Done, "index")
+            yield Wait("time", self._tasks.clock() + _HOUSEKEEPING_S)

@@ -1,0 +1,32 @@
+"""Long work, written so that its caller can turn to other things on the way.
+
+A function that returns `Steps` is a generator. It yields after each bounded piece of work, and
+returns its result. Yielding is cheap, so when in doubt it yields.
+"""
+
+from collections.abc import Generator, Iterator, Sequence
+from typing import TypeVar
+
+from .limits import KIB
+
+T = TypeVar("T")
+
+Steps = Generator[None, None, T]
+
+STEP_ITEMS = 1000
+STEP_BYTES = 128 * KIB
+
+
+def parts(items: Sequence[T], size: int = STEP_ITEMS) -> Iterator[Sequence[T]]:
+    for start in range(0, len(items), size):
+        yield items[start : start + size]
+
+
+def finish(steps: Steps[T]) -> T:
+    """For a caller that has nothing else to do."""
+    try:
+        while True:
+            next(steps)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
