@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from ...model.errors import ForbiddenError, NodeUnavailableError, OutcomeUnknownError
-from ...model.filter import Filter
 from ...model.grants import RemoteClient, Roster
 from ...model.limits import MIB
-from ...model.paging import EventPager
+from ...model.paging import NO_ITEMS
 from ...model.version import VERSION
 from ...transport.messages.client import Events, Failure, GetStatus, Hello, Locate, Poll, Publish
 from ...transport.messages.consumers import Commit, Hold, OpenConsumer
@@ -27,7 +26,6 @@ NODE_REQUESTS = 2048
 """Well below what the socket to the broker holds, so that no reply on it is ever dropped."""
 
 _ALLOWED = (Hello, Publish, Locate, Poll, GetStatus, OpenConsumer, Commit, Hold)
-NO_SLICES = EventPager(Filter("*"), 0, 0).encode()
 _WAITED_S = 1.0
 
 
@@ -66,7 +64,7 @@ class Gateway:
             is_write = isinstance(body, Publish)
             request = _Request(connection, id, client, size, is_write, self._outbox.clock())
             if isinstance(body, Poll):
-                request.empty_page = Events(NO_SLICES, body.after, True, body.repairs)
+                request.empty_page = Events(NO_ITEMS, body.after, True, body.repairs)
             self._open.setdefault(connection, {})[request] = None
             self._count += 1
             self._count_by_key[client.key] += 1

@@ -13,6 +13,7 @@ import zmq
 
 from ...model.errors import NodeUnavailableError
 from ...model.grants import Peer
+from ...model.paging import NO_ITEMS
 from ...transport.directory.keys import KeyPair
 from ...transport.messages.client import Events, Publish, Status
 from ...transport.messages.envelope import Body, UnreadableError, decode, encode
@@ -21,7 +22,6 @@ from ...transport.sockets import zeromq
 from ...transport.sockets.descriptors import raise_limit
 from .core import Link
 from .dialler import Dialler
-from .gateway import NO_SLICES
 from .inflow import Inflow, Refused, peek
 from .listener import Listener
 from .outflow import Outflow
@@ -36,7 +36,7 @@ _LEAST_CALLERS = 48
 def _is_page(body: Body) -> bool:
     """Whether refusing this answer saves room, and does no harm."""
     if isinstance(body, Events):
-        return body.slices != NO_SLICES
+        return body.slices != NO_ITEMS
     return isinstance(body, Batches | Status)
 
 

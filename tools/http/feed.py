@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from ...client.async_driver import AsyncDriver
 from ...client.protocol import Conversation, Reply
+from ...model.columns import decode_node_payload, select
 from ...model.data import split_array
 from ...model.errors import NodeUnavailableError
 from ...model.event import Event
 from ...model.paging import Slice, decode_slices
-from ...model.payload import decode_payload
+from ...model.steps import finish
 from ...transport.messages.client import Events, Locate, Located, Poll
 from .connection import Connection
 from .limits import READS_AT_ONCE
@@ -102,7 +103,7 @@ class Feed:
 
 
 def _count(part: Slice) -> int:
-    return len(part.offsets or split_array(decode_payload(part.payload).data))
+    return len(part.offsets or split_array(decode_node_payload(part.payload).data))
 
 
 def _parts(whole: Slice) -> Iterator[Slice]:
@@ -110,8 +111,9 @@ def _parts(whole: Slice) -> Iterator[Slice]:
     if len(offsets) <= _DECODED_AT_ONCE:
         yield whole
         return
-    payload = decode_payload(whole.payload)
+    payload = decode_node_payload(whole.payload)
+    data = split_array(payload.data)
     for first in range(0, len(offsets), _DECODED_AT_ONCE):
         end = min(first + _DECODED_AT_ONCE, len(offsets))
-        selected = payload.select(range(first, end)).encode()
+        selected = finish(select(payload, data, range(first, end)))
         yield replace(whole, payload=selected, offsets=offsets[first:end])
