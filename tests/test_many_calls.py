@@ -50,7 +50,7 @@ channel = {channel!r}
 assert resource.getrlimit(resource.RLIMIT_NOFILE) == limits
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0 and not result.stderr, result.stderr
     return result.stdout.splitlines()
 
 
@@ -219,3 +219,24 @@ def test_other_greenlets_run_during_a_poll(node, place, channel):
     """
     patch = "import gevent.monkey; gevent.monkey.patch_all()"
     assert run(node, place, channel, program, first=patch) == ["[1]"]
+
+
+def test_descriptor_that_zeromqs_own_thread_could_not_get_is_named(node, channel):
+    """Another thread can free one before the caller looks, and libzmq reports nothing."""
+    program = """
+        import zmq
+        from tidelog.transport.sockets import zeromq
+        from tidelog.transport.sockets.connection import Connection
+        def connect_with_none_free(socket, address, connect=zmq.Socket.connect):
+            if address.startswith("tcp"):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+            connect(socket, address)
+        zmq.Socket.connect, zeromq.require_descriptors = connect_with_none_free, lambda count: None
+        try:
+            Connection(connect()._flows.target).dial()
+        except NodeUnavailableError as error:
+            print(error)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    """
+    (error,) = run(node, "remote", channel, program)
+    assert "ulimit -n" in error

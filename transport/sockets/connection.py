@@ -30,6 +30,17 @@ _REMOTE_DIAL_S = 10.0
 _REMOTE_IDLE_S = 30.0
 _ADDRESS_PATIENCE_S = 3.0
 """How long a silent address may keep a host's next one waiting."""
+_OPENING_S = 1.0
+
+
+class _DialWatch(zeromq.Watch):
+    """If libzmq's thread cannot open a socket, the only sign is that the dial never begins."""
+
+    _REASONS = (
+        *zeromq.Watch._REASONS,
+        (zmq.EVENT_CONNECT_DELAYED, "begun"),
+        (zmq.EVENT_CONNECTED, "begun"),
+    )
 
 
 class Connection:
@@ -106,17 +117,27 @@ class Connection:
                 break
             self.socket.close()
             self.socket = self._open()
+        if telling == "unopened":
+            raise NodeUnavailableError(
+                f"no socket could be opened to {target.address}. Either more files are open than "
+                "`ulimit -n` allows, or this machine lacks that kind of address."
+            )
         key = format_key(target.keys.public)
         reason = zeromq.explain_ending(telling, target.address, key, "client")
         raise ForbiddenError(reason) if telling == "refused" else NodeUnavailableError(reason)
 
     def _connect(self, endpoint: str, deadline: float) -> Generator[None, None, str | None]:
         """Returns how the attempt ended, if it failed."""
-        with closing(zeromq.Watch(self.socket)) as watch:
+        with closing(_DialWatch(self.socket)) as watch:
             self.socket.connect(endpoint)
+            begin_by = time.monotonic() + _OPENING_S
             while not zeromq.is_connected(self.socket):
-                if (ending := watch.ending()) or time.monotonic() > deadline:
-                    return ending or "unreachable"
+                if (news := watch.ending()) == "begun":
+                    begin_by = float("inf")
+                elif news or time.monotonic() > deadline:
+                    return news or "unreachable"
+                elif time.monotonic() > begin_by:
+                    return "unopened"
                 zeromq.require_descriptors(1)
                 yield
         return None
