@@ -1,6 +1,5 @@
 """One connection to a node: over ipc on this machine, or over CURVE from another."""
 
-import errno
 import os
 import select
 import time
@@ -36,7 +35,7 @@ _OPENING_S = 1.0
 class _DialWatch(zeromq.Watch):
     """If libzmq's thread cannot open a socket, the only sign is that the dial never begins."""
 
-    _REASONS = (
+    _REASONS = (  # type: ignore[assignment]
         *zeromq.Watch._REASONS,
         (zmq.EVENT_CONNECT_DELAYED, "begun"),
         (zmq.EVENT_CONNECTED, "begun"),
@@ -211,10 +210,8 @@ def _opening_sockets() -> Iterator[None]:
     except OSError as error:
         raise cannot_open(error) from None
     except zmq.ZMQError as error:
-        if error.errno not in (errno.EMFILE, errno.ENFILE):
-            raise
-        # ZeroMQ has one error for the system's limit and for its own.
+        # ZeroMQ's errno does not tell the system's limit from its own.
         raise NodeUnavailableError(
-            f"no socket can be opened: {error.strerror}, by `ulimit -n` or by ZeroMQ's limit of "
-            "1,023 sockets in a process. Make fewer calls at once."
+            f"no socket can be opened: {error.strerror}. A process is limited by `ulimit -n`, and "
+            "by ZeroMQ to 1,023 sockets. Make fewer calls at once."
         ) from None

@@ -7,6 +7,7 @@ knows when a reply can no longer come.
 
 import os
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -37,16 +38,25 @@ LINK_FRAMES = 4
 """What ZeroMQ may queue for each of a node's connections, each way. No key is charged for these."""
 
 _contexts: dict[int, zmq.Context[Socket]] = {}
+_starting: dict[int, threading.Lock] = {}
 
 
 def context() -> zmq.Context[Socket]:
     """This process's context. One that was inherited through `fork` delivers nothing."""
     pid = os.getpid()
     if pid not in _contexts:
-        # libzmq starts its threads with the first socket, and aborts if they get no descriptors.
-        require_descriptors(_CONTEXT_DESCRIPTORS)
-        _contexts.setdefault(pid, zmq.Context()).socket(zmq.PAIR).close()
+        with _starting.setdefault(pid, threading.Lock()):
+            if pid not in _contexts:
+                _contexts[pid] = _start_context()
     return _contexts[pid]
+
+
+def _start_context() -> zmq.Context[Socket]:
+    """libzmq starts its threads with the first socket, and aborts if they get no descriptors."""
+    require_descriptors(_CONTEXT_DESCRIPTORS)
+    started = zmq.Context()
+    started.socket(zmq.PAIR).close()
+    return started
 
 
 def require_descriptors(count: int) -> None:
