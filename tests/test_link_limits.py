@@ -118,11 +118,11 @@ def test_key_that_never_reads_is_bounded_and_recovers_while_others_are_served(st
     deaf, other, data = caller(node, "deaf"), caller(node, "other"), bytes(8 * MIB)
     node.bus.publish("c", data)
     with unharmed(node):
-        for _ in range(80):
-            connection = deaf.dial()
+        connections = [deaf.dial() for _ in range(80)]
+        for connection in connections:
             connection.send(encode(1, Poll(Filter("c"), "0", 1)))
-            assert connection.socket.poll(20_000)
         assert [event.data for event in other.bus().read("c")] == [data]
+        assert all(connection.socket.poll(20_000) for connection in connections)
         assert [event.data for event in deaf.bus().read("c")] == [data]
     assert f"{deaf.key}: this key is at its limit of 96 MiB of replies" in limits_reached(node)
     assert other.key not in limits_reached(node) and len(node.audit("limit_reached")) <= 2
@@ -134,12 +134,11 @@ def test_peer_that_asks_and_never_reads_is_bounded(start, caller):
     node.bus.publish("c", bytes(8 * MIB))
     wanted.add("c", int(node.bus.status()["head"][-16:], 16), 1, 2)
     with unharmed(node):
-        connection = None
-        while node.peer("deaf")["backfill_answers"] < 80:
-            if not (connection and zeromq.is_connected(connection.socket)):
-                connection = deaf.dial()
-                connection.send(encode(0, Greet("9.0", 1, (), ("c",))))
-            connection.send(encode(1, Ask(wanted, 0, 1, MIB)))
+        for answers in range(10, 90, 10):
+            connection = deaf.dial()
+            connection.send(encode(0, Greet("9.0", 1, (), ("c",))))
+            while node.peer("deaf")["backfill_answers"] < answers:
+                assert connection.send(encode(1, Ask(wanted, 0, 1, MIB)))
         link(honest, node, channel="c")
         wait_for(lambda: honest.ids("c") == node.ids("c"))
     assert "96 MiB of replies" in limits_reached(node)

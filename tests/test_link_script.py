@@ -24,7 +24,7 @@ from tidelog.transport.messages.client import (
     Welcome,
 )
 from tidelog.transport.messages.features import FEATURES
-from tidelog.transport.messages.internal import Cancel, Feed, Follow, PageTaken
+from tidelog.transport.messages.internal import Cancel, Feed, Follow, PageTaken, ReadBatches
 from tidelog.transport.messages.peer import Ask, Batches, Bye, Greet, Notice
 
 HUB = Peer("hub", "HUB", None, ("up",), ("down",))
@@ -257,7 +257,7 @@ def test_page_with_no_room_is_refused_and_a_poll_that_waited_is_told_to_ask_agai
 def test_peers_page_with_no_room_is_refused():
     script, ask = with_hub(), Ask(Inventory(), 0, 1, MIB)
     script.wires.largest_page = 100
-    assert script.receive(1, 9, ask) == [ToBroker(2, ask)]
+    assert script.receive(1, 9, ask) == [ToBroker(2, ReadBatches(b"\x91\x80", 0, 1, MIB))]
     assert script.from_broker(2, Batches(bytes(101), 1, False)) == turned_away(1, HUB, NO_ROOM)
 
 
