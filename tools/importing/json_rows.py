@@ -49,6 +49,8 @@ def read_json(content: Content) -> Rows:
         elif not scanner.take("]"):
             yield scanner.row()
             while scanner.take(","):
+                if scanner.peek() == "]":
+                    raise BadRowError(scanner.line, "not JSON: trailing comma in array.")
                 yield scanner.row()
             if not scanner.take("]"):
                 found = f"{scanner.peek()!a} follows" if scanner.peek() else "the file ends"
@@ -106,7 +108,7 @@ class _Scanner:
         return found
 
     def row(self) -> tuple[int, bytes]:
-        self.peek()
+        """The value that `peek` or `take` has just looked at."""
         line, end = self.line, self._end_of_value()
         text = _checked(line, bytes(memoryview(self._buffer)[self._at : end]).rstrip())
         self._advance(end)
