@@ -238,8 +238,8 @@ def test_body_of_unknown_length_is_read_whole_up_to_the_limit(shared, channel):
 
 def test_streams_that_are_never_read_hold_no_more_than_their_room(shared, channel):
     shared.bus.publish_many(channel, [Event("x" * 100_000)] * 40)
-    with crowded(shared) as web, web.in_steady_use(256 * MIB):
-        deaf = [web.begin(f"GET /channels/{channel}", STREAM) for _ in range(40)]
+    with crowded(shared) as web, web.in_steady_use(200 * MIB):
+        deaf = [web.begin(f"GET /channels/{channel}", STREAM) for _ in range(60)]
         assert {web.reply(client).status for client in deaf} == {200}
         reader = web.reply(web.begin(f"GET /channels/{channel}", STREAM))
         assert [len(next_data(reader)) for _ in range(40)] == [100_000] * 40
@@ -272,11 +272,32 @@ def test_batch_with_more_members_than_a_node_takes_is_refused_before_they_are_pa
         assert web.post("/channels/c", b"[%b1]" % (b"1," * 8_000_000), BATCH)[0] == 400
 
 
-def test_console_is_sent_a_bounded_list_of_channels_and_metrics_all(start):
+def test_large_batch_is_stored_beside_a_steady_publisher(shared, channel):
+    envelope = {"specversion": "1.0", "source": "s", "type": "t"}
+    body = json.dumps([envelope | {"id": str(n), "data": n} for n in range(20_000)])
+    with crowded(shared) as web, web.in_steady_use():
+        replies = [web.post(f"/channels/{channel}", body, BATCH) for _ in range(2)]
+    assert [(status, len(receipts)) for status, receipts in replies] == [
+        (201, 20_000),
+        (200, 20_000),
+    ]
+    assert shared.data(channel) == list(range(20_000))
+
+
+def test_metrics_and_the_first_channels_are_served_while_pages_have_no_room(start):
     node = start()
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(node.bus.publish, map(str, range(1003))))
-    with crowded(node) as web:
+    node.bus.publish_many("0", [Event("x" * 500_000)] * 20)
+    limits = "Limits(connections=100, page_bytes=1 << 20, crowded_patience_s=60, turn_s=2)"
+    with crowded(node, limits=limits) as web:
+        deaf = web.begin("GET /channels/0")
+        unread = web.reply(deaf)
+        assert unread.status == 200
+        with web.open("GET", "/channels/0") as reply:
+            assert "at most 1 MiB of pages" in refusal(reply)
         _, overview = web.get("/console.json")
         assert (len(overview["status"]["channels"]), overview["channel_count"]) == (1000, 1003)
         assert web.get("/metrics")[1].count("tidelog_channel_events{") == 1003
+        unread.close()
+        deaf.close()

@@ -5,32 +5,32 @@ from tidelog.tools.http.room import Room, Stalls
 
 
 def test_room_is_given_in_order_even_if_a_later_client_would_fit():
-    room = Room(10)
+    room = Room(10, "pages")
     assert [room.ask("a", 6), room.ask("b", 6), room.ask("c", 1)] == [["a"], [], []]
     assert room.release("a") == ["b", "c"]
 
 
 def test_client_that_leaves_the_queue_lets_in_those_behind_it():
-    room = Room(10)
+    room = Room(10, "pages")
     assert [room.ask("a", 6), room.ask("b", 6), room.ask("c", 1)] == [["a"], [], []]
     assert room.release("b") == ["c"]
 
 
 def test_more_than_the_whole_room_is_let_in_alone():
-    room = Room(10)
+    room = Room(10, "pages")
     assert [room.ask("a", 1), room.ask("huge", 99), room.ask("b", 1)] == [["a"], [], []]
     assert (room.release("a"), room.holds("huge", 99)) == (["huge"], True)
     assert room.release("huge") == ["b"]
 
 
 def test_two_holders_that_both_want_more_do_not_wait_for_each_other():
-    room = Room(10)
+    room = Room(10, "pages")
     assert [room.ask("a", 5), room.ask("b", 5)] == [["a"], ["b"]]
     assert [room.ask("a", 8), room.ask("b", 8), room.release("a")] == [[], ["a"], ["b"]]
 
 
 def test_only_as_many_stalled_holders_give_way_as_the_queue_needs():
-    room = Room(9)
+    room = Room(9, "pages")
     for client in "abc":
         room.ask(client, 3)
     assert room.in_the_way("abc") == []

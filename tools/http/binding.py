@@ -1,7 +1,7 @@
 """The CloudEvents HTTP binding, in binary, structured and batch mode, and plain bodies."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from urllib.parse import unquote
 
 import msgspec
@@ -34,14 +34,15 @@ class _Envelope(Struct, gc=False):
 _decode_envelopes = msgspec.json.Decoder(list[_Envelope]).decode
 
 
-def is_batch(headers: Mapping[str, str]) -> bool:
-    return _media(headers.get("content-type", "")) == _BATCH
+def is_structured(headers: Mapping[str, str]) -> bool:
+    """Whether the body is taken apart, rather than stored as it is."""
+    return _media(headers.get("content-type", "")) in (_STRUCTURED, _BATCH)
 
 
 def parse_request(
     headers: Mapping[str, str], query: Mapping[str, str], body: bytes
-) -> Event | Iterator[Event]:
-    """A batch's events are parsed as they are taken. Header names must be in lower case."""
+) -> Event | list[Event]:
+    """A list only for batch mode. Header names must be in lower case."""
     if (encoding := headers.get("content-encoding", "identity")).lower() != "identity":
         raise UnsupportedError(f"Content-Encoding {encoding!r:.40} is not understood. Send none.")
     content_type = headers.get("content-type", "")
@@ -53,7 +54,7 @@ def parse_request(
     if media == _STRUCTURED:
         return from_json(body)
     if media == _BATCH:
-        return map(from_json, _members(body))
+        return list(map(from_json, _members(body)))
     if media.startswith("application/cloudevents"):
         raise UnsupportedError(f"{media} is not understood. Send {_STRUCTURED}.")
     if is_binary_mode:

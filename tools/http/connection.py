@@ -31,8 +31,10 @@ class Commons:
         self.limits = limits
         self.connections: set[Connection] = set()
         self.stalls = Stalls[Connection]()
-        self.uploads = Room[Connection](limits.upload_bytes)
-        self.replies = Room[Connection](limits.reply_bytes)
+        self.uploads = Room[Connection](limits.upload_bytes, "uploads")
+        self.pages = Room[Connection](limits.page_bytes, "pages")
+        self.reports = Room[Connection](limits.report_bytes, "metrics and console data")
+        self.rooms = self.uploads, self.pages, self.reports
 
 
 class Connection(H11Protocol, asyncio.BufferedProtocol):
@@ -131,10 +133,9 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         timeout_s = None if is_patient else self.commons.limits.turn_s
         if not await self.wait_until(lambda: room.holds(self, size), timeout_s):
             self.release(room)
-            what = "uploads" if room is self.commons.uploads else "replies"
             raise NodeUnavailableError(
-                f"the service holds at most {format_size(room.size)} of {what}, and is full. "
-                "Try again."
+                f"the service holds at most {format_size(room.size)} of {room.contents}, and is "
+                "full. Try again."
             )
 
     def release(self, room: "Room[Connection]") -> None:
@@ -150,8 +151,8 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         finally:
             self._requests -= 1
             if not self._requests:
-                self.release(self.commons.uploads)
-                self.release(self.commons.replies)
+                for room in self.commons.rooms:
+                    self.release(room)
                 self.begin_stall()
 
 

@@ -45,8 +45,8 @@ class Door:
             await asyncio.sleep(_TICK_S)
             stalled = self._stalled(limits.crowded_patience_s)
             overdue = stalled if self._server.should_exit else self._stalled(limits.patience_s)
-            in_the_way = commons.uploads.in_the_way(stalled) + commons.replies.in_the_way(stalled)
-            for connection in {*overdue, *in_the_way}:
+            in_the_way = (room.in_the_way(stalled) for room in commons.rooms)
+            for connection in set(overdue).union(*in_the_way):
                 connection.cut()
 
     async def _make_way(self) -> None:

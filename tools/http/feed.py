@@ -4,7 +4,6 @@ A page holds whole batches, so only the node knows how large it will be. It is k
 is room for it, and stays encoded until its events are sent.
 """
 
-import asyncio
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -13,13 +12,13 @@ from ...client.async_driver import AsyncDriver
 from ...client.protocol import Conversation, Reply
 from ...model.columns import decode_node_payload, select
 from ...model.data import split_array
-from ...model.errors import NodeUnavailableError
 from ...model.event import Event
 from ...model.paging import Slice, decode_slices
 from ...model.steps import finish
 from ...transport.messages.client import Events, Locate, Located, Poll
 from .connection import Connection
 from .limits import READS_AT_ONCE
+from .turns import Turns
 
 _DECODED_AT_ONCE = 10_000
 _DECODED_EVENT_BYTES = 500
@@ -32,27 +31,17 @@ class Pages:
 
     def __init__(self, driver: AsyncDriver, conversation: Conversation) -> None:
         self._driver, self._conversation = driver, conversation
-        self._turns = asyncio.Semaphore(READS_AT_ONCE)
+        self._turns = Turns(READS_AT_ONCE, "reads", conversation.timeout_s)
 
     async def ask(self, request: Locate | Poll, kind: type[Reply]) -> Reply:
-        try:
-            async with asyncio.timeout(self._conversation.timeout_s):
-                await self._turns.acquire()
-        except TimeoutError:
-            raise NodeUnavailableError(
-                f"the service reads {READS_AT_ONCE} pages at a time, and this one's turn did not "
-                "come in time. See `tidelog status`."
-            ) from None
-        try:
+        async with self._turns:
             return await self._driver.run(self._conversation.request(request, kind))
-        finally:
-            self._turns.release()
 
 
 class Feed:
     def __init__(self, pages: Pages, connection: Connection, start: Locate, at: Located) -> None:
         self._pages, self._connection, self._filter = pages, connection, start.filter
-        self._room = connection.commons.replies
+        self._room = connection.commons.pages
         self.cursor, self._repairs = at.cursor, at.repairs
         """After the last event that was handed out."""
         self.truncated = False

@@ -22,7 +22,8 @@ _MOST_CONNECTIONS = 5000
 class Limits(Struct, frozen=True):
     connections: int
     upload_bytes: int = 128 * MIB
-    reply_bytes: int = 128 * MIB
+    page_bytes: int = 128 * MIB
+    report_bytes: int = 32 * MIB
     patience_s: float = 60.0
     """The longest that a client may take over a request's head, or over one piece."""
     crowded_patience_s: float = 1.0

@@ -97,5 +97,5 @@ class Monitor:
 
 async def _reply(request: Request, body: bytes, media_type: str) -> Response:
     connection = Connection.of(request.scope)
-    await connection.hold(connection.commons.replies, len(body))
+    await connection.hold(connection.commons.reports, len(body))
     return Response(body, media_type=media_type)

@@ -12,8 +12,9 @@ Client = TypeVar("Client")
 
 
 class Room(Generic[Client]):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, contents: str) -> None:
         self.size = self._free = size
+        self.contents = contents
         self._held: dict[Client, int] = {}
         self._queue: dict[Client, int] = {}
 

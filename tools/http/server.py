@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...client import InvalidConfigError, TidelogError, UnsupportedError, connect_async
+from ...client import InvalidConfigError, TidelogError, UnsupportedError
 from ...client.async_driver import AsyncDriver
 from ...client.protocol import Conversation
 from ...model.settings import join_address, split_address
@@ -55,7 +55,7 @@ async def _serve(
     conversation = Conversation(limits.turn_s, time.monotonic)
     doorbell = Doorbell(driver, conversation, limits.followers)
     reading = Reading(Pages(driver, conversation), doorbell)
-    publishing = Publishing(connect_async(directory.path, limits.turn_s))
+    publishing = Publishing(directory, limits.turn_s)
     app = InPieces(Guard(_routes(publishing, reading, Monitor(directory)), token))
     # Its warnings are all about what some client sent, so a client could fill the log with them.
     config = uvicorn.Config(
