@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from ...client.async_driver import AsyncDriver
 from ...client.protocol import Conversation
 from ...client.reading import BULK_EVENTS, LONGEST_POLL_S
+from ...model.columns import decode_node_payload
 from ...model.errors import NodeUnavailableError, TidelogError
 from ...model.filter import Filter, matches
 from ...model.paging import decode_slices
-from ...model.payload import decode_payload
 from ...transport.messages.client import Events, Locate, Located, Poll
 from .connection import Connection
 
@@ -86,7 +86,7 @@ class Doorbell:
     async def _announce(self, slices: bytes) -> None:
         news: dict[str, set[str | None]] = {}
         for part in decode_slices(slices):
-            news.setdefault(part.channel, {None}).update(decode_payload(part.payload).subject)
+            news.setdefault(part.channel, {None}).update(decode_node_payload(part.payload).subject)
         for channel, subjects in news.items():
             groups = [group for name, group in self._patterns.items() if matches(name, channel)]
             for group in (self._channels.get(channel, {}), *groups):

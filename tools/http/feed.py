@@ -21,7 +21,7 @@ from .limits import READS_AT_ONCE
 from .turns import Turns
 
 _DECODED_AT_ONCE = 10_000
-_DECODED_EVENT_BYTES = 500
+_SPLIT_EVENT_BYTES, _DECODED_EVENT_BYTES = 64, 500
 _COPIES = 3
 """A page is held as it came, as columns, and as the JSON of the event that is on its way."""
 
@@ -74,8 +74,9 @@ class Feed:
         poll = Poll(self._filter, self.cursor, max_events, 0, self._repairs)
         page = await self._pages.ask(poll, Events)
         slices = decode_slices(page.slices)
-        decoded = min(max(map(_count, slices), default=0), _DECODED_AT_ONCE)
-        size = _COPIES * len(page.slices) + _DECODED_EVENT_BYTES * decoded
+        events = max(map(_count, slices), default=0)
+        decoded = _SPLIT_EVENT_BYTES * events + _DECODED_EVENT_BYTES * min(events, _DECODED_AT_ONCE)
+        size = _COPIES * len(page.slices) + decoded
         if not self._connection.try_hold(self._room, size):
             return size
         self._slices, self._page_cursor = slices, page.cursor

@@ -61,7 +61,7 @@ class Monitor:
         return await _reply(request, await self._overview.run(), "application/json")
 
     async def _judge(self) -> dict[str, Any]:
-        status = await self._bus.status()
+        status = await self._bus.status(channels=False)
         return {"healthy": status["healthy"], "problems": status["problems"]}
 
     async def _expose(self) -> bytes:
