@@ -1,18 +1,24 @@
 """What tidelog costs when idle, crowded or run from a shell. These compare it with itself."""
 
+import asyncio
 import os
+import statistics
 import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from events import data, encode
+from events import batches, data, encode
 from harness import Result, beside, medians, percentile, publish_each, running, timed
 from reading import MILLION, settle
 from systems import Server, Tidelog
+
+from tidelog.client import Bus, connect_async
 
 TIDELOG = Path(sys.executable).with_name("tidelog")
 
@@ -58,6 +64,38 @@ def crowded() -> Iterator[Result]:
         assert waiters.is_alive()
     figures = {name: 2000 / taken for name, taken in seconds.items()}
     yield Result("One publisher beside 100 waiting polls and 1,000 channels", "events/s", figures)
+
+
+def pattern_subscribers() -> Iterator[Result]:
+    def follow(server: Server) -> None:
+        bus = server.client().bus
+        for _ in range(40):
+            threading.Thread(target=deque, args=(bus.subscribe("device.*"), 0)).start()
+        bus.publish("ready")
+        threading.Event().wait()
+
+    async def fill(server: Server, channels: int) -> None:
+        async with connect_async(server.folder, timeout=60) as bus:
+            for numbers in batches(range(channels)):
+                await asyncio.gather(*(bus.publish(f"device.{n}") for n in numbers))
+
+    def median_ms(bus: Bus) -> float:
+        return statistics.median(timed(bus.publish, f"device.{n}", n) for n in range(300)) * 1000
+
+    with ExitStack() as stack:
+        trials = {}
+        for channels in (100_000, 1000):
+            server = stack.enter_context(running(Tidelog))
+            asyncio.run(fill(server, channels))
+            stack.enter_context(beside(follow, server))
+            bus = server.client().bus
+            assert bus.subscribe("ready", after="0").poll(timeout=60).events
+            settle(server)
+            trials[f"{channels:,} channels"] = partial(median_ms, bus)
+        figures = medians(trials)
+    yield Result(
+        "A publish beside 40 subscribers of a pattern", "ms", figures, {"1,000 channels": 2}
+    )
 
 
 def during_replay() -> Iterator[Result]:

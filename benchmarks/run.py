@@ -11,10 +11,17 @@ import writing
 WORKLOADS = {
     workload.__name__: workload
     for workload in (
-        *(writing.single, writing.slow_sync, writing.sixteen, writing.batch, writing.stream),
+        *(
+            writing.single,
+            writing.busy_cores,
+            writing.slow_sync,
+            writing.sixteen,
+            writing.batch,
+            writing.stream,
+        ),
         *(writing.latency, reading.catch_up, reading.large, reading.dedup_memory),
         *(reading.written_singly, crowding.idle, crowding.crowded, crowding.during_replay),
-        crowding.commands,
+        *(crowding.pattern_subscribers, crowding.commands),
     )
 }
 

@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import statistics
 import subprocess
 import time
@@ -68,6 +69,18 @@ def single() -> Iterator[Result]:
     yield Result("One publisher, one event at a time", "events/s", figures, {"Redis": 0.6})
 
 
+def busy_cores() -> Iterator[Result]:
+    def burn() -> None:
+        while True:
+            pass
+
+    with ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            stack.enter_context(beside(burn))
+        figures = rates({Tidelog: 1000, Redis: 1000}, one_at_a_time)
+    yield Result("The same, with every core busy", "events/s", figures, {"Redis": 0.33})
+
+
 def slow_sync() -> Iterator[Result]:
     WORK.mkdir(parents=True, exist_ok=True)
     compile = program("gcc"), "-shared", "-fPIC", "-x", "c", "-", "-o", WORK / "slow.so", "-ldl"
@@ -75,7 +88,12 @@ def slow_sync() -> Iterator[Result]:
     figures = rates(
         {Tidelog: 300, Redis: 300}, one_at_a_time, {"LD_PRELOAD": str(WORK / "slow.so")}
     )
-    yield Result("The same, with 2 ms more for each sync", "events/s", figures, {"Redis": 0.9})
+    yield Result(
+        "The same on a quiet machine, with 2 ms more for each sync",
+        "events/s",
+        figures,
+        {"Redis": 0.9},
+    )
 
 
 def sixteen() -> Iterator[Result]:

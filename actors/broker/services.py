@@ -7,6 +7,7 @@ from ...model.errors import TidelogError
 from ...model.grants import RemoteClient
 from ...model.settings import Settings
 from ...model.state import End
+from ...model.units import counted
 from ...transport.messages.catalog import GetCatalog, PageCatalog, SetType
 from ...transport.messages.client import Done, GetPeers, Locate, Poll, Publish, Sync, Trim
 from ...transport.messages.consumers import ConsumerChange, GetConsumers, PageConsumers
@@ -132,7 +133,7 @@ class Services:
         problems = [self.committed.damage, self._catalog.problem]
         if self.ids.unloaded and now - self._began_at > self._settings.write_timeout:
             problems.append(
-                f"{self.ids.unloaded:,} given ids are still to be loaded, "
+                f"{counted(self.ids.unloaded, 'given id')} must still be loaded, "
                 "and publishes that give ids wait for that"
             )
         return [problem for problem in problems if problem]

@@ -56,6 +56,8 @@ class _Shell:
                 continue
             if incoming:
                 handled = self._handle(incoming)
+        time.sleep(_FAREWELL_S)
+        server.close()
 
     def _handle(self, incoming: Incoming) -> type | None:
         """Returns the kind of message, if it is one to spin after."""
@@ -83,6 +85,4 @@ class _Shell:
 
 
 def run(launch: Launch, heartbeat: Heartbeat) -> None:
-    shell = _Shell(launch, heartbeat)
-    shell.run()
-    time.sleep(_FAREWELL_S)
+    _Shell(launch, heartbeat).run()

@@ -101,6 +101,11 @@ class LocalClients:
             self._write(client)
         return True
 
+    def close(self) -> None:
+        for client in list(self._clients.values()):
+            self._close(client)
+        self._listener.close()
+
     # Connections
 
     def _set_accepting(self, accepting: bool) -> None:

@@ -71,6 +71,11 @@ class LocalServer:
             f"so clients take turns. {remedy}"
         ]
 
+    def close(self) -> None:
+        self._clients.close()
+        self.actors.close()
+        self._selector.close()
+
     def _gather(self, timeout_s: float) -> None:
         if self._clients.is_short:
             timeout_s = min(timeout_s, _SHORTAGE_TICK_S)
