@@ -23,6 +23,7 @@ from ..model.settings import Settings
 from ..model.status import NodeStatus
 from ..model.version import VERSION
 from ..transport.directory.layout import NodeDirectory
+from ..transport.directory.orphans import reap_orphans
 from ..transport.messages.client import AuditLines, Done, GetAudit, GetStatus, Status
 from ..transport.messages.envelope import Body, UnreadableError, decode, encode
 from ..transport.messages.internal import Beat, Fatal, Role
@@ -117,6 +118,7 @@ class Supervisor:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _reap(self) -> list[tuple[Role, str]]:
+        reap_orphans()
         ended = []
         for role, child in list(self._processes.items()):
             if (code := child.exitcode) is not None:
