@@ -32,6 +32,8 @@ _SHELLS = {
 }
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_ALLOCATIONS_PER_COLLECTION = 20_000
+"""At the default of 700, loading a large state is mostly collecting, and finds nothing."""
 _REDIAL_S = 0.02
 
 
@@ -58,6 +60,7 @@ def main(launch: Launch) -> None:
         with heartbeat:
             launch.directory.succeed(launch.role)
         gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         shell.run(launch, heartbeat)
     except TidelogError as error:
         heartbeat.fatal(error)

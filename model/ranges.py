@@ -16,10 +16,10 @@ class RangeSet(Struct, array_like=True, gc=False):
     bounds: list[int] = []
 
     def __post_init__(self) -> None:
-        if self.bounds and (
-            len(self.bounds) % 2
-            or any(low >= high for low, high in pairwise([0, *self.bounds, MAX_NUMBER + 1]))
-        ):
+        bounds = self.bounds
+        if len(bounds) == 2 and 0 < bounds[0] < bounds[1] <= MAX_NUMBER:
+            return  # Nearly every one is a single range, and a node can have millions.
+        if len(bounds) % 2 or any(a >= b for a, b in pairwise([0, *bounds, MAX_NUMBER + 1])):
             raise ValueError("range bounds must be event numbers, in rising pairs")
 
     def add(self, start: int, stop: int) -> None:
@@ -42,7 +42,8 @@ class RangeSet(Struct, array_like=True, gc=False):
         return left % 2 == 1 or left < bisect_left(self.bounds, stop)
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        return zip(self.bounds[::2], self.bounds[1::2], strict=True)
+        bounds = iter(self.bounds.copy())
+        return zip(bounds, bounds)
 
 
 Span = tuple[str, int, int, int]
@@ -70,8 +71,9 @@ class Inventory(Struct, array_like=True):
     def add(self, channel: str, origin_id: int, start: int, stop: int) -> None:
         ranges = self.ranges(channel, origin_id)
         if ranges is None:
-            ranges = self.channels.setdefault(channel, {})[origin_id] = RangeSet()
-        ranges.add(start, stop)
+            self.channels.setdefault(channel, {})[origin_id] = RangeSet([start, stop])
+        else:
+            ranges.add(start, stop)
 
     def discard(self, channel: str, origin_id: int, start: int, stop: int) -> None:
         ranges = self.ranges(channel, origin_id)
@@ -91,8 +93,13 @@ class Inventory(Struct, array_like=True):
         return any(other.has_any(*span) for span in self)
 
     def update(self, other: "Inventory") -> None:
-        for span in other:
-            self.add(*span)
+        for channel, origins in other.channels.items():
+            if channel not in self.channels:
+                self.channels[channel] = _copy(origins)
+                continue
+            for origin_id, ranges in origins.items():
+                for start, stop in ranges:
+                    self.add(channel, origin_id, start, stop)
 
     def subtract(self, other: "Inventory") -> None:
         """Takes time in proportion to `other`, where `minus` takes it in proportion to `self`."""
@@ -101,23 +108,21 @@ class Inventory(Struct, array_like=True):
                 self.discard(*span)
 
     def minus(self, other: "Inventory") -> "Inventory":
-        rest = self.copy()
+        rest = Inventory()
         for channel, origins in self.channels.items():
-            for origin_id in origins:
-                for start, stop in other.ranges(channel, origin_id) or ():
-                    rest.discard(channel, origin_id, start, stop)
+            if (theirs := other.channels.get(channel)) != origins:
+                rest.channels[channel] = _copy(origins)
+                for origin_id in origins.keys() & theirs.keys() if theirs else ():
+                    for start, stop in other.channels[channel][origin_id]:
+                        rest.discard(channel, origin_id, start, stop)
         return rest
 
     def copy(self) -> "Inventory":
-        copy = Inventory()
-        copy.update(self)
-        return copy
+        return Inventory({channel: _copy(origins) for channel, origins in self.channels.items()})
 
     def on(self, wanted: Callable[[str], bool]) -> "Inventory":
         """A copy that has only the `wanted` channels."""
-        return Inventory(
-            {name: held for name, held in self.channels.items() if wanted(name)}
-        ).copy()
+        return Inventory({name: _copy(own) for name, own in self.channels.items() if wanted(name)})
 
     def pages(self) -> Iterator["Inventory"]:
         """Copies of its parts, each of a bounded size. It may change between two of them."""
@@ -135,3 +140,7 @@ class Inventory(Struct, array_like=True):
 
     def count(self) -> int:
         return min(sum(stop - start for _, _, start, stop in self), MAX_NUMBER)
+
+
+def _copy(origins: dict[int, RangeSet]) -> dict[int, RangeSet]:
+    return {origin_id: RangeSet(ranges.bounds.copy()) for origin_id, ranges in origins.items()}

@@ -108,6 +108,12 @@ def test_ask_reaches_the_broker_cut_down_to_the_grants():
     assert script.from_broker(4, page(9)) == [Sent(1, 8, page(9))]
 
 
+def test_asks_of_a_peer_that_has_gone_are_withdrawn():
+    script = connected()
+    script.receive(1, 8, Ask(events("up", 1, 5), 0, 9, 100))
+    assert script.close(1) == [ToBroker(0, Cancel(4))]
+
+
 def test_sync_that_was_withdrawn_is_never_answered():
     script = LinkScript(HUB)
     for id in (50, 51):

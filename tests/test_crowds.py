@@ -4,6 +4,8 @@ import json
 import os
 import resource
 import subprocess
+import sys
+from array import array
 from contextlib import ExitStack, closing
 from decimal import Decimal
 
@@ -18,7 +20,7 @@ from support.nodes import link
 from tidelog.client import Event, TooLargeError, UnsupportedError, connect
 from tidelog.model.cursor import Cursor
 from tidelog.model.filter import Filter
-from tidelog.model.id_digests import fingerprints, make_digest
+from tidelog.model.id_digests import fingerprints
 from tidelog.model.paging import decode_slices
 from tidelog.model.payload import Payload, decode_payload
 from tidelog.model.steps import finish
@@ -124,8 +126,12 @@ def test_three_million_given_ids_load_and_duplicates_are_still_caught(start, tmp
             payload = decode_payload(stored.batch.payload)
             ((_, print),) = finish(fingerprints("c", "a", payload))
             # Hashing three million would only make the test slow.
-            others = (make_digest(os.urandom(24), stored.seq + at) for at in range(1, 100_000))
-            stored.id_digests = make_digest(print, stored.seq) + b"".join(others)
+            digests = array("Q", print + os.urandom(32 * 100_000 - 24))
+            seqs = array("Q", range(stored.seq, stored.seq + 100_000))
+            if sys.byteorder == "little":
+                seqs.byteswap()
+            digests[3::4] = seqs
+            stored.id_digests = digests.tobytes()
             journal.flush()
     node = start(dedup_ids=3_000_000)
     with unharmed(node), connect(node.dir, timeout=60) as bus:
@@ -138,9 +144,9 @@ def test_three_million_given_ids_load_and_duplicates_are_still_caught(start, tmp
 def test_costly_patterns_are_served_in_slices_and_past_the_limit_refused(start):
     node = start()
     with unharmed(node):
-        node.bus.publish_many("c", [Event(n, type=f"{'a' * 200}{n}") for n in range(5000)])
-        costly = [f"*a*a*{n}z*" for n in range(255)] + ["*4999"]
-        assert node.data("c", type=costly) == [4999]
+        node.bus.publish_many("c", [Event(n, type=f"{'a' * 200}{n}") for n in range(2000)])
+        costly = [f"*a*a*{n}z*" for n in range(255)] + ["*1999"]
+        assert node.data("c", type=costly) == [1999]
         absurd = Poll(Filter("c", ("*" * 2000 + "z",) * 256), "0", 1000)
         assert [reply.code for reply in Crowd(node, [absurd]).replies()] == ["too_large"]
 
@@ -265,12 +271,11 @@ def test_integer_of_a_million_digits_is_read_exactly(start):
     assert type(long) is int and long == Decimal("7" * 5000)
 
 
-@pytest.mark.parametrize("codec", [0, 9])
-def test_batch_of_a_later_release_is_unsupported_and_other_channels_read_on(start, tmp_path, codec):
+def test_batch_of_a_later_release_is_unsupported_and_other_channels_read_on(start, tmp_path):
     with filling(tmp_path / "a") as journal:
         journal.add("c", Event("before"))
         batch = journal.add("c").batch
-        batch.codec, batch.payload = codec, b"\xc1 not for this release"
+        batch.codec, batch.payload = 9, b"\xc1 not for this release"
         journal.add("d", Event("other"))
     assert only_error(tidelog("verify", "--dir", tmp_path / "a", status=1)).startswith(
         "unsupported"

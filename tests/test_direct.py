@@ -12,7 +12,7 @@ from tidelog.client import NodeUnavailableError
 from tidelog.transport.directory.layout import NodeDirectory
 from tidelog.transport.messages.client import Events
 from tidelog.transport.messages.envelope import encode
-from tidelog.transport.sockets import zeromq
+from tidelog.transport.sockets import zeromq, zmtp
 from tidelog.transport.sockets.direct import DirectConnection
 from tidelog.transport.sockets.targets import ConnectionLostError, Local
 
@@ -74,7 +74,7 @@ def test_reply_that_trickles_in_over_many_ticks_is_whole(directory, monkeypatch)
     monkeypatch.setattr("tidelog.transport.sockets.direct.TICK_S", 0.001)
     body = Events(b"x" * 300, "0", False, 0)
     frame = encode(1, body)
-    wire = b"\x02" + len(frame).to_bytes(8) + frame
+    wire = zmtp.ROUTER_HANDSHAKE + b"\x02" + len(frame).to_bytes(8) + frame
     with closing(connection := DirectConnection(Local(directory))):
         near, far = socket.socketpair()
         connection._socket.close()

@@ -66,12 +66,14 @@ class Holdings:
         self._outbox.ask_broker(request, answered)
 
     def _take(self, feed: Feed, relayed: bool) -> None:
-        self.head, self.is_known = feed.head, True
-        self.held.update(feed.held)
-        self.holes.subtract(feed.held)
+        if self.is_known:
+            self.held.update(feed.held)
+            self.holes.subtract(feed.held)
+            self.removed.merge(feed.removed or JournalState())
+        else:  # It has everything, which would be slow to copy.
+            self.held, self.removed = feed.held, feed.removed or self.removed
         self.holes.update(feed.holes.minus(self.held))
-        if feed.removed:
-            self.removed.merge(feed.removed)
+        self.head, self.is_known = feed.head, True
         self._on_feed(feed, relayed)
 
 

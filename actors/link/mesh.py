@@ -59,6 +59,8 @@ class Mesh:
         self._due_since.pop(connection, None)
         if session := self.sessions.pop(connection, None):
             self.book.note(session)
+            for id in session.serving:
+                self._outbox.cancel(id)
         return session
 
     def handle(self, session: Session, id: int, body: Body) -> None:
@@ -104,18 +106,17 @@ class Mesh:
 
     def _serve(self, session: Session, id: int, ask: Ask) -> None:
         def answered(reply: Body) -> None:
-            session.serving -= 1
-            if session.connection in self.sessions:
-                self._outbox.send(session.connection, id, reply)
+            session.serving.remove(request)
+            self._outbox.send(session.connection, id, reply)
 
-        session.serving += 1
-        if session.serving > _MAX_ASKS_SERVED:
-            answered(Failure.of(NodeUnavailableError("too many asks at once.")))
-        else:
-            self.book.peers[session.peer.name].status.backfill_answers += 1
-            wanted = msgpack.encode(ask.wanted.on(session.sends))
-            query = ReadBatches(wanted, ask.after, ask.until, ask.max_bytes)
-            self._outbox.ask_broker(query, answered)
+        if len(session.serving) >= _MAX_ASKS_SERVED:
+            busy = NodeUnavailableError("too many asks at once.")
+            self._outbox.send(session.connection, id, Failure.of(busy))
+            return
+        self.book.peers[session.peer.name].status.backfill_answers += 1
+        wanted = msgpack.encode(ask.wanted.on(session.sends))
+        query = ReadBatches(wanted, ask.after, ask.until, ask.max_bytes)
+        session.serving.add(request := self._outbox.ask_broker(query, answered))
 
     # Asking
 

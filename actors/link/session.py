@@ -39,7 +39,8 @@ class Session:
         self.opened_at = self.heard_at = now
         self.is_started = False
         self.notice_at = float("inf")
-        self.serving = 0
+        self.serving: set[int] = set()
+        """The requests to the broker that its asks have become."""
         self.their_last: Notice | None = None
         self._offer = Inventory()
         self._gone = Inventory()

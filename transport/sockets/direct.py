@@ -2,27 +2,22 @@
 
 libzmq passes every message through an I/O thread, in each direction. For a caller that only waits
 for its reply, that is two more threads to wake and twice the processor time. It also takes several
-descriptors, where this takes one. To the node's ROUTER this is an ordinary DEALER: ZMTP 3.0 with
-the NULL mechanism, and one frame to a message.
+descriptors, where this takes one. To a node of any release this is an ordinary DEALER.
 """
 
 import errno
 import os
 import select
 import socket
-import struct
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Self
 
-from ...model.limits import KIB, MAX_MESSAGE_BYTES, MIB
+from ...model.limits import KIB, MIB
 from ..messages.envelope import Body, Envelope, UnreadableError, decode
+from . import zmtp
 from .targets import LOCAL_DIAL_S, TICK_S, ConnectionLostError, Local, cannot_open
-
-_LONG, _COMMAND = 2, 4
-_SHORT_HEADER, _LONG_HEADER = struct.Struct(">BB"), struct.Struct(">BQ")
-_GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
-_READY = b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
 
 _LEAST_READ_BYTES, _MOST_READ_BYTES = 16 * KIB, MIB
 _SEND_BUFFER_BYTES = 2 * MIB
@@ -42,9 +37,8 @@ class DirectConnection:
     def __init__(self, target: Local) -> None:
         self._target = target
         self.pid = os.getpid()
-        self._received = bytearray()
-        self._missing = 0
-        """How much of the frame that is arriving is still to come."""
+        self._unframer = zmtp.Unframer()
+        self._received: deque[bytes] = deque()
         self._unsent = memoryview(b"")
         self._poller = select.poll()
         try:
@@ -63,22 +57,16 @@ class DirectConnection:
         try:
             with self._target.directory.endpoint(self._target.name) as endpoint:
                 self._socket.connect(endpoint.removeprefix("ipc://"))
-            ready = _SHORT_HEADER.pack(_COMMAND, len(_READY)) + _READY
-            self._socket.sendall(_GREETING + ready, _NO_SIGNAL)
-            while self._take(len(_GREETING)) is None:
-                yield from self._reading(deadline)
-            while self._next_frame() is None:
-                yield from self._reading(deadline)
+            self._socket.sendall(zmtp.DEALER_HANDSHAKE, _NO_SIGNAL)
+            while not self._unframer.is_ready:
+                if not self._read():
+                    if time.monotonic() > deadline:
+                        raise TimeoutError
+                    yield
         except (OSError, ConnectionLostError) as error:
             if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
                 raise cannot_open(error) from None
             raise self._target.unreachable() from None
-
-    def _reading(self, deadline: float) -> Iterator[None]:
-        while not self._read():
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            yield
 
     def dial(self, deadline: float = float("inf")) -> Self:
         try:
@@ -98,8 +86,7 @@ class DirectConnection:
 
         What the socket has no room for is sent while waiting for the reply.
         """
-        header = _LONG_HEADER.pack(_LONG, len(frame))
-        self._unsent = memoryview(b"".join((self._unsent, header, frame)))
+        self._unsent = memoryview(b"".join((self._unsent, zmtp.header(frame), frame)))
         return self._write()
 
     def reply_to(self, id: int) -> Body | None:
@@ -134,42 +121,22 @@ class DirectConnection:
 
     def _read(self) -> bool:
         """False if nothing has come."""
+        size = min(self._unframer.awaited + _LEAST_READ_BYTES, _MOST_READ_BYTES)
         try:
-            more = self._socket.recv(min(self._missing + _LEAST_READ_BYTES, _MOST_READ_BYTES))
+            if more := self._socket.recv(size):
+                self._received += self._unframer.add(more)
+                return True
         except BlockingIOError:
             return False
-        except ConnectionError:
-            more = b""
-        if not more:
-            raise ConnectionLostError
-        self._received += more
-        return True
+        except (ConnectionError, ValueError):
+            pass
+        raise ConnectionLostError
 
     def _next_message(self) -> Envelope | None:
         try:
-            return None if (frame := self._next_frame()) is None else decode(frame)
+            return decode(self._received.popleft()) if self._received else None
         except UnreadableError:
             raise ConnectionLostError from None
-
-    def _next_frame(self) -> bytes | None:
-        if not self._received:
-            return None
-        header = _LONG_HEADER if self._received[0] & _LONG else _SHORT_HEADER
-        if len(self._received) < header.size:
-            return None
-        _, size = header.unpack_from(self._received)
-        if size > MAX_MESSAGE_BYTES:
-            raise ConnectionLostError
-        return self._take(size, skip=header.size)
-
-    def _take(self, size: int, skip: int = 0) -> bytes | None:
-        end = skip + size
-        self._missing = max(0, end - len(self._received))
-        if self._missing:
-            return None
-        taken = memoryview(self._received)[skip:end].tobytes()
-        del self._received[:end]
-        return taken
 
     def is_fresh(self) -> bool:
         return True

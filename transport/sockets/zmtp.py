@@ -21,8 +21,12 @@ def _handshake(socket_type: bytes) -> bytes:
 DEALER_HANDSHAKE, ROUTER_HANDSHAKE = _handshake(b"DEALER"), _handshake(b"ROUTER")
 
 
+def header(message: bytes) -> bytes:
+    return _LONG_HEADER.pack(_LONG, len(message))
+
+
 def framed(message: bytes) -> bytes:
-    return _LONG_HEADER.pack(_LONG, len(message)) + message
+    return header(message) + message
 
 
 class Unframer:
@@ -44,20 +48,20 @@ class Unframer:
             return messages
         self.awaited = 0
         while buffer:
-            header = _LONG_HEADER if buffer[0] & _LONG else _SHORT_HEADER
-            if len(buffer) < header.size:
+            layout = _LONG_HEADER if buffer[0] & _LONG else _SHORT_HEADER
+            if len(buffer) < layout.size:
                 break
-            flags, size = header.unpack_from(buffer)
+            flags, size = layout.unpack_from(buffer)
             if size > MAX_MESSAGE_BYTES:
                 raise ValueError("a message is larger than the protocol allows")
-            if len(buffer) < (end := header.size + size):
+            if len(buffer) < (end := layout.size + size):
                 self.awaited = size
                 break
             if flags & _COMMAND:
                 self.is_ready = True
             else:
                 if not self._in_message:  # Any frame after a message's first is not ours.
-                    messages.append(bytes(memoryview(buffer)[header.size : end]))
+                    messages.append(bytes(memoryview(buffer)[layout.size : end]))
                 self._in_message = bool(flags & _MORE)
             del buffer[:end]
         return messages
