@@ -8,12 +8,10 @@ import signal
 import sys
 import time
 import traceback
-from contextlib import suppress
 from dataclasses import dataclass
 
 from ..model.audit import AuditRecord
 from ..model.errors import NodeUnavailableError, TidelogError
-from ..model.limits import MIB
 from ..model.settings import Settings
 from ..transport.directory.launch import EXIT_FATAL
 from ..transport.directory.layout import NodeDirectory
@@ -23,6 +21,7 @@ from ..transport.messages.internal import Join, Role
 from ..transport.sockets.connection import Connection
 from ..transport.sockets.targets import Local, for_actors
 from .heartbeat import Heartbeat
+from .tuning import tune
 
 _SHELLS = {
     "broker": ".broker.shell",
@@ -31,9 +30,6 @@ _SHELLS = {
     "peer-link": ".link.shell",
 }
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_ALLOCATIONS_PER_COLLECTION = 20_000
-"""At the default of 700, loading a large state is mostly collecting, and finds nothing."""
 _REDIAL_S = 0.02
 
 
@@ -51,7 +47,7 @@ class Launch:
 def main(launch: Launch) -> None:
     _die_with_parent(launch.supervisor_pid)
     set_title(f"tidelog-{launch.role} {launch.directory.path}")
-    _keep_freed_memory()
+    tune()
     heartbeat = Heartbeat(launch.directory, launch.role, launch.supervisor_pid)
     signal.signal(signal.SIGTERM, lambda *_: setattr(heartbeat, "stopping", True))
     status = 0
@@ -60,7 +56,6 @@ def main(launch: Launch) -> None:
         with heartbeat:
             launch.directory.succeed(launch.role)
         gc.freeze()
-        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         shell.run(launch, heartbeat)
     except TidelogError as error:
         heartbeat.fatal(error)
@@ -81,14 +76,6 @@ def _die_with_parent(parent_pid: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:
         os._exit(1)
-
-
-def _keep_freed_memory() -> None:
-    """By default glibc hands each large buffer back to the kernel, and faults the next one in."""
-    with suppress(AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
-        mallopt(_M_TRIM_THRESHOLD, 12 * MIB)
 
 
 def join_broker(launch: Launch, heartbeat: Heartbeat, tick_s: float) -> Connection | None:

@@ -56,7 +56,9 @@ def launch(
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[orders.report_fd],
-                start_new_session=True,
+                # Linux shares processor time by session, and a wake-up across two is slow.
+                start_new_session=parent_pid is None,
+                process_group=None if parent_pid is None else 0,
             )
         try:
             answer = pipe.readline()
