@@ -4,7 +4,7 @@ A function that returns `Steps` is a generator. It yields after each bounded pie
 returns its result. Yielding is cheap, so when in doubt it yields.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import TypeVar
 
 from .limits import KIB
@@ -17,9 +17,10 @@ STEP_ITEMS = 1000
 STEP_BYTES = 128 * KIB
 
 
-def parts(items: Sequence[T], size: int = STEP_ITEMS) -> Iterator[Sequence[T]]:
-    for start in range(0, len(items), size):
-        yield items[start : start + size]
+def parts(items: Sequence[T], size: int = STEP_ITEMS) -> Iterable[Sequence[T]]:
+    if 0 < len(items) <= size:
+        return (items,)
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def finish(steps: Steps[T]) -> T:

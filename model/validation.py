@@ -36,6 +36,7 @@ from .payload import ABSENT
 from .steps import STEP_BYTES, STEP_ITEMS, Steps, parts
 from .units import format_size
 
+_SMALL_BYTES = 4096
 _TIME = re.compile(
     r"(\d{4}-\d\d-\d\d)[Tt]([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?"
     r"([Zz]|[+-]([01]\d|2[0-3]):[0-5]\d)",
@@ -59,7 +60,9 @@ def check_payload(encoded: bytes, count: int, max_event_size: int) -> Steps[Node
     payload = _decode(encoded)
     if count > MAX_BATCH_IDS and payload.id != ABSENT:
         raise TooLargeError(f"a batch with given ids holds at most {MAX_BATCH_IDS:,} events.")
-    yield
+    is_large = len(encoded) > _SMALL_BYTES
+    if is_large:
+        yield
     data = _split_data(payload)
     if count < 1 or len(data) != count or not {*map(len, payload.columns())} <= {1, count}:
         raise InvalidEventError(f"the batch does not hold the {count} events that it announces.")
@@ -73,7 +76,8 @@ def check_payload(encoded: bytes, count: int, max_event_size: int) -> Steps[Node
     for times in parts(payload.time):
         for time in set(times):
             _check_time(time)
-        yield
+        if is_large:
+            yield
     if payload.extensions != NO_EXTENSIONS:
         yield from _check_extensions(payload.extensions, count)
     return payload

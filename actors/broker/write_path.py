@@ -11,7 +11,7 @@ reported, since until then a crash could still keep the group.
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from ...model.batch import Change
 from ...model.errors import TidelogError, WriterQueueFullError
@@ -41,7 +41,7 @@ _CONFIRM_DELAY_S = 0.02
 _TERM_RETRY_S = 0.1
 
 
-class State(Enum):
+class State(IntEnum):
     OPENING = auto()
     """The writer has been asked to open a term."""
     FAILED = auto()

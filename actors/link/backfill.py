@@ -171,6 +171,7 @@ class Backfill:
                     faults[batch.channel] = f"a batch on {batch.channel!r:.220} {fault}"
                 else:
                     good.append(batch)
+            yield
         if faults:
             refused = self.wanted.on(faults.__contains__)
             self.wanted.subtract(refused)
