@@ -8,6 +8,7 @@ from ..model.errors import JournalCorruptError, UnsupportedError
 from ..model.id_digests import DIGEST_BYTES, digests_until, fingerprints, make_digest
 from ..model.limits import MAX_NUMBER
 from ..model.paging import BatchPager, EventPager, Pager, decode_inventory, fill
+from ..model.payload import tokens_of
 from ..model.steps import Steps
 from ..transport.messages.client import Done
 from ..transport.messages.envelope import Body
@@ -122,12 +123,16 @@ def _find_publish(replay: Replay, query: FindPublish) -> Steps[Body]:
 
 def _find_generated(replay: Replay, query: FindGenerated) -> Steps[Body]:
     digests: list[bytes] = []
-    search = Search([query.tokens, [query.channel]])
+    tokens = tokens_of(query.ids)
+    search = Search([tokens, [query.channel]])
     for entries in replay.forward(max(query.after, replay.floor()), MAX_NUMBER, search):
         for entry in entries:
             batch = entry.batch
-            if batch.channel == query.channel and labels_of(batch).token in query.tokens:
-                payload = decode_node_payload(batch.payload).with_ids(batch.count)
+            if batch.channel == query.channel and labels_of(batch).token in tokens:
+                payload = decode_node_payload(batch.payload)
+                payload.id = tuple(
+                    [id if id in query.ids else None for id in payload.ids(batch.count)]
+                )
                 prints = yield from fingerprints(batch.channel, batch.origin_name, payload)
                 digests += [make_digest(print, entry.seq + offset) for offset, print in prints]
         yield

@@ -2,8 +2,9 @@
 
 import json
 import math
+from collections.abc import Iterator
 from decimal import Decimal
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any
 
 import msgspec
@@ -20,8 +21,7 @@ _decode = msgspec.json.Decoder().decode
 split_array = msgspec.json.Decoder(list[Raw]).decode
 
 _MAX_INTEGER_DIGITS = 10_000
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_DEPTH_CHANGE = dict(zip(b"[{]},", (1, 1, -1, -1, 0), strict=True))
 TOO_DEEP = f"data is nested more than {MAX_JSON_DEPTH} levels deep. Flatten it, or send bytes."
 
 
@@ -70,13 +70,34 @@ def check_depth(text: bytes) -> Steps[None]:
     """Refuses JSON that a reader could not parse without running out of stack."""
     if text.count(b"[") + text.count(b"{") <= MAX_JSON_DEPTH:
         return
-    structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    depth = in_string = 0
-    for part in parts(structure, 16 * STEP_ITEMS):
-        pieces = bytes(part).split(b'"')
-        brackets = b"".join(pieces[in_string::2])
+    depth = 0
+    for brackets in _outside_strings(text, b"[]{}"):
         depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=depth))
         if max(depths) > MAX_JSON_DEPTH:
             raise InvalidEventError(TOO_DEEP)
-        depth, in_string = depths[-1], (in_string + len(pieces) - 1) % 2
+        depth = depths[-1]
         yield
+
+
+def has_more_items(array: bytes, most: int) -> Steps[bool]:
+    """Tells without splitting it, which takes forty times the memory of a list of digits."""
+    depth = commas = 0
+    for marks in _outside_strings(array, b"[]{},"):
+        depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, marks), initial=depth))
+        commas += list(compress(depths, map(ord(",").__eq__, marks))).count(1)
+        if commas >= most:
+            return True
+        depth = depths[-1]
+        yield
+    return False
+
+
+def _outside_strings(text: bytes, marks: bytes) -> Iterator[bytes]:
+    """Those of `marks` that stand outside strings, some at a time."""
+    others = bytes(set(range(256)).difference(marks + b'"'))
+    structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, others)
+    in_string = 0
+    for part in parts(structure, 16 * STEP_ITEMS):
+        pieces = bytes(part).split(b'"')
+        yield b"".join(pieces[in_string::2])
+        in_string = (in_string + len(pieces) - 1) % 2

@@ -32,9 +32,11 @@ class RemoteClient(Struct, frozen=True):
             raise self._forbidden(f"read subject {filter.subject!r}", "--subject")
         return structs.replace(filter, subject=self.subject or filter.subject, within=self.read)
 
-    def check_write(self, channel: str, payload: Payload) -> None:
+    def check_write(self, channel: str) -> None:
         if not matches_any(self.write, channel):
             raise self._forbidden(f"write to {channel}", "--write")
+
+    def check_subjects(self, payload: Payload) -> None:
         if self.subject is not None and set(payload.subject) != {self.subject}:
             raise self._forbidden(f"write with any subject but {self.subject!r}", "--subject")
 

@@ -22,6 +22,8 @@ MAX_NUMBER = 1 << 62
 
 # What a node takes from its clients. What an earlier release stored may be past these.
 
+MAX_EXTENSIONS = 10_000
+"""Of one event, which are decoded in one step."""
 MAX_FILTER_LENGTH = 32 * KIB
 MAX_FILTER_WILDCARDS = 1024
 MAX_LOCAL_CONNECTIONS = 16_384

@@ -6,7 +6,7 @@ whole batch be encoded, checked or parsed in a single call.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from itertools import cycle, islice
 from typing import Annotated, Any, Self, TypeVar
@@ -30,7 +30,7 @@ Row = tuple[Any, ...]
 
 _ENDINGS = list(map(str, range(1000)))
 """Formatting a number takes longer than the rest of making an id."""
-_GENERATED_ID = re.compile(r"([0-9a-f]{21,36})-[0-9]{1,6}")
+_GENERATED_ID = re.compile(r"[0-9a-f]{21,36}-[0-9]{1,6}")
 
 
 class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -128,9 +128,13 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
         """The same events, as if their generated ids had been given."""
         return msgspec.structs.replace(self, id=tuple(self.ids(count)))
 
-    def earlier_tokens(self) -> set[str]:
-        """The tokens in given ids that look generated, as those from `outcome_unknown` do."""
-        return {match[1] for id in self.id if id and (match := _GENERATED_ID.fullmatch(id))}
+    def ids_given_again(self) -> set[str]:
+        """Given ids that look generated, as those from `outcome_unknown` do."""
+        return {id for id in self.id if id and _GENERATED_ID.fullmatch(id)}
+
+
+def tokens_of(generated_ids: Iterable[str]) -> set[str]:
+    return {id.partition("-")[0] for id in generated_ids}
 
 
 def each(column: tuple[T, ...], count: int) -> Iterator[T]:

@@ -17,7 +17,7 @@ from .columns import (
     decode_extensions,
     decode_node_payload,
 )
-from .data import TOO_DEEP, check_depth, split_array
+from .data import TOO_DEEP, check_depth, has_more_items, split_array
 from .errors import InvalidEventError, TooLargeError
 from .event import PLACEMENT
 from .filter import check_channel
@@ -36,7 +36,9 @@ from .payload import ABSENT
 from .steps import STEP_BYTES, STEP_ITEMS, Steps, parts
 from .units import format_size
 
+_MISCOUNTED = "the batch does not hold the events that it announces."
 _SMALL_BYTES = 4096
+_MANY_ITEMS = 2 * MAX_BATCH_EVENTS
 _TIME = re.compile(
     r"(\d{4}-\d\d-\d\d)[Tt]([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?"
     r"([Zz]|[+-]([01]\d|2[0-3]):[0-5]\d)",
@@ -55,7 +57,9 @@ def check_size(encoded: bytes, count: int, max_batch_size: int) -> None:
         )
 
 
-def check_payload(encoded: bytes, count: int, max_event_size: int) -> Steps[NodePayload]:
+def check_payload(
+    encoded: bytes, count: int, max_event_size: int, most_extensions: int = MAX_NUMBER
+) -> Steps[NodePayload]:
     """Decodes `encoded`, which must hold `count` well-formed events. Call `check_size` first."""
     payload = _decode(encoded)
     if count > MAX_BATCH_IDS and payload.id != ABSENT:
@@ -63,9 +67,12 @@ def check_payload(encoded: bytes, count: int, max_event_size: int) -> Steps[Node
     is_large = len(encoded) > _SMALL_BYTES
     if is_large:
         yield
+    is_long = len(payload.data) > _MANY_ITEMS and payload.data.count(b",") > _MANY_ITEMS
+    if is_long and (yield from has_more_items(payload.data, count)):
+        raise InvalidEventError(_MISCOUNTED)
     data = _split_data(payload)
     if count < 1 or len(data) != count or not {*map(len, payload.columns())} <= {1, count}:
-        raise InvalidEventError(f"the batch does not hold the {count} events that it announces.")
+        raise InvalidEventError(_MISCOUNTED)
     if len(encoded) > max_event_size:
         yield from _check_sizes(payload, data, max_event_size)
     if max(map(len, data)) > 2 * MAX_JSON_DEPTH:
@@ -79,7 +86,7 @@ def check_payload(encoded: bytes, count: int, max_event_size: int) -> Steps[Node
         if is_large:
             yield
     if payload.extensions != NO_EXTENSIONS:
-        yield from _check_extensions(payload.extensions, count)
+        yield from _check_extensions(payload.extensions, count, most_extensions)
     return payload
 
 
@@ -151,10 +158,12 @@ def _check_time(time: str) -> None:
         ) from None
 
 
-def _check_extensions(column: Sequence[Raw], count: int) -> Steps[None]:
+def _check_extensions(column: Sequence[Raw], count: int, most: int) -> Steps[None]:
     checked: set[str] = set()
     per_step = max(1, len(column) * STEP_BYTES // sum(map(len, column)))
     for part in parts(column, min(per_step, STEP_ITEMS)):
+        if max(map(len, part)) > most and max(map(_map_length, part)) > most:
+            raise TooLargeError(f"an event has at most {most:,} extensions.")
         try:
             given = list(filter(None, map(decode_extensions, part)))
         except MALFORMED:
@@ -170,6 +179,12 @@ def _check_extensions(column: Sequence[Raw], count: int) -> Steps[None]:
             yield
         checked = names
         yield
+
+
+def _map_length(encoded: Raw) -> int:
+    """What MessagePack's header says, or 0 for a map so short that it has none of its own."""
+    header = bytes(memoryview(encoded)[:5])
+    return int.from_bytes(header[1 : {0xDE: 3, 0xDF: 5}.get(header[0], 1)])
 
 
 def _check_extension_name(name: str) -> None:

@@ -1,6 +1,7 @@
 """The broker's decisions, as scripts of messages with all that comes out."""
 
 import itertools
+import tracemalloc
 
 import pytest
 from msgspec import msgpack
@@ -28,6 +29,7 @@ from tidelog.transport.messages.client import (
     GetStatus,
     Located,
     Poll,
+    Publish,
     Stored,
     Sync,
 )
@@ -419,3 +421,44 @@ def test_extensions_that_every_reader_would_copy_without_end_are_refused():
     request = publish("t")
     request.count, request.payload = 100_000, shared.encode()
     assert refusal(BrokerScript().hear("p", 1, request)).startswith("too_large")
+
+
+def test_event_with_too_many_extensions_is_refused_before_they_are_decoded():
+    script = BrokerScript()
+    many = {f"e{n}": n for n in range(10_001)}
+    assert refusal(script.hear("p", 1, publish("t", Event(extensions=many)))) == (
+        "too_large: an event has at most 10,000 extensions."
+    )
+    del many["e0"]
+    assert script.hear("p", 2, publish("t", Event(extensions=many)))[0][0] == "writer"
+
+
+def test_key_that_may_not_write_is_refused_before_its_payload_is_looked_at():
+    request, reader = Publish("c", 1, b"not a payload", None), RemoteClient("r", "R", ("*",))
+    assert refusal(BrokerScript().hear("peer-link", 1, request, reader)).startswith("forbidden")
+
+
+def peak_bytes(action):
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_batch_with_far_more_data_than_it_announces_is_refused_in_little_memory():
+    script, lying = BrokerScript(), decode_payload(FIRST.payload)
+    lying.data = b"[%b1]" % (b"1," * 2_000_000)
+    request, sends = Publish("c", 1, lying.encode(), None), []
+    assert peak_bytes(lambda: sends.extend(script.hear("p", 1, request))) < 10 * len(lying.data)
+    assert refusal(sends).startswith("invalid_event")
+
+
+def test_pages_for_many_different_filters_are_not_all_held_at_once():
+    script, size = BrokerScript(), 1_000_000
+    for n in range(100):
+        script.hear(f"s{n}", 1, poll(types=("event", f"x{n}")))
+    sends, script.room = script.hear("p", 1, publish("t", Event(bytes(size)))), 0
+    script.pace_s = 0.001  # As a real clock moves while a large page is made.
+    assert peak_bytes(lambda: script.commit(sends)) < 10 * size

@@ -15,7 +15,7 @@ from tidelog.actors.counting import count_events
 from tidelog.actors.turns import Turns
 from tidelog.model.batch import Control, Gap, Holes
 from tidelog.model.columns import Selector
-from tidelog.model.data import check_depth
+from tidelog.model.data import check_depth, has_more_items
 from tidelog.model.errors import InvalidEventError, JournalCorruptError
 from tidelog.model.event import Event
 from tidelog.model.filter import Filter
@@ -148,6 +148,12 @@ def test_depth_is_measured_across_steps_and_outside_strings(padding):
     finish(check_depth(nested(200)))
     with pytest.raises(InvalidEventError):
         finish(check_depth(nested(201)))
+
+
+@pytest.mark.parametrize("item", ["1", '"a,b"', '[1,{"a":"],[","b":2}]', '"\\\\"'])
+def test_items_of_an_array_are_counted_without_those_inside_them(item):
+    text = f"[{','.join([item] * 20_000)}]".encode()
+    assert [finish(has_more_items(text, most)) for most in (19_999, 20_000)] == [True, False]
 
 
 def test_askers_take_turns_however_much_each_has_asked():

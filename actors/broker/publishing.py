@@ -22,8 +22,8 @@ from ...model.errors import (
 from ...model.filter import Filter, check_channel
 from ...model.grants import RemoteClient
 from ...model.id_digests import Fingerprints, fingerprints, seqs_by_key
-from ...model.limits import MAX_BATCH_BYTES
-from ...model.payload import ABSENT
+from ...model.limits import MAX_BATCH_BYTES, MAX_EXTENSIONS
+from ...model.payload import ABSENT, tokens_of
 from ...model.settings import Settings
 from ...model.steps import Steps
 from ...model.validation import check_payload, check_size
@@ -69,6 +69,8 @@ class Publishing:
         self, caller: Caller, request: Publish, client: RemoteClient | None, arrived_at: float
     ) -> None:
         check_channel(request.channel)
+        if client:
+            client.check_write(request.channel)
         request.is_dead &= request.channel.startswith(DEAD_PREFIX)
         limit = MAX_BATCH_BYTES if request.is_dead else self.settings.max_batch_size
         check_size(request.payload, request.count, limit)
@@ -113,9 +115,10 @@ class _Publish:
     def prepare(self) -> Work[Body | None]:
         node, request = self._node, self._request
         limit = MAX_BATCH_BYTES if request.is_dead else node.settings.max_event_size
-        payload = self._payload = yield from check_payload(request.payload, request.count, limit)
+        checking = check_payload(request.payload, request.count, limit, MAX_EXTENSIONS)
+        payload = self._payload = yield from checking
         if self._client:
-            self._client.check_write(request.channel, payload)
+            self._client.check_subjects(payload)
         token = Token(self._callers[0].key[:_KEY_LETTERS], request.channel, payload.token)
         if reply := (yield from self._find_earlier_try(token)):
             return reply
@@ -169,10 +172,11 @@ class _Publish:
             yield from self._fingerprint_all()
         self.weight += ID_WEIGHT * len(self._all or self._given)
         yield from node.ids.wait_until_loaded()
-        if self._given and node.settings.dedup_ids and (texts := self._payload.earlier_tokens()):
-            self._earlier_tokens = [Token(token.key, channel, text) for text in texts]
+        if self._given and node.settings.dedup_ids and (ids := self._payload.ids_given_again()):
+            yield None
+            self._earlier_tokens = [Token(token.key, channel, text) for text in tokens_of(ids)]
             self._looked_until = node.committed.state.head
-            query = FindGenerated(channel, texts, self._looked_until - _GENERATED_REACH)
+            query = FindGenerated(channel, ids, self._looked_until - _GENERATED_REACH)
             found = yield from node.committed.read(query, IdDigests, WRITES)
             self._generated = seqs_by_key(found.digests)
 

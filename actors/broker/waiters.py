@@ -21,6 +21,7 @@ from .outbox import OWNER
 from .tasks import Tasks, Wait, Work
 
 _FILTER_BYTES_PER_KEY = 16 * MIB
+_LEFT = EventsRead(NO_ITEMS, 0, 0, False)
 
 
 @dataclass(slots=True, eq=False)
@@ -33,7 +34,6 @@ class _Waiter:
 
 
 _BySubject = dict[str | None, dict[_Waiter, None]]
-_Pages = dict[tuple[Filter, int], EventsRead | None]
 
 
 class Waiters:
@@ -63,7 +63,9 @@ class Waiters:
         self._bytes[key] += size
         try:
             yield waiter.wait
+            return waiter.page or EventsRead(NO_ITEMS, 0, self._position(waiter), False)
         finally:
+            waiter.page = _LEFT  # A round may still list it, and must not keep its page.
             self._counts[key] -= 1
             self._bytes[key] -= size
             del subjects[filter.subject][waiter]
@@ -71,7 +73,6 @@ class Waiters:
                 del subjects[filter.subject]
                 if not subjects:
                     del channels[filter.channel]
-        return waiter.page or EventsRead(NO_ITEMS, 0, self._position(waiter), False)
 
     def _position(self, waiter: _Waiter) -> int:
         return max(waiter.after, self._offered)
@@ -130,13 +131,15 @@ class Waiters:
                         about[subject].append(entry)
                 yield
         for subject, theirs in about.items():
-            pages: _Pages = {}
-            for waiter in list(subjects.get(subject, ())):
-                if waiter.page is None and waiter.after < until:
-                    key = waiter.filter, self._position(waiter)
-                    if key not in pages:
-                        pages[key] = yield from self._page(waiter, theirs, until)
-                    if page := pages[key]:
+            alike = defaultdict[tuple[Filter, int], list[_Waiter]](list)
+            for waiters in parts(list(subjects.get(subject, ()))):
+                for waiter in waiters:
+                    if waiter.page is None and waiter.after < until:
+                        alike[waiter.filter, self._position(waiter)].append(waiter)
+                yield
+            for waiters in alike.values():  # Pages can be large, so one is made at a time.
+                if page := (yield from self._page(waiters[0], theirs, until)):
+                    for waiter in waiters:
                         self._give(waiter, page)
                 yield
 

@@ -40,12 +40,17 @@ class BrokerScript:
 
     def __init__(self, state=None, is_open=True, local_connections=1000, **settings):
         self.now, self.room, self.is_working = 0.0, 1 << 30, True
-        around = Surroundings(lambda: self.now, lambda: 0.0, lambda: self.room, local_connections)
+        self.pace_s = 0.0
+        around = Surroundings(self._clock, lambda: 0.0, lambda: self.room, local_connections)
         self.broker = Broker(Settings(name="a", **settings), EPOCH, around)
         for role in ("writer", "reader", "peer-link"):
             self.hear(role, 0, Join(role, 0.0))
         if is_open:
             self.opening = self.open(state or JournalState())
+
+    def _clock(self):
+        self.now += self.pace_s
+        return self.now
 
     def open(self, state):
         for part in state.pages():

@@ -155,10 +155,10 @@ class FindPublish(Message, tag=54):
 
 
 class FindGenerated(Message, tag=64):
-    """Makes digests for the generated ids of the publishes that had these tokens."""
+    """Makes digests for the events that were generated these ids."""
 
     channel: str
-    tokens: set[str]
+    ids: set[str]
     after: int
 
 
