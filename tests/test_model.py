@@ -12,6 +12,7 @@ from tidelog.model.filter import matches
 from tidelog.model.id_digests import make_digest
 from tidelog.model.ranges import Inventory
 from tidelog.model.settings import parse_settings
+from tidelog.model.steps import finish
 from tidelog.transport.directory.config import add_party, load_roster, load_settings, make_peer
 from tidelog.transport.directory.keys import format_key
 from tidelog.transport.directory.layout import NodeDirectory
@@ -62,6 +63,7 @@ def test_id_window_holds_exactly_the_last_ids(capacity):
     window, prints = IdWindow(capacity), [os.urandom(24) for _ in range(2500)]
     for seq, fingerprint in enumerate(prints, 1):
         window.add(make_digest(fingerprint, seq))
+    finish(window.file())
     expected = [seq if seq > 2500 - capacity else None for seq in range(1, 2501)]
     assert [window.find(fingerprint[:16]) for fingerprint in prints] == expected
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 from ...model.batch import Change, Holes
 from ...model.columns import decode_node_payload
 from ...model.id_digests import Fingerprints, fingerprints
-from ...model.limits import KIB, MIB
+from ...model.limits import KIB, MAX_NUMBER, MIB
 from ...model.paging import NO_ITEMS, BatchPager, decode_inventory
 from ...model.payload import ABSENT
 from ...model.settings import Settings
@@ -113,13 +113,16 @@ class Backfill:
     def _audit_holes(self, holes: Holes) -> None:
         lacking = Counter[str]()
         for channel, _, start, stop in holes.missing:
-            lacking[channel] += stop - start
+            lacking[channel] = min(lacking[channel] + stop - start, MAX_NUMBER)
         for channel, events in lacking.most_common(_HOLES_AUDITED):
             message = f"a peer no longer has {counted(events, 'event')} of {channel} that we lack"
             self._outbox.audit("hole", message, channel=channel, events=events)
             del lacking[channel]
         if lacking:
-            events, channels = lacking.total(), counted(len(lacking), "other channel")
+            events, channels = (
+                min(lacking.total(), MAX_NUMBER),
+                counted(len(lacking), "other channel"),
+            )
             message = f"a peer no longer has {counted(events, 'event')} of {channels} that we lack"
             self._outbox.audit("hole", message, channel=None, events=events)
 
