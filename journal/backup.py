@@ -10,8 +10,8 @@ from ..model.limits import MIB
 from ..model.state import End
 from .disk import Disk, write_whole
 from .mark_and_fence import MARK, Mark, read_mark, reset_fence
-from .recovery import kept_segments
-from .segment import FOLDER, HEADER_BYTES, Segment, segment_name
+from .tail.recovery import kept_segments
+from .tail.segment import FOLDER, HEADER_BYTES, Segment, segment_name
 from .verify import Progress
 
 

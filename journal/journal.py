@@ -20,8 +20,8 @@ from .clock import Uptime, resume_clock
 from .disk import Disk, publish, stage, write_whole
 from .mark_and_fence import FENCE, MARK, Mark, read_fence, read_mark, reset_fence
 from .record import encode_group
-from .recovery import Group, read_headers, read_tail
-from .segment import FOLDER, Header, Segment, corrupt, list_segments, segment_name, set_aside
+from .tail.recovery import Group, read_headers, read_tail
+from .tail.segment import FOLDER, Header, Segment, corrupt, list_segments, segment_name, set_aside
 
 _RESERVE = "reserve"
 _RESERVE_BYTES = 128 * KIB

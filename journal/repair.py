@@ -20,12 +20,12 @@ from ..model.limits import MAX_NUMBER
 from ..model.ranges import Inventory
 from ..model.state import End, JournalState
 from .disk import Disk, File, write_whole
-from .index import remove_indexes
 from .mark_and_fence import MARK, Mark, read_fence, read_mark, reset_fence
 from .record import Record, encode_group, recover_salt
-from .recovery import kept_segments, read_tail
 from .scan import Damage, scan
-from .segment import HEADER_BYTES, Header, Segment, has_intact_header, segment_name, set_aside
+from .tail.blocks import remove_indexes
+from .tail.recovery import kept_segments, read_tail
+from .tail.segment import HEADER_BYTES, Header, Segment, has_intact_header, segment_name, set_aside
 from .verify import Progress
 
 

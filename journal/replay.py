@@ -16,9 +16,9 @@ from ..model.errors import JournalCorruptError
 from ..model.filter import Filter
 from ..model.state import End
 from .disk import Disk
-from .index import SegmentIndex, load_index, remove_indexes, save_index
 from .mark_and_fence import read_mark
-from .segment import HEADER_BYTES, Header, Segment, list_segments
+from .tail.blocks import SegmentIndex, load_index, remove_indexes, save_index
+from .tail.segment import HEADER_BYTES, Header, Segment, list_segments
 
 _CACHED_INDEXES = 3
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from ..model.settings import Settings
-from .segment import Header
+from .tail.segment import Header
 
 _SEGMENTS_PER_CAP = 4
 

@@ -9,9 +9,9 @@ from ..model.errors import JournalCorruptError
 from ..model.state import End, JournalState
 from .disk import Disk
 from .mark_and_fence import FENCE, MARK, read_fence, read_mark
-from .recovery import kept_segments, read_tail
 from .scan import Damage, scan
-from .segment import HEADER_BYTES, Header, Segment, corrupt
+from .tail.recovery import kept_segments, read_tail
+from .tail.segment import HEADER_BYTES, Header, Segment, corrupt
 
 Progress = Callable[[int, int], object]
 """Told how many segments are done, and how many there are."""

@@ -12,7 +12,7 @@ from tidelog.journal.journal import Journal
 from tidelog.journal.record import FIRST, LAST, OPTIONAL, frame
 from tidelog.journal.repair import repair
 from tidelog.journal.replay import Replay, Search
-from tidelog.journal.segment import Segment
+from tidelog.journal.tail.segment import Segment
 from tidelog.journal.verify import verify
 from tidelog.model.batch import Batch, Control, Entry
 from tidelog.model.cursor import Cursor

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..journal import repair as repairing
 from ..journal import verify as verifying
 from ..journal.backup import copy_journal
-from ..journal.segment import list_segments, segment_name
+from ..journal.tail.segment import list_segments, segment_name
 from ..model.audit import AuditRecord
 from ..model.errors import InvalidConfigError
 from ..model.units import counted, format_size

@@ -3,7 +3,7 @@
 from simulation.disk import SimulatedDisk
 from tidelog.journal.record import Record
 from tidelog.journal.scan import scan
-from tidelog.journal.segment import Segment, list_segments
+from tidelog.journal.tail.segment import Segment, list_segments
 from tidelog.model.batch import Entry
 from tidelog.model.paging import Slice
 

@@ -8,7 +8,7 @@ from simulation import one_node
 from simulation.disk import SimulatedFile
 from simulation.world import End
 from tidelog.journal.journal import Journal
-from tidelog.journal.segment import Header
+from tidelog.journal.tail.segment import Header
 from tidelog.model.cursor import OLDEST
 from tidelog.transport.messages.client import Poll, Publish
 from tidelog.transport.messages.consumers import Commit, ResetConsumer

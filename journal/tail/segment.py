@@ -13,11 +13,11 @@ from zlib import crc32
 
 from msgspec import Struct, structs
 
-from ..model.errors import JournalCorruptError, UnsupportedError
-from ..model.limits import KIB
-from ..model.state import JournalState
-from .disk import Disk, File, Mode, write_whole
-from .record import BadRecordError, Record, encode_group, read_records
+from ...model.errors import JournalCorruptError, UnsupportedError
+from ...model.limits import KIB
+from ...model.state import JournalState
+from ..disk import Disk, File, Mode, write_whole
+from ..record import BadRecordError, Record, encode_group, read_records
 
 FOLDER = "journal"
 FORMAT_VERSION = 1

@@ -8,11 +8,11 @@ Anything else is damage, which is reported and left as it was found.
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ..model.batch import Change, Entry
-from ..model.state import End, JournalState
-from .disk import Disk
-from .mark_and_fence import MARK, Mark
-from .record import FIRST, LAST, BadRecordError, find_header, read_records
+from ...model.batch import Change, Entry
+from ...model.state import End, JournalState
+from ..disk import Disk
+from ..mark_and_fence import MARK, Mark
+from ..record import FIRST, LAST, BadRecordError, find_header, read_records
 from .segment import Header, Segment, corrupt, list_segments, segment_name
 
 

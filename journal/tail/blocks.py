@@ -14,13 +14,13 @@ from zlib import crc32
 import msgspec
 from msgspec import Struct
 
-from ..model.batch import Entry
-from ..model.columns import labels_of
-from ..model.errors import UnsupportedError
-from ..model.limits import KIB
-from ..model.ranges import Inventory
-from .disk import Disk, read_whole
-from .record import BadRecordError, find_header, read_records
+from ...model.batch import Entry
+from ...model.columns import labels_of
+from ...model.errors import UnsupportedError
+from ...model.limits import KIB
+from ...model.ranges import Inventory
+from ..disk import Disk, read_whole
+from ..record import BadRecordError, find_header, read_records
 from .segment import Segment
 
 FOLDER = "index"

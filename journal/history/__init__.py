@@ -1,0 +1,1 @@
+"""Packs: sealed segments as compressed runs, and the index that finds events in them."""

@@ -1,0 +1,1 @@
+"""Segments: the one that is being written, and those that are sealed and not packed yet."""
