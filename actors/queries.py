@@ -1,8 +1,10 @@
 """The reader's queries. Each is a generator that pauses between blocks and returns its reply."""
 
+from collections.abc import Sequence
 from typing import assert_never
 
 from ..journal.replay import Replay, Search
+from ..model.batch import Entry
 from ..model.columns import Selector, decode_node_payload, labels_of
 from ..model.errors import JournalCorruptError, UnsupportedError
 from ..model.id_digests import DIGEST_BYTES, digests_until, fingerprints, make_digest
@@ -10,7 +12,6 @@ from ..model.limits import MAX_NUMBER
 from ..model.paging import BatchPager, EventPager, Pager, decode_inventory, fill
 from ..model.payload import tokens_of
 from ..model.steps import Steps
-from ..transport.messages.client import Done
 from ..transport.messages.envelope import Body
 from ..transport.messages.internal import (
     CountEvents,
@@ -21,9 +22,8 @@ from ..transport.messages.internal import (
     FindSince,
     Found,
     IdDigests,
-    IndexRecent,
     LoadIds,
-    Query,
+    Lookup,
     ReadBatches,
     ReadEvents,
 )
@@ -34,16 +34,18 @@ _BLOCKS_PER_PAGE = 512
 """A page that matches little ends after this much reading, so that its reader sees progress."""
 
 
-def answer(replay: Replay, selector: Selector, query: Query) -> Steps[Body]:
+def answer(replay: Replay, selector: Selector, query: Lookup) -> Steps[Body]:
     match query:
         case ReadEvents():
             events = EventPager(query.filter, query.after, query.max_events, selector)
-            more = yield from _fill(events, replay, Search.of([query.filter]), query.until)
+            more = yield from _fill(
+                events, replay, Search.of([query.filter]), query.until, query.takes_tables
+            )
             return EventsRead(events.encode(), len(events.items), events.position, more)
         case ReadBatches():
             wanted = decode_inventory(query.wanted)
             batches = BatchPager(wanted, query.after, query.max_bytes)
-            search = Search([wanted.channels], lambda index: index.held.overlaps(wanted))
+            search = Search.of_batches(wanted)
             more = yield from _fill(batches, replay, search, query.until)
             return Batches(batches.encode(), batches.position, more)
         case CountEvents():
@@ -58,19 +60,23 @@ def answer(replay: Replay, selector: Selector, query: Query) -> Steps[Body]:
             return (yield from _find_generated(replay, query))
         case LoadIds():
             return (yield from _load_ids(replay, query))
-        case IndexRecent():
-            yield from replay.index_recent()
-            return Done()
         case _:
             assert_never(query)
 
 
-def _fill(pager: Pager, replay: Replay, search: Search, until: int) -> Steps[bool]:
+def _fill(
+    pager: Pager, replay: Replay, search: Search, until: int, takes_tables: bool = False
+) -> Steps[bool]:
     """Returns whether the page stops short of `until`."""
     start, blocks = pager.position, 0
     try:
-        for entries in replay.forward(start, until, search):
-            if not (yield from fill(pager, entries)):
+        for block in replay.blocks(start, until, search, expand=not takes_tables):
+            if isinstance(block, list):
+                has_room = yield from fill(pager, block)
+            else:
+                assert isinstance(pager, EventPager)
+                has_room = yield from pager.offer_table(block, until)
+            if not has_room:
                 return True
             blocks += pager.position > start
             if blocks > _BLOCKS_PER_PAGE and pager.position < until:
@@ -86,11 +92,15 @@ def _fill(pager: Pager, replay: Replay, search: Search, until: int) -> Steps[boo
 
 def _find_last(replay: Replay, selector: Selector, query: FindLast) -> Steps[Body]:
     seq, remaining, filter = None, query.count, query.filter
-    for entries in replay.backward(Search.of([filter])):
-        for entry in entries:
-            is_wanted = entry.seq <= query.until and filter.covers(entry.batch.channel)
-            if is_wanted and (offsets := (yield from selector.offsets(entry, filter))):
-                seq = entry.seq + offsets[max(0, len(offsets) - remaining)]
+    for block in replay.backward(query.until, Search.of([filter])):
+        for part in block if isinstance(block, list) else [block]:
+            offsets: Sequence[int] = ()
+            if not isinstance(part, Entry):
+                first, offsets = part.run.seq, (yield from part.offsets(filter, 0, query.until))
+            elif part.seq <= query.until and filter.covers(part.batch.channel):
+                first, offsets = part.seq, (yield from selector.offsets(part, filter))
+            if offsets:
+                seq = first + offsets[max(0, len(offsets) - remaining)]
                 remaining -= len(offsets)
                 if remaining <= 0:
                     return Found(seq)
@@ -108,7 +118,9 @@ def _find_since(replay: Replay, query: FindSince) -> Steps[Body]:
 
 
 def _find_publish(replay: Replay, query: FindPublish) -> Steps[Body]:
-    for entries in replay.forward(query.after, MAX_NUMBER, Search([[query.token]])):
+    for entries in replay.forward(
+        query.after, MAX_NUMBER, Search.of_tokens(query.channel, [query.token])
+    ):
         for entry in entries:
             batch = entry.batch
             if (
@@ -124,7 +136,7 @@ def _find_publish(replay: Replay, query: FindPublish) -> Steps[Body]:
 def _find_generated(replay: Replay, query: FindGenerated) -> Steps[Body]:
     digests: list[bytes] = []
     tokens = tokens_of(query.ids)
-    search = Search([tokens, [query.channel]])
+    search = Search.of_tokens(query.channel, tokens)
     for entries in replay.forward(max(query.after, replay.floor()), MAX_NUMBER, search):
         for entry in entries:
             batch = entry.batch
@@ -143,7 +155,7 @@ def _load_ids(replay: Replay, query: LoadIds) -> Steps[Body]:
     newest_first: list[bytes] = []
     room = query.count * DIGEST_BYTES
     for digests in replay.id_digests(query.until):
-        if digests is not None:
+        if digests:
             newest_first.append(digests_until(digests, query.until)[-room:])
             room -= len(newest_first[-1])
             if not room:

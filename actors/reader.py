@@ -11,12 +11,14 @@ from ..journal.disk import Disk, LocalDisk
 from ..journal.replay import FloorMovedError, Replay
 from ..model.columns import Selector
 from ..model.errors import JournalCorruptError, TidelogError
+from ..model.run import BadRunError
 from ..model.steps import Steps
 from ..transport.messages.client import Failure
 from ..transport.messages.envelope import Body, encode
-from ..transport.messages.internal import Cancel, FloorMoved, Read
+from ..transport.messages.internal import Cancel, FloorMoved, Index, Pack, Read
 from ..transport.sockets.targets import ConnectionLostError
 from ..transport.sockets.zeromq import NOBLOCK
+from .background import Background
 from .heartbeat import Heartbeat
 from .process import Launch, join_broker
 from .queries import answer
@@ -33,6 +35,7 @@ class Reader:
     ) -> None:
         self._replay, self._selector = Replay(disk), Selector()
         self._send, self._clock = send, clock
+        self._background = Background(disk, self._replay, clock)
         self._open: dict[int, tuple[str, Steps[Body]]] = {}
         self._turns = Turns[int]()
 
@@ -50,12 +53,14 @@ class Reader:
     def _answer(self, message: Read) -> Steps[Body]:
         try:
             self._replay.advance(message.oldest_segment, message.end)
+            if isinstance(message.query, Index | Pack):
+                return self._background.go_on(message.query)
             return (yield from answer(self._replay, self._selector, message.query))
         except FloorMovedError:
             return FloorMoved()
         except TidelogError as error:
             return Failure.of(error)
-        except OSError as error:
+        except (OSError, BadRunError) as error:
             return Failure.of(JournalCorruptError(f"the journal cannot be read: {error}."))
 
     def work(self) -> None:
@@ -80,6 +85,7 @@ class Reader:
 
     def broker_lost(self) -> None:
         self._open.clear()
+        self._background.forget()
         self._turns = Turns()
 
 

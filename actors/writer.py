@@ -16,6 +16,7 @@ from ..journal.disk import LocalDisk
 from ..journal.journal import Journal
 from ..model.audit import Audit, AuditRecord
 from ..model.errors import JournalWriteFailedError
+from ..model.files import tally
 from ..model.state import End, JournalState
 from ..transport.messages.client import Done, Failure, Trim
 from ..transport.messages.envelope import Body, encode
@@ -25,6 +26,7 @@ from ..transport.messages.internal import (
     Confirm,
     NextPage,
     OpenTerm,
+    Packed,
     RemovedPage,
     StatePage,
     TermOpened,
@@ -34,6 +36,7 @@ from ..transport.sockets.spin import Spinner
 from ..transport.sockets.targets import ConnectionLostError
 from ..transport.sockets.zeromq import is_readable
 from .heartbeat import Heartbeat
+from .packing import Packing
 from .process import Launch, join_broker
 
 _TICK_S = 0.3
@@ -57,6 +60,7 @@ class Writer:
         self._reported = 0, 0
         """The oldest segment and the floor that the broker will know, once it has the pages."""
         self._trims: list[tuple[int, Trim]] = []
+        self._packing = Packing(audit)
         self._upkeep_problem: str | None = None
 
     def handle(self, id: int, message: Body) -> None:
@@ -71,6 +75,11 @@ class Writer:
                 self._open_term(message)
         elif isinstance(message, Trim):
             self._trims.append((id, message))
+            self.tick()
+        elif isinstance(message, Packed):
+            if self._journal and message.term == self._term:
+                self._packing.finish(self._journal, message)
+            self._send(id, Done())
             self.tick()
         elif isinstance(message, NextPage):
             self._page_is_out = False
@@ -94,6 +103,7 @@ class Writer:
 
     def _open_term(self, message: OpenTerm) -> None:
         self._term = self._unconfirmed = None
+        self._packing.forget()
         try:
             journal = self._journal = self._journal or self._open_journal(message.committed)
             journal.settle(message.committed)
@@ -147,15 +157,17 @@ class Writer:
         journal, term = self._journal, self._term
         assert journal and term is not None
         trims, self._trims = self._trims, []
-        outcome: Body = Done()
+        outcomes: list[Body] = []
         try:
             for _, trim in trims:
-                journal.trim(trim.before_ms)
+                outcomes.append(Done(tally(journal.trim(trim.before_ms))))
             journal.maintain()
+            if job := self._packing.next_job(journal, term):
+                self._pages.append(iter([(0, job)]))
             self._upkeep_problem = None
         except OSError as error:
             problem = f"rolling or retention failed: {error.strerror}"
-            outcome = Failure.of(JournalWriteFailedError(f"{problem}."))
+            outcomes += [Failure.of(JournalWriteFailedError(f"{problem}."))] * len(trims)
             if problem != self._upkeep_problem:
                 self._audit(AuditRecord("upkeep_failed", problem))
             self._upkeep_problem = problem
@@ -164,7 +176,7 @@ class Writer:
                 self._end_term(term, error)
         self._report_removals(journal)
         if trims:
-            self._pages.append((id, outcome) for id, _ in trims)
+            self._pages.append((id, outcome) for (id, _), outcome in zip(trims, outcomes))
         self._send_pages()
 
     def _end_term(self, term: int, error: OSError) -> None:

@@ -114,7 +114,9 @@ class Reading:
         return True
 
     def _request(self, max_events: int, wait_s: float) -> Flow[None]:
-        poll = Poll(self.filter, self._fetched, max_events, wait_s, self._repairs, self._until)
+        poll = Poll(
+            self.filter, self._fetched, max_events, wait_s, self._repairs, self._until, True
+        )
         try:
             page = yield from self.conversation.request(
                 poll, Events, wait_s, self.is_closed, meanwhile=self._decode

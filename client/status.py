@@ -1,5 +1,6 @@
 """Gathers a node's status. Each part is asked by itself, so one that is down is named."""
 
+import os
 import shutil
 from contextlib import suppress
 
@@ -52,8 +53,10 @@ def _add_local_facts(status: NodeStatus, directory: NodeDirectory) -> None:
             actor.rss_bytes = psutil.Process(actor.pid).memory_info().rss if actor.pid else 0
     with suppress(OSError):
         status.disk_free_bytes = shutil.disk_usage(directory.path).free
-        segments = (directory.path / "journal").glob("*.seg")
-        status.journal_bytes = sum(segment.stat().st_size for segment in segments)
+        status.journal_bytes = 0
+        for file in os.scandir(directory.path / "journal"):
+            with suppress(FileNotFoundError):  # It has just been packed.
+                status.journal_bytes += file.stat().st_size
     if not status.peers:
         with suppress(InvalidConfigError):
             status.peers = [PeerStatus(peer.name) for peer in load_roster(directory).peers]

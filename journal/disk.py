@@ -18,6 +18,9 @@ class File(Protocol):
     def truncate(self, size: int) -> None: ...
     def allocate(self, offset: int, size: int) -> None: ...
     def sync(self) -> None: ...
+    def evict(self) -> None:
+        """After a sync, makes the next read come from the disk and not from memory."""
+
     def close(self) -> None: ...
 
 
@@ -35,6 +38,7 @@ class Disk(Protocol):
         """Does nothing if the file is missing."""
 
     def sync_folder(self, folder: str) -> None: ...
+    def free_bytes(self) -> int: ...
     def describe(self, name: str) -> str:
         """The file's name as an error should give it."""
 
@@ -56,21 +60,25 @@ def write_whole(disk: Disk, name: str, data: bytes) -> None:
     publish(disk, name)
 
 
+def staged(name: str) -> str:
+    return name + ".tmp"
+
+
 def stage(disk: Disk, name: str, data: bytes) -> None:
     """The half of `write_whole` that needs space. If it fails, nothing has changed."""
-    file = disk.open(name + ".tmp", "create")
+    file = disk.open(staged(name), "create")
     try:
         file.write(0, data)
         file.sync()
     except OSError:
-        disk.remove(name + ".tmp")
+        disk.remove(staged(name))
         raise
     finally:
         file.close()
 
 
 def publish(disk: Disk, name: str) -> None:
-    disk.rename(name + ".tmp", name)
+    disk.rename(staged(name), name)
     disk.sync_folder(os.path.dirname(name))
 
 
@@ -116,6 +124,11 @@ class LocalDisk:
             finally:
                 os.close(fd)
 
+    def free_bytes(self) -> int:
+        with self._around:
+            space = os.statvfs(self._root)
+        return space.f_bavail * space.f_frsize
+
     def describe(self, name: str) -> str:
         return str(self._root / name)
 
@@ -151,6 +164,11 @@ class _LocalFile:
     def sync(self) -> None:
         with self._around:
             _sync(self._fd)
+
+    def evict(self) -> None:
+        if hasattr(os, "posix_fadvise"):
+            with self._around:
+                os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         with self._around:

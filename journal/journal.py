@@ -1,34 +1,49 @@
 """The journal, as its one writer sees it.
 
-Invariant: a committed group is on disk, unchanged, until retention removes its whole segment.
+Invariant: a committed group's events are on disk, unchanged, until retention removes their file.
 
-`append` leaves a group synced but undecided. It becomes part of the state, and of any checkpoint
-or mark, only through `confirm` or `settle`; until then `settle` can cut it off again.
+`append` leaves a group synced but undecided. It becomes part of the state, and of any summary or
+mark, only through `confirm` or `settle`; until then `settle` can cut it off again.
 """
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from ..model.audit import Audit, AuditRecord
 from ..model.batch import Change
+from ..model.files import FOLDER, FileName, Header, Sealed
 from ..model.limits import KIB
 from ..model.settings import Settings
 from ..model.state import End, JournalState
 from . import retention
 from .clock import Uptime, resume_clock
 from .disk import Disk, publish, stage, write_whole
+from .files import corrupt, list_all, segment_file, set_aside
+from .history.history import History, read_sealed
+from .history.plan import plan
 from .mark_and_fence import FENCE, MARK, Mark, read_fence, read_mark, reset_fence
 from .record import encode_group
-from .tail.recovery import Group, read_headers, read_tail
-from .tail.segment import FOLDER, Header, Segment, corrupt, list_segments, segment_name, set_aside
+from .state_log import StateLog, part
+from .tail.recovery import Group, Tail, kept_files, read_tail
+from .tail.segment import HEADER_BYTES, Segment, encode_header
+
+T = TypeVar("T")
 
 _RESERVE = "reserve"
 _RESERVE_BYTES = 128 * KIB
 _ALLOCATION_BYTES = 256 * KIB
 _RETENTION_INTERVAL_S = 0.1
 _MARK_INTERVAL_S = 1.0
-_IDLE_MARK_INTERVAL_S = 60.0
+_MARK_SYNC_INTERVAL_S = 60.0
+
+
+def _create(disk: Disk) -> None:
+    reset_fence(disk)
+    StateLog([part(kind, 0, 0, JournalState()) for kind in ("removed", "state")]).save(disk)
+    write_whole(disk, segment_file(1).path, encode_header(Header(1, 0, 0, 0, 0)))
 
 
 class Journal:
@@ -41,35 +56,36 @@ class Journal:
         """
         self._disk, self._settings, self._uptime, self._audit = disk, settings, uptime, audit
         mark = read_mark(disk)
-        is_new = known is None and MARK not in disk.list("") and not list_segments(disk)
-        if is_new:
-            reset_fence(disk)
-            write_whole(
-                disk, segment_name(1), Header(1, 0, 0, 0, 0).with_checkpoint(JournalState())
-            )
+        if is_new := known is None and MARK not in disk.list("") and not list_all(disk):
+            _create(disk)
+        if mark and mark.repairing:
+            raise corrupt(disk, MARK, 0, "a repair was interrupted")
         committed = max(mark.end if mark else End(0, 0), known or End(0, 0))
-        self._headers = read_headers(disk, mark, committed)
-        self.removed = self._checkpoint(self._headers[0])
-        """The state before the oldest segment kept, which describes all that retention removed."""
-        self._clock = resume_clock(uptime, mark, self._headers[-1].opened_s)
-        self._segment = Segment(disk, self._headers[-1].number, "write")
+        *sealed, newest = kept_files(disk, mark, committed)
+        self._segment = segment = Segment(disk, newest.first, "write")
         try:
-            self._tail = read_tail(self._segment, committed)
+            self._history = History(disk, read_sealed(disk, sealed, segment.header), segment)
+            self._clock = resume_clock(uptime, mark, segment.header.opened_s)
+            state = segment.checkpoint()[0] if segment.has_checkpoint else self._history.log.state()
+            self._tail = read_tail(segment, state, committed)
             self._drop_torn_tail()
             # A roll that was killed may have left a name that a power cut would still take back.
             disk.sync_folder(FOLDER)
+            for path in self._history.mend():
+                self._report_rebuilt(path)
             if mark is None:
-                mark = self._new_mark(0, self._headers[0].number)
+                mark = self._new_mark(0, self.oldest_segment)
                 write_whole(disk, MARK, mark.encode())
                 if not is_new:
                     self._report_rebuilt(MARK)
-            self._mark = mark
-            self._delete_expired()
+            self._mark, self._mark_synced_s = mark, mark.clock_s
+            self._delete_leftovers()
+            self._history.remove_staged()
         except BaseException:
-            self._segment.file.close()
+            segment.file.close()
             raise
         self._allocated = 0
-        self._first_write_s = self._headers[-1].opened_s
+        self._first_entry_s = segment.header.opened_s
         self._expire_at_s = 0.0
         self._needs_cut = False
         self.usable = True
@@ -80,12 +96,23 @@ class Journal:
         return self._tail.state
 
     @property
+    def removed(self) -> JournalState:
+        return self._history.removed
+
+    @property
+    def files(self) -> Sequence[Sealed]:
+        return self._history.files
+
+    @property
     def end(self) -> End:
         return End(self._segment.number, self._tail.end)
 
     @property
     def oldest_segment(self) -> int:
-        return self._headers[0].number
+        return self._history.oldest
+
+    def clock(self) -> float:
+        return self._clock()
 
     # Groups
 
@@ -93,8 +120,8 @@ class Journal:
         """One write and one sync. After an `OSError`, call `settle` before anything else."""
         tail = self._tail
         assert tail.undecided is None and not self._needs_cut
-        if tail.end == tail.first_group:
-            self._first_write_s = self._clock()
+        if not tail.entries:
+            self._first_entry_s = self._clock()
         data = encode_group(changes, group, self._segment.salt, tail.end)
         end = tail.end + len(data)
         self._needs_cut = True
@@ -158,7 +185,7 @@ class Journal:
         self._allocated, self._needs_cut = size, False
 
     def _drop_torn_tail(self) -> None:
-        file, name = self._segment.file, segment_name(self._segment.number)
+        file, name = self._segment.file, self._segment.name.path
         end = self._tail.undecided.end if self._tail.undecided else self._tail.end
         size = file.size()
         torn = file.read(end, size - end).rstrip(b"\0")
@@ -185,103 +212,123 @@ class Journal:
 
     def maintain(self) -> None:
         """Rolls, applies retention and notes the durable end, when each is due."""
-        if self._tail.undecided or self._needs_cut:
+        tail = self._tail
+        if tail.undecided or self._needs_cut:
             return
         now_s = self._clock()
-        since_mark_s = now_s - self._mark.clock_s
-        if since_mark_s >= _MARK_INTERVAL_S:
-            aging = self._settings.retention_age and since_mark_s >= _IDLE_MARK_INTERVAL_S
-            if aging or self._mark.end != self.end:
-                self._write_mark(self._mark.oldest_segment)
+        if now_s - self._mark.clock_s >= _MARK_INTERVAL_S:
+            # A mark that is lost only lags, and syncing each would double a slow node's syncs.
+            is_due = now_s - self._mark_synced_s >= _MARK_SYNC_INTERVAL_S
+            if self._mark.end != self.end or (is_due and self._settings.retention_age):
+                self._write_mark(self.oldest_segment, is_due)
         if now_s >= self._expire_at_s:
             self._expire(now_s)  # First, because a roll needs space.
-        if not self._is_empty() and retention.should_roll(
-            self._settings, self._tail.end, now_s - self._first_write_s
+        age_s = now_s - self._first_entry_s
+        if self._segment.has_checkpoint or (
+            not tail.is_empty
+            and retention.should_roll(self._settings, tail.end, tail.entries, age_s)
         ):
             self._roll()
             self._expire(now_s)
 
-    def trim(self, before_ms: int) -> None:
-        """Removes the oldest segments, as long as all in them arrived before `before_ms`."""
+    def trim(self, before_ms: int) -> list[Sealed]:
+        """Removes the oldest files, as long as all in them arrived before `before_ms`."""
         assert self._tail.undecided is None
-        self._remove_oldest(retention.count_before(self._headers, before_ms))
-        if len(self._headers) == 1 and not self._is_empty() and self._tail.arrival_ms < before_ms:
+        removed = self._remove_oldest(retention.count_before(self.files, before_ms))
+        if not self.files and not self._tail.is_empty and self._tail.arrival_ms < before_ms:
             self._roll()
-            self._remove_oldest(1)
-
-    def _is_empty(self) -> bool:
-        return self._tail.end == self._tail.first_group
+            removed += self._remove_oldest(1)
+        return removed
 
     def _expire(self, now_s: float) -> None:
         self._expire_at_s = now_s + _RETENTION_INTERVAL_S
         if self._settings.retention_age or self._settings.retention_size:
-            size = self._tail.end
-            self._remove_oldest(retention.count_expired(self._settings, self._headers, size, now_s))
+            total = self._history.bytes + self._tail.end
+            self._remove_oldest(retention.count_expired(self._settings, self.files, total, now_s))
 
     def _roll(self) -> None:
-        tail = self._tail
+        tail, old = self._tail, self._segment
         self._cut(tail.end)
-        number = self._segment.number + 1
-        header = Header(number, tail.state.head, tail.end, tail.arrival_ms, self._clock())
-        name, start = segment_name(number), header.with_checkpoint(tail.state)
+        header = Header(old.number + 1, tail.state.head, tail.end, tail.arrival_ms, self._clock())
+        path = segment_file(header.number).path
+        log = self._with_reserve(lambda: self._history.record(tail.summary, tail.state))
+        self._with_reserve(lambda: stage(self._disk, path, encode_header(header)))
+        self.usable = False
+        publish(self._disk, path)
+        self._segment = Segment(self._disk, header.number, "write")
+        old.file.close()
+        sealed = Sealed(
+            old.name, old.header, header.head, tail.end, tail.arrival_ms, header.opened_s
+        )
+        self._tail, self._allocated = Tail.after(tail.state, HEADER_BYTES), HEADER_BYTES
+        self._history.add(sealed, log, tail.state)
+        self.usable = True
+        self._write_mark(self.oldest_segment)
+        self._keep_reserve()
+
+    def _with_reserve(self, write: Callable[[], T]) -> T:
+        """Retention can free the newest segment only once it has a successor."""
         try:
-            stage(self._disk, name, start)
+            return write()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            # Retention can free the newest segment only once it has a successor.
             self._disk.remove(_RESERVE)
-            stage(self._disk, name, start)
-        self.usable = False
-        publish(self._disk, name)
-        sealed, self._segment = self._segment, Segment(self._disk, number, "write")
-        sealed.file.close()
-        self._headers.append(header)
-        tail.first_group = tail.end = self._allocated = len(start)
-        tail.arrival_ms = 0
-        self.usable = True
-        self._write_mark(self._mark.oldest_segment)
-        self._keep_reserve()
+            return write()
 
-    def _remove_oldest(self, count: int) -> None:
-        if not count:
-            return
-        removed = self._checkpoint(self._headers[count])
-        self._write_mark(self._headers[count].number)
-        self.removed = removed
-        del self._headers[:count]
-        self._delete_expired()
-        self._keep_reserve()
+    def _remove_oldest(self, count: int) -> list[Sealed]:
+        removed: list[Sealed] = []
+        while len(removed) < count:
+            step, contents = self._with_reserve(
+                partial(self._history.removal, count - len(removed))
+            )
+            removed += self.files[:step]
+            self._write_mark(removed[-1].name.last + 1)
+            self._history.drop(step, contents)
+            self._delete_leftovers()
+            self._keep_reserve()
+        return removed
 
-    def _delete_expired(self) -> None:
-        expired = [
-            number for number in list_segments(self._disk) if number < self._mark.oldest_segment
-        ]
-        if not expired:
-            return
-        self._write_mark(
-            self._mark.oldest_segment
-        )  # The mark must be durable before anything goes.
-        for number in expired:
-            self._disk.remove(segment_name(number))
-        self._disk.sync_folder(FOLDER)
-
-    def _checkpoint(self, header: Header) -> JournalState:
-        with Segment(self._disk, header.number) as segment:
-            return segment.checkpoint()[0]
+    def _delete_leftovers(self) -> None:
+        if leftovers := self._history.leftovers():
+            self._write_mark(self.oldest_segment)  # It must be durable before anything goes.
+            self._disk.sync_folder(FOLDER)  # So must a pack that stands for them.
+            for path in leftovers:
+                self._disk.remove(path)
+            self._disk.sync_folder(FOLDER)
 
     def _keep_reserve(self) -> None:
         if _RESERVE not in self._disk.list(""):
             with suppress(OSError):
                 write_whole(self._disk, _RESERVE, bytes(_RESERVE_BYTES))
 
+    # Packing
+
+    def plan_packing(
+        self, unpackable: Collection[FileName], most: int
+    ) -> tuple[list[Sealed], bool]:
+        """The files for the next pack, and whether they need a summary made with it."""
+        history = self._history
+        files = plan(
+            self.files, self._settings, self._clock(), unpackable, history.has_summary, most
+        )
+        if files:
+            if self._mark.end.segment != self._segment.number:
+                self._write_mark(self.oldest_segment)  # It turns release 1 away.
+            history.remove_staged()
+        return list(files), bool(files) and not history.has_summary(files[0])
+
+    def swap(self, files: Sequence[Sealed], summary: JournalState | None) -> None:
+        self._history.swap(files, summary)
+
     # The mark
 
     def _new_mark(self, serial: int, oldest_segment: int) -> Mark:
         now = self._clock(), self._uptime.seconds(), self._uptime.boot
-        return Mark(serial, oldest_segment, self.end, self.state.head, *now)
+        is_format_1 = self._segment.has_checkpoint
+        return Mark(serial, oldest_segment, self.end, self.state.head, *now, False, is_format_1)
 
-    def _write_mark(self, oldest_segment: int) -> None:
+    def _write_mark(self, oldest_segment: int, sync: bool = True) -> None:
         mark = self._new_mark(self._mark.serial + 1, oldest_segment)
         try:
             file = self._disk.open(MARK, "write")
@@ -290,7 +337,9 @@ class Journal:
         else:
             try:
                 file.write(0, mark.encode())
-                file.sync()
+                if sync:
+                    file.sync()
+                    self._mark_synced_s = mark.clock_s
             finally:
                 file.close()
         self._mark = mark
@@ -300,6 +349,6 @@ class Journal:
         try:
             if self.usable:
                 self._cut(self._tail.undecided.end if self._tail.undecided else self._tail.end)
-                self._write_mark(self._mark.oldest_segment)
+                self._write_mark(self.oldest_segment)
         finally:
             self._segment.file.close()

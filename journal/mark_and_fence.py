@@ -16,7 +16,7 @@ MARK = "mark"
 FENCE = "fence"
 
 _SECTOR_BYTES = 512
-_MARK = struct.Struct("<QQQQQdd16s?")
+_MARK = struct.Struct("<QQQQQdd16s?Q")
 
 
 class Mark(Struct, frozen=True):
@@ -34,12 +34,16 @@ class Mark(Struct, frozen=True):
     boot: bytes
     """...and the machine's uptime then, which is comparable within one boot."""
     repairing: bool = False
+    is_format_1: bool = False
 
     def encode(self) -> bytes:
-        place = self.serial, self.oldest_segment, self.end.segment, self.end.offset, self.head
-        return _two_copies(
-            _MARK.pack(*place, self.clock_s, self.uptime_s, self.boot, self.repairing)
-        )
+        # Release 1 begins at the second field. At the newest segment it finds a format that it
+        # does not know and stops, where at the oldest it would take packs for lost segments.
+        first = self.oldest_segment if self.is_format_1 else self.end.segment
+        place = self.serial, first, self.end.segment, self.end.offset, self.head
+        clocks = self.clock_s, self.uptime_s, self.boot
+        oldest = 0 if self.is_format_1 else self.oldest_segment
+        return _two_copies(_MARK.pack(*place, *clocks, self.repairing, oldest))
 
 
 def read_mark(disk: Disk) -> Mark | None:
@@ -47,8 +51,9 @@ def read_mark(disk: Disk) -> Mark | None:
     copies = [_MARK.unpack_from(copy) for copy in _good_copies(disk, MARK)]
     if not copies:
         return None
-    serial, oldest_segment, segment, offset, *rest = max(copies)
-    return Mark(serial, oldest_segment, End(segment, offset), *rest)
+    serial, first, segment, offset, head, clock_s, uptime_s, boot, repairing, oldest = max(copies)
+    end = End(segment, offset)
+    return Mark(serial, oldest or first, end, head, clock_s, uptime_s, boot, repairing, not oldest)
 
 
 def encode_fence(group: int) -> bytes:

@@ -7,6 +7,7 @@ look like a record never pass for one.
 
 import struct
 from collections.abc import Iterator, Sequence
+from typing import Literal
 from zlib import crc32
 
 import msgspec
@@ -15,6 +16,7 @@ from msgspec import Struct
 from ..model.batch import Change
 from ..model.errors import UnsupportedError
 from ..model.limits import MIB
+from ..model.run import Run
 from ..model.state import JournalState
 from .disk import File
 
@@ -29,7 +31,31 @@ _FIELDS = struct.Struct("<2sHIQI")  # Magic, flags, body length, group, body che
 _HEADER = struct.Struct(_FIELDS.format + "I")
 _CHUNK_BYTES = MIB
 
-Body = Change | JournalState
+Kind = Literal["removed", "state", "summary"]
+
+
+class RunList(Struct, tag=6, array_like=True):
+    """Ends a pack. Each list has a value for each run."""
+
+    offsets: list[int] = []
+    seqs: list[int] = []
+    lasts: list[int] = []
+    arrivals_ms: list[int] = []
+    """The latest in each."""
+    digest_bytes: list[int] = []
+
+
+class StatePart(Struct, tag=7, array_like=True, frozen=True):
+    """In the state log: a snapshot after segment `last`, or a summary of `first` to `last`."""
+
+    kind: Kind
+    first: int
+    last: int
+    state: bytes
+    """Compressed."""
+
+
+Body = Change | JournalState | Run | RunList | StatePart
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Body).decode
 
@@ -77,17 +103,17 @@ def read_records(
                 raise BadRecordError(offset)
         at = offset - start
         _, flags, length, group, body_crc, header_crc = _HEADER.unpack_from(chunk, at)
-        record_end = offset + _HEADER.size + length
-        if crc32(chunk[at : at + _FIELDS.size], salt ^ offset) != header_crc or record_end > end:
+        stop = offset + _HEADER.size + length
+        if crc32(chunk[at : at + _FIELDS.size], salt ^ offset) != header_crc or stop > end:
             raise BadRecordError(offset)
-        if record_end <= start + len(chunk):
-            body = chunk[at + _HEADER.size : record_end - start]
+        if stop <= start + len(chunk):
+            body = chunk[at + _HEADER.size : stop - start]
         else:
             body = memoryview(file.read(offset + _HEADER.size, length))
         if not length or len(body) != length or crc32(body) != body_crc:
             raise BadRecordError(offset)
-        yield Record(offset, record_end, flags, group, _understand(body, flags, offset))
-        offset = record_end
+        yield Record(offset, stop, flags, group, _understand(body, flags, offset))
+        offset = stop
 
 
 def _understand(body: memoryview, flags: int, offset: int) -> Body | None:
@@ -103,6 +129,15 @@ def _understand(body: memoryview, flags: int, offset: int) -> Body | None:
     raise UnsupportedError(
         f"the journal record at offset {offset} was written by a later release. Upgrade tidelog."
     )
+
+
+def record_end(file: File, salt: int, offset: int) -> int | None:
+    """Where the record at `offset` ends, if its header is valid."""
+    data = file.read(offset, _HEADER.size)
+    if data[_FIELDS.size :] != crc32(data[: _FIELDS.size], salt ^ offset).to_bytes(4, "little"):
+        return None
+    length: int = _HEADER.unpack(data)[2]
+    return offset + _HEADER.size + length
 
 
 def find_header(file: File, salt: int, offset: int, end: int, flags: int = 0) -> int | None:

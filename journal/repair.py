@@ -1,31 +1,33 @@
 """Makes a damaged journal whole again, keeping every good record. No writer may be running.
 
-Segments are replayed in order into a fresh state. One that is damaged, or whose checkpoint no
-longer agrees with that state, is written anew; damaged bytes are copied aside first. Lost sequence
-numbers become a `Gap`, so cursors across it expire, and lost events become holes for peers to fill.
+First every file is read, and the state is worked out anew from what survives. Lost sequence numbers
+become a `Gap`, so cursors across it expire, and lost events become holes for peers to fill. Then
+that state is saved, the tail is sealed, and each damaged file is replaced with a pack of what was
+good in it. Its bad bytes are copied aside first.
 
 The mark says that a repair is under way until it is done, so no node starts on half of one, and a
 repair that was interrupted can simply be run again.
 """
 
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ..model.batch import Change, Control, Entry, Gap, Holes
-from ..model.errors import JournalCorruptError
-from ..model.limits import MAX_NUMBER
-from ..model.ranges import Inventory
+from ..model.batch import Entry, Gap
+from ..model.files import FOLDER, FileName, Header
+from ..model.ranges import Inventory, RangeSet
 from ..model.state import End, JournalState
-from .disk import Disk, File, write_whole
+from ..model.steps import finish
+from .disk import Disk, publish, write_whole
+from .files import segment_file, set_aside
+from .history.index import remove_index
+from .history.packing import stage_pack
 from .mark_and_fence import MARK, Mark, read_fence, read_mark, reset_fence
-from .record import Record, encode_group, recover_salt
-from .scan import Damage, scan
-from .tail.blocks import remove_indexes
-from .tail.recovery import kept_segments, read_tail
-from .tail.segment import HEADER_BYTES, Header, Segment, has_intact_header, segment_name, set_aside
+from .salvage import Remains, salvage
+from .state_log import COPIES, StateLog, part
+from .tail.recovery import kept_files
+from .tail.segment import HEADER_BYTES, encode_header
 from .verify import Progress
 
 
@@ -35,199 +37,183 @@ class Outcome:
     set_aside: list[str] = field(default_factory=list)
     kept_undecided: bool = False
     """The fence was lost, so the last write was kept without knowing that it was accepted."""
+    lost_state: bool = False
+    """No copy of the state was whole, so consumers and the catalog may be missing or old."""
 
 
 @dataclass(slots=True)
-class _Remains:
-    """What is left of one segment."""
-
-    header: Header | None = None
-    checkpoint: JournalState | None = None
-    changes: list[Change] = field(default_factory=list)
-    size: int = 0
-    bad_bytes: list[tuple[int, bytes]] = field(default_factory=list)
-    is_whole: bool = False
-    is_undecided: bool = False
+class _File:
+    remains: Remains
+    summary: JournalState = field(default_factory=JournalState)
+    seqs: RangeSet = field(default_factory=RangeSet)
+    arrival_ms: int = 0
+    header: Header = field(init=False)
+    """The one that it will have."""
 
 
 def repair(disk: Disk, progress: Progress) -> Outcome:
     mark = read_mark(disk)
-    numbers = kept_segments(disk, mark, mark.end if mark else End(0, 0))
-    mark = mark or Mark(0, numbers[0], End(0, 0), 0, 0.0, 0.0, bytes(16))
-    # The durable end is an offset in the newest segment, so it is good only until a rewrite.
-    durable, mark = mark.end, replace(mark, end=End(numbers[-1], 0), repairing=True)
-    write_whole(disk, MARK, mark.encode())
-    rebuild = _Rebuild(disk, _count_repairs(disk, numbers, durable) + 1)
-    remains = _read(disk, numbers[0], numbers[-1], durable)
-    for number in numbers:
-        progress(number - numbers[0], len(numbers))
-        following = _read(disk, number + 1, numbers[-1], durable) if number < numbers[-1] else None
-        rebuild.segment(number, remains, following, mark.head)
-        remains = following or remains
-    rebuild.outcome.kept_undecided = remains.is_undecided and not read_fence(disk)
-    remove_indexes(disk)
+    names = kept_files(disk, mark, mark.end if mark else End(0, 0))
+    mark = mark or Mark(0, names[0].first, End(0, 0), 0, 0.0, 0.0, bytes(16))
+    write_whole(disk, MARK, replace(mark, repairing=True).encode())
+    fenced, outcome = read_fence(disk), Outcome()
+    log = max((StateLog.read(disk, path, names[-1].last) for path in COPIES), key=_reach)
+    files, known = _read_all(disk, names, log, fenced, mark.end, progress, outcome)
+    outcome.kept_undecided = files[-1].remains.is_undecided and not fenced
+    serial = known.repairs() + 1
+    removed = _removed(log, files, known, serial)
+    tail = _plan_headers(files, removed.head, max(known.head, mark.head))
+    state = _state(removed, files, known, tail.head, serial, outcome)
+
+    summaries = [
+        part("summary", file.remains.name.first, file.remains.name.last, file.summary.contents())
+        for file in files
+    ]
+    before = part("removed", 0, names[0].first - 1, removed.contents())
+    StateLog([before, *summaries, part("state", 0, names[-1].last, state)]).save(disk)
+    write_whole(disk, segment_file(tail.number).path, encode_header(tail))
+    for file, following in zip(files, [*(file.header for file in files[1:]), tail]):
+        if _needs_rewriting(file, following):
+            outcome.set_aside += _rewrite(disk, file, following, fenced, mark.end)
+    remove_index(disk)
     reset_fence(disk)
-    end = End(numbers[-1], rebuild.size)
-    write_whole(disk, MARK, replace(mark, end=end, head=rebuild.head, repairing=False).encode())
-    return rebuild.outcome
+    end = End(tail.number, HEADER_BYTES)
+    write_whole(
+        disk,
+        MARK,
+        replace(mark, end=end, head=tail.head, repairing=False, is_format_1=False).encode(),
+    )
+    return outcome
 
 
-def _count_repairs(disk: Disk, numbers: range, durable: End) -> int:
-    gaps: list[Gap] = []
-    for number in reversed(numbers):
-        remains = _read(disk, number, numbers[-1], durable)
-        gaps += [change for change in remains.changes if isinstance(change, Gap)]
-        if remains.checkpoint:
-            gaps += remains.checkpoint.gaps
-            break
-    return JournalState(gaps=gaps).repairs()
+def _reach(log: StateLog) -> tuple[int, int]:
+    return log.through, len(log.encoded)
 
 
-def _read(disk: Disk, number: int, newest: int, durable: End) -> _Remains:
-    remains = _Remains()
-    with suppress(FileNotFoundError), closing(disk.open(segment_name(number))) as file:
-        end = remains.size = file.size()
-        with suppress(JournalCorruptError), Segment(disk, number) as segment:
-            remains.header = segment.header
-            if number == newest:
-                tail = read_tail(segment, durable)
-                end = tail.undecided.end if tail.undecided else tail.end
-                remains.is_undecided = tail.undecided is not None
-        salt = remains.header.salt if remains.header else None
-        if remains.header is None:
-            if not has_intact_header(file):  # Else it is another segment, under the wrong name.
-                salt = recover_salt(file, HEADER_BYTES)
-            remains.bad_bytes.append((0, file.read(0, end if salt is None else HEADER_BYTES)))
-        if salt is not None:
-            fenced = read_fence(disk) if number == newest else set()
-            _take_records(file, scan(file, salt, HEADER_BYTES, end), fenced, remains)
-        if torn := file.read(end, remains.size - end).rstrip(b"\0"):
-            remains.bad_bytes.append((end, torn))
-        remains.is_whole = not remains.bad_bytes and end == remains.size
-    return remains
+def _read_all(
+    disk: Disk,
+    names: list[FileName],
+    log: StateLog,
+    fenced: set[int],
+    durable: End,
+    progress: Progress,
+    outcome: Outcome,
+) -> tuple[list[_File], JournalState]:
+    """What survives of each file, and the best that is known of the state at the end."""
+    files: list[_File] = []
+    known, through = log.state() if log.through >= 0 else JournalState(), log.through
+    for name in names:
+        progress(name.first - names[0].first, names[-1].last + 1 - names[0].first)
+        files.append(file := _File(Remains(name)))
+        for change in salvage(disk, file.remains, fenced, durable if name is names[-1] else None):
+            file.summary.note(change)
+            if isinstance(change, Entry):
+                file.seqs.add(change.seq, change.last + 1)
+                file.arrival_ms = max(file.arrival_ms, change.arrival_ms)
+        if (checkpoint := file.remains.checkpoint) and name.first > through + 1 - (through < 0):
+            known, through = checkpoint.copy(), name.first - 1
+        if len(files) > 1:
+            file.remains.checkpoint = None  # Only the oldest is needed again, and each is large.
+        # The log may be of a roll that failed, after which the tail went on.
+        if name.last > through or (name is names[-1] and not name.is_pack):
+            outcome.lost_state |= name.is_pack or through < name.first - 1
+            known.absorb(file.summary)
+            through = name.last
+    return files, known
 
 
-def _take_records(
-    file: File, found: Iterator[Record | Damage], fenced: set[int], remains: _Remains
-) -> None:
-    for item in found:
-        if isinstance(item, Damage):
-            remains.bad_bytes.append((item.start, file.read(item.start, item.end - item.start)))
-        elif isinstance(item.body, JournalState):
-            remains.checkpoint = item.body
-        elif item.group and item.group in fenced:
-            remains.bad_bytes.append((item.offset, b""))  # It was rejected, so it is not kept.
-        elif item.body is not None:
-            remains.changes.append(item.body)
-
-
-class _Rebuild:
-    def __init__(self, disk: Disk, serial: int) -> None:
-        self._disk, self._serial = disk, serial
-        self._state: JournalState | None = None
-        self._arrival_ms = 0
-        self._opened_s = 0.0
-        self.size = 0
-        self.outcome = Outcome()
-
-    @property
-    def head(self) -> int:
-        return self._state.head if self._state else 0
-
-    def segment(
-        self, number: int, remains: _Remains, following: _Remains | None, head: int
-    ) -> None:
-        """`head` is the last sequence number that the mark knows of."""
-        old = remains.header
-        if self._state is None:
-            self._state = (
-                remains.checkpoint or _first_state(remains, following, self._serial)
-            ).copy()
-            if old:
-                self.size, self._arrival_ms = old.previous_size, old.previous_arrival_ms
-        state = self._state
-        self._opened_s = old.opened_s if old else self._opened_s
-        header = Header(number, state.head, self.size, self._arrival_ms, self._opened_s)
-        start, agrees = header.with_checkpoint(state), remains.checkpoint == state
-        changes = list(self._replay(remains.changes))
-        changes += self._replay(_losses(state, following, head, self._serial))
-        arrivals = (change.arrival_ms for change in changes if isinstance(change, Entry))
-        self._arrival_ms, self.size = max(arrivals, default=0), remains.size
-        if remains.is_whole and agrees and header == old and changes == remains.changes:
-            return
-        for offset, data in remains.bad_bytes:
-            if data.strip(b"\0"):
-                self.outcome.set_aside.append(set_aside(self._disk, number, offset, data))
-        whole = bytearray(start)
-        for change in changes:
-            whole += encode_group([change], 0, header.salt, len(whole))
-        write_whole(self._disk, segment_name(number), bytes(whole))
-        self.size = len(whole)
-
-    def _replay(self, changes: list[Change]) -> Iterator[Change]:
-        """Applies and yields `changes`, with a gap wherever their numbers jump."""
-        state = self._state
-        assert state
-        for change in changes:
-            found: list[Change] = [change]
-            if isinstance(change, Entry) and change.seq > state.head + 1:
-                found.insert(0, Gap(state.head + 1, change.seq - 1, self._serial))
-            for one in found:
-                state.apply(one)
-                if isinstance(one, Gap) and one.repair == self._serial:
-                    self.outcome.gaps.append(one)
-                yield one
-
-
-def _first_state(remains: _Remains, following: _Remains | None, serial: int) -> JournalState:
-    """Works out the oldest segment's lost checkpoint, which says what retention had removed."""
-    head = remains.header.head if remains.header else 0
-    if not head:
-        return JournalState()
-    entries = [change for change in remains.changes if isinstance(change, Entry)]
-    known = following.checkpoint if following else None
-    if known is None or known.head != head + sum(entry.batch.count for entry in entries):
+def _removed(log: StateLog, files: list[_File], known: JournalState, serial: int) -> JournalState:
+    """What retention had removed."""
+    first = files[0].remains
+    if removed := log.removed(first.name.first) or first.checkpoint:
+        return removed.contents().copy()
+    removed = JournalState(first.header.head if first.header else 0)
+    if removed.head:
         # Too much is lost to tell. Numbers are dense, so what precedes a survivor has been held.
-        state = JournalState(head, gaps=[Gap(1, head, serial)])
-        for entry in reversed(entries):
-            channel, origin, start, _ = entry.batch.span
-            state.held.discard(channel, origin, 1, MAX_NUMBER)
-            if start > 1:
-                state.held.add(channel, origin, 1, start)
-        return state
-    state = known.copy()
-    state.head = head
-    state.epochs = [pair for pair in known.epochs if pair[0] <= head]
-    state.gaps = [gap for gap in known.gaps if gap.last <= head]
-    for entry in entries:
-        state.held.discard(*entry.batch.span)
-        state.id_digest_bytes -= len(entry.id_digests)
-        tally = state.channels[entry.batch.channel]
-        tally.last, tally.events = head, tally.events - entry.batch.count + len(entry.hidden)
+        known.gaps.append(Gap(1, removed.head, serial))
+        survivors = Inventory()
+        for file in files:
+            survivors.update(file.summary.held)
+        for channel, origins in survivors.channels.items():
+            for origin_id, ranges in origins.items():
+                if ranges.bounds[0] > 1:
+                    removed.held.add(channel, origin_id, 1, ranges.bounds[0])
+    return removed
+
+
+def _plan_headers(files: list[_File], floor: int, known_head: int) -> Header:
+    """Makes the files follow one another. Returns the header of a new tail."""
+    first = files[0].remains.header
+    header = first or Header(files[0].remains.name.first, floor, 0, 0, 0.0)
+    for file, following in zip(files, [*(file.remains.header for file in files[1:]), None]):
+        file.header = header
+        ends = [header.head, file.summary.head, following.head if following else 0]
+        file.summary.head = max(*ends, known_head if file is files[-1] else 0)
+        opened_s = following.opened_s if following else header.opened_s
+        sizes = file.remains.size, file.arrival_ms
+        if following and file.remains.is_whole:
+            sizes = following.previous_size, following.previous_arrival_ms
+        header = Header(file.remains.name.last + 1, file.summary.head, *sizes, opened_s)
+    return header
+
+
+def _state(
+    removed: JournalState,
+    files: list[_File],
+    known: JournalState,
+    head: int,
+    serial: int,
+    outcome: Outcome,
+) -> JournalState:
+    state, lost = (
+        removed.copy(),
+        RangeSet([removed.head + 1, head + 1] if head > removed.head else []),
+    )
+    for file in files:
+        state.absorb(file.summary.contents())
+        for start, stop in file.seqs:
+            lost.discard(start, stop)
+    for gap in known.gaps:
+        lost.discard(gap.first, gap.last + 1)
+    outcome.gaps = [Gap(start, stop - 1, serial) for start, stop in lost]
+    state.head, state.controls = head, known.controls
+    state.gaps = sorted({*known.gaps, *outcome.gaps}, key=lambda gap: gap.last)
+    state.absorb(JournalState(epochs=sorted(known.epochs)))
+    missing = known.holes.copy()
+    missing.update(known.held)
+    for channel, origin_id, start, _ in state.held:
+        if start > 1:
+            missing.add(channel, origin_id, 1, start)  # Every origin's numbers are dense.
+    state.holes = missing.minus(state.held)
     return state
 
 
-def _losses(
-    state: JournalState, following: _Remains | None, marked_head: int, serial: int
-) -> list[Change]:
-    """What the next checkpoint, or at the very end the mark, shows to be missing from `state`."""
-    known = following.checkpoint if following else None
-    if following is None:
-        head = marked_head
-    else:
-        head = following.header.head if following.header else known.head if known else 0
-    losses: list[Change] = [Gap(state.head + 1, head, serial)] if head > state.head else []
-    missing = Inventory()
-    for channel, origin, start, _ in state.held:
-        if start > 1:
-            missing.add(channel, origin, 1, start)  # Every origin's numbers are dense.
-    if known:
-        missing.update(known.held)
-        missing.update(known.holes)
-        for table in known.controls.keys() | state.controls.keys():
-            ours, theirs = state.controls.get(table, {}), known.controls.get(table, {})
-            changed = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
-            losses += [Control(table, key, theirs.get(key)) for key in changed]
-    if missing := missing.minus(state.held).minus(state.holes):
-        losses.append(Holes(missing))
-    return losses
+def _needs_rewriting(file: _File, following: Header) -> bool:
+    remains, old = file.remains, file.remains.header
+    if not remains.is_whole or old is None or old.head != file.header.head:
+        return True
+    if remains.name.is_pack:
+        return False
+    last = file.seqs.bounds[-1] - 1 if file.seqs.bounds else old.head
+    return (remains.size, last) != (following.previous_size, following.head)
+
+
+def _rewrite(
+    disk: Disk, file: _File, following: Header, fenced: set[int], durable: End
+) -> list[str]:
+    """Returns where its bad bytes were set aside."""
+    old, aside = file.remains.name, []
+    if file.remains.bad:
+        with closing(disk.open(old.path)) as damaged:
+            for start, end in file.remains.bad:
+                if (data := damaged.read(start, end - start)).strip(b"\0"):
+                    aside.append(set_aside(disk, old.first, start, data))
+    changes = salvage(disk, Remains(old), fenced, None)
+    entries = (c for c in changes if isinstance(c, Entry) and file.seqs.overlaps(c.seq, c.seq + 1))
+    name = replace(old, is_pack=True)
+    finish(stage_pack(disk, name, file.header, following.head, entries))
+    publish(disk, name.path)
+    if name != old:
+        disk.remove(old.path)
+        disk.sync_folder(FOLDER)
+    return aside

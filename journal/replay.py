@@ -1,26 +1,44 @@
 """The journal, as the reader sees it: committed entries only, found through the indexes.
 
-A walk yields the entries of one block at a time, and now and then none, so that its caller can turn
-to other readers. Nothing here writes to a segment.
+A walk yields one block at a time, and now and then an empty one, so that its caller can turn to
+other readers. It goes by sequence number and keeps its file open, so packing does not disturb it.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
-
-from msgspec.structs import replace
+from typing import Self, TypeVar
 
 from ..model.batch import Entry
 from ..model.errors import JournalCorruptError
+from ..model.files import FileName, Header
 from ..model.filter import Filter
+from ..model.limits import MAX_NUMBER
+from ..model.ranges import Inventory
+from ..model.run import OpenRun
 from ..model.state import End
+from ..model.steps import Steps
 from .disk import Disk
+from .files import MissingFileError, covering, list_all, segment_file
+from .history.index import BadSheetError, Index
+from .history.keys import Needs, filter_needs, inventory_needs, token_keys
+from .history.pack import Pack
 from .mark_and_fence import read_mark
-from .tail.blocks import SegmentIndex, load_index, remove_indexes, save_index
-from .tail.segment import HEADER_BYTES, Header, Segment, list_segments
+from .record import RunList
+from .tail.blocks import BlockCache, Blocks
+from .tail.segment import HEADER_BYTES, Segment
 
-_CACHED_INDEXES = 3
+T = TypeVar("T")
+P = TypeVar("P")
+
+Block = list[Entry] | OpenRun
+"""A run that is a table comes unexpanded."""
+
+_NO_ENTRIES: list[Entry] = []
+_CACHED_LISTS = 16
+_LISTINGS = 3
+"""A folder that is listed while a pack is swapped in can seem to lack both the old and the new."""
 
 
 class FloorMovedError(Exception):
@@ -31,15 +49,17 @@ class FloorMovedError(Exception):
 class Search:
     """Rules out stretches of the journal. What remains must still be filtered."""
 
-    needs: Collection[Collection[str]] = ()
+    in_history: Needs = ()
+    in_segments: Needs = ()
     """A block must have one channel, type, subject or token from each of these."""
-    worthwhile: Callable[[SegmentIndex], bool] = lambda index: True
+    worthwhile: Callable[[Inventory], bool] = lambda held: True
+    """Of a segment, by what it holds."""
     since_ms: int = 0
 
     @classmethod
     def of(cls, filters: Collection[Filter]) -> Self:
         """For the events that any of `filters` selects."""
-        channels = {filter.channel for filter in filters}
+        keys, channels = filter_needs(filters), {filter.channel for filter in filters}
         needs: list[Collection[str]] = []
         if all(filter.subject is not None for filter in filters):
             needs.append({filter.subject or "" for filter in filters})
@@ -47,148 +67,275 @@ class Search:
             needs.append({type for filter in filters for type in filter.types})
         if not any("*" in channel for channel in channels):
             return cls(
-                [*needs, channels], lambda index: not channels.isdisjoint(index.held.channels)
+                keys, [*needs, channels], lambda held: not channels.isdisjoint(held.channels)
             )
         if len(filters) > 1:
-            return cls(needs)
+            return cls(keys, needs)
         (filter,) = filters
-        return cls(needs, lambda index: any(map(filter.covers, index.held.channels)))
+        return cls(keys, needs, lambda held: any(map(filter.covers, held.channels)))
+
+    @classmethod
+    def of_batches(cls, wanted: Inventory) -> Self:
+        return cls(inventory_needs(wanted), [wanted.channels], lambda held: held.overlaps(wanted))
+
+    @classmethod
+    def of_tokens(cls, channel: str, tokens: Collection[str]) -> Self:
+        return cls([token_keys(tokens)], [tokens, [channel]])
+
+
+def _pausing(steps: Steps[T], nothing: P) -> Generator[P, None, T]:
+    try:
+        while True:
+            next(steps)
+            yield nothing
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
 
 
 class Replay:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
-        self._headers: dict[int, Header] = {}
-        self._indexes: dict[int, SegmentIndex] = {}
-        self._building: dict[int, SegmentIndex] = {}
-        self._oldest = 0
-        self._end = End(0, 0)
+        self._names: list[FileName] = []
+        self._headers: dict[FileName, Header] = {}
+        self._arrivals_ms: dict[FileName, int] = {}
+        self._run_lists: dict[FileName, RunList] = {}
+        self._blocks = BlockCache(disk)
+        self._index: Index | None = None
+        self._oldest, self._end = 0, End(0, 0)
+
+    # Files
 
     def advance(self, oldest: int, end: End) -> None:
         """Learns the oldest segment kept, and the committed end."""
         self._end = max(self._end, end)
         if oldest > self._oldest:
             self._oldest = oldest
-            for cache in (self._headers, self._indexes, self._building):
-                for number in [number for number in cache if number < oldest]:
-                    del cache[number]
-            with suppress(OSError):
-                remove_indexes(self._disk, keep=list_segments(self._disk))
+            self.relist()
+        while self._names[-1].last < self._end.segment:
+            self._names.append(segment_file(self._names[-1].last + 1))
+
+    def relist(self) -> None:
+        newest = max(self._oldest, self._end.segment)
+        names = covering(list_all(self._disk), self._oldest, newest)
+        self._names = [name for name in names if name.first <= newest]
+        kept = set(self._names)
+        for cache in (self._headers, self._arrivals_ms, self._run_lists):
+            for name in cache.keys() - kept:
+                del cache[name]
+        self._blocks.keep({name.first for name in kept if not name.is_pack})
+
+    def _settled(self, look: Callable[[], T]) -> T:
+        """Looks again if the writer has replaced a file since the folder was listed."""
+        for _ in range(_LISTINGS):
+            with suppress(MissingFileError):
+                return look()
+            if (mark := read_mark(self._disk)) and mark.oldest_segment > self._oldest:
+                self._oldest = mark.oldest_segment
+            self.relist()
+        return look()
+
+    def _open(self, name: FileName) -> Pack | Segment:
+        opened = Pack(self._disk, name) if name.is_pack else Segment(self._disk, name.first)
+        self._headers[name] = opened.header
+        if isinstance(opened, Pack):
+            self._arrivals_ms[name] = opened.arrival_ms
+        return opened
+
+    def _header(self, name: FileName) -> Header:
+        if name not in self._headers:
+            self._open(name).file.close()
+        return self._headers[name]
 
     def floor(self) -> int:
         """The last sequence number that retention has removed."""
-        return self._header(self._oldest).head
+        return self._settled(lambda: self._header(self._names[0]).head)
+
+    def _open_at(self, seq: int) -> tuple[Pack | Segment, Header | None]:
+        """The file that holds `seq`, and the header of the next if there is one."""
+
+        def look() -> tuple[Pack | Segment, Header | None]:
+            names = self._names
+            at = len(names)
+            if self._header(names[-1]).head >= seq:
+                at = bisect_left(names, seq, key=lambda name: self._header(name).head)
+            if at == 0:
+                raise FloorMovedError
+            following = self._header(names[at]) if at < len(names) else None
+            return self._open(names[at - 1]), following
+
+        return self._settled(look)
+
+    def run_list(self, pack: Pack) -> RunList:
+        runs = self._run_lists.pop(pack.name, None) or pack.run_list()
+        self._run_lists[pack.name] = runs
+        if len(self._run_lists) > _CACHED_LISTS:
+            del self._run_lists[next(iter(self._run_lists))]
+        return runs
+
+    def _segment_blocks(self, segment: Segment, following: Header | None) -> Steps[Blocks]:
+        if following:
+            return self._blocks.of(segment, following.previous_size, is_sealed=True)
+        # Retention can leave only a segment that nothing was committed to yet.
+        end = self._end.offset if segment.number == self._end.segment else HEADER_BYTES
+        return self._blocks.of(segment, end, is_sealed=False)
+
+    # The index
+
+    def index(self) -> Index:
+        floor = self.floor()
+        if self._index is None:
+            self._index = Index(self._disk, floor, self.stamp_at)
+        self._index.set_floor(floor)
+        return self._index
+
+    def stamp_at(self, seq: int) -> int | None:
+        """What tells this history from any other that has come as far as `seq`."""
+        with suppress(JournalCorruptError, FloorMovedError):
+            for entries in self.forward(seq - 1, seq, Search()):
+                if entries:
+                    return entries[0].epoch
+        return None
+
+    def packed_runs(self, after: int) -> Generator[tuple[Pack, RunList, int], None, None]:
+        """From `after` up to the first segment that has events."""
+        while True:
+            opened, following = self._open_at(after + 1)
+            with opened:
+                if not isinstance(opened, Pack):
+                    return
+                runs = self.run_list(opened)
+                for number in range(bisect_right(runs.lasts, after), len(runs.lasts)):
+                    yield opened, runs, number
+            if following is None:
+                return
+            after = following.head
+
+    def _find(self, needs: Needs, seq: int, step: int) -> Steps[int]:
+        """The nearest place to `seq`, in the direction of `step`, where a match may be."""
+        if needs and seq <= (index := self.index()).last:
+            with suppress(BadSheetError):
+                last = index.last
+                hit = yield from index.find(needs, seq, step)
+                return hit if hit is not None else last + 1 if step > 0 else 0
+        return seq
+
+    def index_recent(self) -> Steps[None]:
+        """Finds the blocks of what was written lately, so that no search has to wait for that."""
+        opened, _ = self._open_at(MAX_NUMBER)
+        with opened:
+            if isinstance(opened, Segment):
+                yield from self._segment_blocks(opened, None)
+
+    # Walks
 
     def forward(self, after: int, until: int, search: Search) -> Iterator[list[Entry]]:
         """The entries that end after sequence number `after` and start by `until`, in order."""
-        numbers = self._numbers()
-        if after < self.floor():
-            raise FloorMovedError
-        first = next(n for n in reversed(numbers) if self._header(n).head <= after)
-        for number in range(first, numbers.stop):
-            for entries in self._walk(number, after, search, backward=False):
-                if entries and entries[-1].last >= until:
-                    yield [entry for entry in entries if entry.seq <= until]
-                    return
-                yield entries
+        for block in self.blocks(after, until, search, expand=True):
+            assert isinstance(block, list)
+            yield block
 
-    def backward(self, search: Search) -> Iterator[list[Entry]]:
-        for number in reversed(self._numbers()):
-            for entries in self._walk(number, 0, search, backward=True):
-                yield entries[::-1]
-
-    def id_digests(self, until: int) -> Iterator[bytes | None]:
-        """Each segment's, newest first, from the one that holds `until`."""
-        for number in reversed(self._numbers()):
-            if self._header(number).head >= until:
-                continue
-            with self._open(number) as segment:
-                index = yield from self._index(segment, with_digests=True)
-            yield bytes(index.id_digests)
-
-    def index_recent(self) -> Iterator[None]:
-        """Indexes what was written lately, so that no search has to wait for it."""
-        numbers = self._numbers()
-        for number in numbers[max(0, min(self._building, default=numbers[-1]) - numbers[0]) :]:
-            with self._open(number) as segment:
-                yield from self._index(segment)
-
-    def _numbers(self) -> range:
-        return range(self._oldest, max(self._oldest, self._end.segment) + 1)
-
-    def _walk(
-        self, number: int, after: int, search: Search, backward: bool
-    ) -> Iterator[list[Entry]]:
-        with self._open(number) as segment:
-            indexing = self._index(segment)
-            try:
-                while True:
-                    next(indexing)
-                    yield []
-            except StopIteration as finished:
-                index: SegmentIndex = finished.value
-            if not (index.damaged or search.worthwhile(index)):
-                yield []
+    def blocks(self, after: int, until: int, search: Search, expand: bool) -> Iterator[Block]:
+        """Like `forward`. A table that is not expanded may reach past either end."""
+        position = max(after, self._before(search.since_ms)) if search.since_ms else after
+        while position < until:
+            opened, following = self._open_at(position + 1)
+            with opened:
+                if isinstance(opened, Pack):
+                    position = yield from self._runs(opened, position, until, search, expand)
+                else:
+                    for entries in self._entries(opened, following, position, search, 1):
+                        yield [entry for entry in entries if entry.seq <= until]
+                        if entries and entries[-1].last >= until:
+                            return
+            if following is None:
                 return
-            blocks = index.blocks(after, search.needs)
-            for block in reversed(list(blocks)) if backward else blocks:
-                if index.arrivals_ms[block] < search.since_ms and block not in index.damaged:
+            position = max(position, following.head)
+            yield []
+
+    def _before(self, since_ms: int) -> int:
+        """The last sequence number of the packs at the start in which all arrived before then."""
+
+        def look() -> int:
+            for name in self._names:
+                head = self._header(name).head
+                if self._arrivals_ms.get(name, since_ms) >= since_ms:
+                    break
+            return head
+
+        return self._settled(look)
+
+    def _runs(
+        self, pack: Pack, after: int, until: int, search: Search, expand: bool
+    ) -> Generator[Block, None, int]:
+        """Returns how far nothing more can match, which may be far past this pack."""
+        runs, position = self.run_list(pack), after
+        while position < until and (at := bisect_right(runs.lasts, position)) < len(runs.lasts):
+            hit = yield from _pausing(self._find(search.in_history, runs.seqs[at], 1), _NO_ENTRIES)
+            position = max(runs.lasts[at], hit - 1)
+            if hit > runs.lasts[at] or runs.arrivals_ms[at] < search.since_ms:
+                continue
+            with pack.opened(runs, at) as run:
+                block: Block = run
+                if expand or not run.is_table:
+                    block = [e for e in run.entries() if e.last > after and e.seq <= until]
+            yield block
+        return position
+
+    def backward(self, until: int, search: Search) -> Iterator[Block]:
+        """From sequence number `until` to the floor. Entries come newest first."""
+        while (
+            seq := (yield from _pausing(self._find(search.in_history, until, -1), _NO_ENTRIES))
+        ) > self.floor():
+            opened, following = self._open_at(seq)
+            until = opened.header.head
+            with opened:
+                if isinstance(opened, Segment):
+                    yield from self._entries(opened, following, 0, search, -1)
                     continue
-                entries = []
-                try:
-                    for record in segment.records(index.offsets[block], index.offsets[block + 1]):
-                        if isinstance(record.body, Entry) and record.body.last > after:
-                            entries.append(record.body)
-                except JournalCorruptError:
-                    if not backward:
-                        yield entries  # What lies before the damage is good.
-                    raise
-                yield entries
+                runs = self.run_list(opened)
+                if (at := bisect_right(runs.seqs, seq) - 1) >= 0:
+                    until = runs.seqs[at] - 1
+                    with opened.opened(runs, at) as run:
+                        block = run if run.is_table else run.entries()
+                    yield block
 
-    def _index(
-        self, segment: Segment, with_digests: bool = False
-    ) -> Generator[None, None, SegmentIndex]:
-        number = segment.number
-        if number >= self._end.segment:
-            # Retention can leave only a segment that nothing was committed to yet.
-            end = self._end.offset if number == self._end.segment else HEADER_BYTES
-            index = self._unfinished(segment)
-            yield from index.extend(segment, end)
-            return index
-        following = self._header(number + 1)
-        stamp = segment.salt, following.salt
-        cached = self._indexes.pop(number, None)
-        sealed = cached if cached and not with_digests else load_index(self._disk, number, stamp)
-        if sealed is None:
-            sealed = self._unfinished(segment)
-            yield from sealed.extend(segment, following.previous_size)
-            sealed.stamp = stamp
-            if not sealed.damaged:
-                save_index(self._disk, number, sealed)
-        self._building.pop(number, None)
-        # Only a new broker wants the digests, and they are most of an index.
-        self._indexes[number] = replace(sealed, id_digests=bytearray())
-        if len(self._indexes) > _CACHED_INDEXES:
-            del self._indexes[next(iter(self._indexes))]
-        return sealed
+    def _entries(
+        self, segment: Segment, following: Header | None, after: int, search: Search, step: int
+    ) -> Iterator[list[Entry]]:
+        yield []
+        if following and following.previous_arrival_ms < search.since_ms:
+            return
+        blocks = yield from _pausing(self._segment_blocks(segment, following), _NO_ENTRIES)
+        if not (blocks.damaged or search.worthwhile(blocks.held)):
+            return
+        numbers = blocks.having(after, search.in_segments)
+        for number in numbers if step > 0 else reversed(list(numbers)):
+            if blocks.arrivals_ms[number] < search.since_ms and number not in blocks.damaged:
+                continue
+            entries = []
+            try:
+                for record in segment.records(blocks.offsets[number], blocks.offsets[number + 1]):
+                    if isinstance(record.body, Entry) and record.body.last > after:
+                        entries.append(record.body)
+            except JournalCorruptError:
+                if step > 0:
+                    yield entries  # What lies before the damage is good.
+                raise
+            yield entries[::step]
 
-    def _unfinished(self, segment: Segment) -> SegmentIndex:
-        if segment.number not in self._building:
-            head = segment.header.head
-            self._building[segment.number] = SegmentIndex((), [HEADER_BYTES], [head], [0])
-        return self._building[segment.number]
-
-    def _header(self, number: int) -> Header:
-        if number not in self._headers:
-            with self._open(number) as segment:
-                self._headers[number] = segment.header
-        return self._headers[number]
-
-    def _open(self, number: int) -> Segment:
-        try:
-            return Segment(self._disk, number)
-        except JournalCorruptError:
-            mark = read_mark(self._disk)
-            if mark and number < mark.oldest_segment:
-                raise FloorMovedError from None
-            raise
+    def id_digests(self, until: int) -> Iterator[bytes]:
+        """Some at a time, the newest first, from those that `until` is among."""
+        while until > self.floor():
+            opened, following = self._open_at(until)
+            with opened:
+                if isinstance(opened, Pack):
+                    runs = self.run_list(opened)
+                    for at in reversed(range(bisect_right(runs.seqs, until))):
+                        if runs.digest_bytes[at]:
+                            yield opened.run(runs, at).id_digests
+                else:
+                    blocks = yield from _pausing(self._segment_blocks(opened, following), b"")
+                    yield bytes(blocks.id_digests)
+            until = opened.header.head
+            yield b""

@@ -3,18 +3,26 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..model.batch import Entry
+from ..model.batch import Entry, Gap
 from ..model.columns import labels_of
 from ..model.errors import JournalCorruptError
+from ..model.files import FileName, Header
+from ..model.run import BadRunError, OpenRun, Run
 from ..model.state import End, JournalState
 from .disk import Disk
+from .files import MissingFileError, corrupt
+from .history import pack
+from .history.pack import Pack
 from .mark_and_fence import FENCE, MARK, read_fence, read_mark
 from .scan import Damage, scan
-from .tail.recovery import kept_segments, read_tail
-from .tail.segment import HEADER_BYTES, Header, Segment, corrupt
+from .state_log import COPIES, StateLog
+from .tail.recovery import kept_files, read_tail
+from .tail.segment import HEADER_BYTES, Segment
 
 Progress = Callable[[int, int], object]
 """Told how many segments are done, and how many there are."""
+
+_LISTINGS = 3
 
 
 @dataclass(slots=True)
@@ -27,69 +35,112 @@ class Findings:
 
 def verify(disk: Disk, committed: End | None, progress: Progress) -> Findings:
     """`committed` is a running broker's committed end. Without one, no writer may be running."""
-    findings, mark = Findings(), read_mark(disk)
+    mark = read_mark(disk)
+    check = _Check(disk, committed, mark.end if mark else End(0, 0))
     if mark and mark.repairing:
-        findings.faults.append(corrupt(disk, MARK, 0, "a repair was interrupted"))
-    durable = mark.end if mark else End(0, 0)
-    numbers = kept_segments(disk, mark, durable)
-    if committed:
-        numbers = range(numbers.start, committed.segment + 1)
-    for number in numbers:
-        progress(number - numbers.start, len(numbers))
+        check.findings.faults.append(corrupt(disk, MARK, 0, "a repair was interrupted"))
+    names = kept_files(disk, mark, check.durable)
+    first, last = names[0].first, committed.segment if committed else names[-1].last
+    check.state_log(names[-1])
+    done, misses = first - 1, 0
+    while done < last:
+        for name, following in zip(names, [*names[1:], None]):
+            if name.last > done and name.first <= last:
+                progress(max(0, name.first - first), last + 1 - first)
+                try:
+                    check.file(name, following)
+                except JournalCorruptError as error:
+                    if committed and isinstance(error, MissingFileError) and misses < _LISTINGS:
+                        break  # Packing or retention may have come by.
+                    check.findings.faults.append(error)
+                check.findings.segments += name.last - max(done, name.first - 1)
+                done, misses = name.last, 0
+        else:
+            break
+        names, misses = kept_files(disk, read_mark(disk), check.durable), misses + 1
+    return check.findings
+
+
+class _Check:
+    def __init__(self, disk: Disk, committed: End | None, durable: End) -> None:
+        self._disk, self._committed, self.durable = disk, committed, durable
+        self.findings = Findings()
+        self._counted = 0
+        """A merged pack can hold events that were checked in a file before."""
+
+    def state_log(self, newest: FileName) -> None:
         try:
-            with Segment(disk, number) as segment:
-                if number < numbers[-1]:
-                    _check_sealed(segment, _header(disk, number + 1), findings)
-                elif committed:
-                    _check(segment, committed.offset, findings)
-                else:
-                    _check_newest(disk, segment, durable, findings)
-        except JournalCorruptError as error:
-            moved = read_mark(disk)
-            if not (moved and number < moved.oldest_segment):  # Retention may have come by.
-                findings.faults.append(error)
-    return findings
+            with Segment(self._disk, newest.first) as segment:
+                if segment.has_checkpoint:
+                    return
+        except JournalCorruptError:
+            if not set(COPIES) & set(self._disk.list("")):
+                return
+        for path in COPIES:
+            log = StateLog.read(self._disk, path, 1 << 62)
+            if log.through < newest.first - 1:
+                self.findings.faults.append(log.corrupt(self._disk, path))
 
+    def file(self, name: FileName, following: FileName | None) -> None:
+        faults = len(self.findings.faults)
+        with Pack(self._disk, name) if name.is_pack else Segment(self._disk, name.first) as opened:
+            after = self._header(following) if following else None
+            if isinstance(opened, Pack):
+                self._records(opened, pack.HEADER_BYTES, end := opened.size)
+                head = opened.last_seq
+                if len(self.findings.faults) == faults:
+                    opened.run_list()
+            else:
+                end = after.previous_size if after else self._end(opened, following is None)
+                head = self._records(opened, HEADER_BYTES, end)
+            if after and after.head != head and len(self.findings.faults) == faults:
+                raise opened.corrupt(end, "the next file does not follow this one")
 
-def _header(disk: Disk, number: int) -> Header | None:
-    try:
-        with Segment(disk, number) as segment:
-            return segment.header
-    except JournalCorruptError:
-        return None
+    def _header(self, name: FileName) -> Header | None:
+        try:
+            with (
+                Pack(self._disk, name)
+                if name.is_pack
+                else Segment(self._disk, name.first) as opened
+            ):
+                return opened.header
+        except JournalCorruptError:
+            return None
 
+    def _end(self, segment: Segment, is_newest: bool) -> int:
+        if self._committed and segment.number == self._committed.segment:
+            return self._committed.offset
+        if not is_newest:
+            return segment.file.size()
+        tail = read_tail(segment, JournalState(), self.durable)
+        if tail.undecided:
+            if not (fenced := read_fence(self._disk)):
+                raise corrupt(self._disk, FENCE, 0, "the file is missing or damaged")
+            if tail.undecided.id not in fenced:
+                return tail.undecided.end
+        return tail.end
 
-def _check_sealed(segment: Segment, following: Header | None, findings: Findings) -> None:
-    faults = len(findings.faults)
-    head = _check(segment, following.previous_size if following else segment.file.size(), findings)
-    if following and following.head != head and len(findings.faults) == faults:
-        raise segment.corrupt(following.previous_size, "the next segment does not follow this one")
+    def _records(self, opened: Pack | Segment, start: int, end: int) -> int:
+        """Returns the last sequence number."""
+        self.findings.bytes += end
+        head = opened.header.head
+        for found in scan(opened.file, opened.salt, start, end):
+            if isinstance(found, Damage):
+                what = f"{found.end - found.start} bytes are damaged or missing"
+                self.findings.faults.append(opened.corrupt(found.start, what))
+            elif isinstance(found.body, Run) and isinstance(opened, Pack):
+                try:
+                    self._count(OpenRun(found.body).entries())
+                except BadRunError as error:
+                    self.findings.faults.append(opened.bad_run(found.offset, error))
+            elif isinstance(found.body, Entry | Gap):
+                head = found.body.last
+                self._count([found.body] if isinstance(found.body, Entry) else [])
+        return head
 
-
-def _check_newest(disk: Disk, segment: Segment, durable: End, findings: Findings) -> None:
-    tail = read_tail(segment, durable)
-    end = tail.end
-    if tail.undecided:
-        fenced = read_fence(disk)
-        if not fenced:
-            raise corrupt(disk, FENCE, 0, "the file is missing or damaged")
-        if tail.undecided.id not in fenced:
-            end = tail.undecided.end
-    _check(segment, end, findings)
-
-
-def _check(segment: Segment, end: int, findings: Findings) -> int:
-    """Returns the last sequence number."""
-    findings.segments += 1
-    findings.bytes += end
-    state = JournalState(segment.header.head)
-    for found in scan(segment.file, segment.salt, HEADER_BYTES, end):
-        if isinstance(found, Damage):
-            what = f"{found.end - found.start} bytes are damaged or missing"
-            findings.faults.append(segment.corrupt(found.start, what))
-        elif found.body is not None and not isinstance(found.body, JournalState):
-            state.apply(found.body)
-            if isinstance(found.body, Entry):
-                labels_of(found.body.batch)
-                findings.events += found.body.batch.count - len(found.body.hidden)
-    return state.head
+    def _count(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            labels_of(entry.batch)
+            if entry.seq > self._counted:
+                self.findings.events += entry.batch.count - len(entry.hidden)
+                self._counted = entry.last

@@ -122,14 +122,14 @@ class Columns:
         yield
         types = self._labels.type
         if filter.subject is None:
-            wanted = yield from _matching_types(filter, self._by_type.distinct())
+            wanted = yield from matching_types(filter, self._by_type.distinct())
             return (yield from self._by_type.offsets(wanted))
         offsets = yield from self._by_subject.offsets({filter.subject})
         if not (filter.types and offsets):
             return offsets
         if len(types) == 1:
             return offsets if matches_any(filter.types, types[0]) else ()
-        wanted = yield from _matching_types(filter, {types[offset] for offset in offsets})
+        wanted = yield from matching_types(filter, {types[offset] for offset in offsets})
         return [offset for offset in offsets if types[offset] in wanted]
 
     def select(self, offsets: Sequence[int]) -> Steps[bytes]:
@@ -141,7 +141,7 @@ class Columns:
         return (yield from select(*self._whole, offsets))
 
 
-def _matching_types(filter: Filter, types: Collection[Any]) -> Steps[set[str]]:
+def matching_types(filter: Filter, types: Collection[Any]) -> Steps[set[str]]:
     if not filter.wildcards():
         return set(filter.types)
     wanted = set()

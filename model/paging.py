@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import cycle, repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct
@@ -16,12 +16,18 @@ from .filter import Filter
 from .limits import KIB, MIB
 from .payload import ABSENT, Payload, decode_payload, each
 from .ranges import Inventory
+from .table import MAX_TABLE_BYTES, decode_table
+
+if TYPE_CHECKING:
+    from .run import OpenRun
 from .steps import STEP_BYTES, Steps
 
 PAGE_BYTES = MIB
 SMALL_PAGE_BYTES = 16 * KIB
 """A page up to this size is always sent. A larger one needs room in the sockets."""
 NO_ITEMS = msgspec.msgpack.encode([])
+
+PAYLOAD, TABLE, COMPRESSED_TABLE = range(3)
 
 _ENTRIES_PER_STEP = 100
 
@@ -36,9 +42,13 @@ class Slice(Struct, array_like=True, omit_defaults=True, gc=False):
     payload: bytes
     offsets: Sequence[int] | None = None
     """Where the payload's events stand in the batch, if they are not all of it."""
+    form: int = PAYLOAD
+    """A table holds many batches, and names their channels, origins and epochs itself."""
 
     def events(self, parse: bool) -> list[Event]:
         """Unless told to `parse`, JSON data stays `Raw`, exactly as it was written."""
+        if self.form != PAYLOAD:
+            return decode_table(self._table()).events(self.seq, self.offsets, parse)
         payload = decode_payload(self.payload)
         data: list[Any] = decode_data(payload.data) if parse else split_array(payload.data)
         count = len(data)
@@ -62,6 +72,13 @@ class Slice(Struct, array_like=True, omit_defaults=True, gc=False):
                 repeat(self.origin_name),
             )
         )
+
+    def _table(self) -> bytes:
+        if self.form == TABLE:
+            return self.payload
+        from .compression import decompress  # Importing zstd would slow down every command.
+
+        return decompress(self.payload, MAX_TABLE_BYTES)
 
     def _only_event(self, payload: Payload, data: object) -> Event:
         """Setting up the columns would take several times as long as this."""
@@ -117,6 +134,23 @@ class EventPager:
         self.items.append(item)
         self._events_left -= len(offsets)
         self._bytes_left -= len(item.payload)
+        return True
+
+    def offer_table(self, table: "OpenRun", until: int) -> Steps[bool]:
+        """Like `offer`, and moves the position. A table that is wanted whole goes as it is."""
+        run = table.run
+        if self.items and (self._events_left <= 0 or self._bytes_left <= 0):
+            return False
+        offsets = yield from table.offsets(self._filter, self.position, until)
+        if len(offsets) == run.count:
+            self.items.append(Slice("", "", run.seq, 0, run.events, None, COMPRESSED_TABLE))
+        elif offsets:
+            self.items.append(
+                Slice("", "", run.seq, 0, table.select(offsets), list(offsets), TABLE)
+            )
+        self._events_left -= len(offsets)
+        self._bytes_left -= len(self.items[-1].payload) if offsets else 0
+        self.position = min(run.last, until)
         return True
 
     def encode(self) -> bytes:

@@ -62,12 +62,12 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
         return cls(
             token,
             encode_data(values),
-            _column([event.type for event in events]),
-            tuple([_time(time, now) for time in _column([event.time for event in events])]),
-            _column([event.subject for event in events]),
-            _column([event.id for event in events]),
-            _column([event.source for event in events]),
-            _column([event.datacontenttype for event in events]),
+            column_of([event.type for event in events]),
+            tuple([_time(time, now) for time in column_of([event.time for event in events])]),
+            column_of([event.subject for event in events]),
+            column_of([event.id for event in events]),
+            column_of([event.source for event in events]),
+            column_of([event.datacontenttype for event in events]),
             tuple(map(own_extensions, extensions)) if any(extensions) else ABSENT,
             binary,
         )
@@ -94,14 +94,14 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
         return cls(
             token,
             b"[%b]" % b",".join(data),
-            _column(types),
-            tuple([_time(time, now) for time in _column(times)]),
-            _column(subjects),
-            _column(ids),
-            _column(sources),
-            _column(kinds),
+            column_of(types),
+            tuple([_time(time, now) for time in column_of(times)]),
+            column_of(subjects),
+            column_of(ids),
+            column_of(sources),
+            column_of(kinds),
             extensions if any(extensions) else ABSENT,
-            _column(binary),
+            column_of(binary),
         )
 
     def encode(self) -> bytes:
@@ -142,7 +142,7 @@ def each(column: tuple[T, ...], count: int) -> Iterator[T]:
     return islice(cycle(column), count)
 
 
-def _column(values: Sequence[T]) -> tuple[T, ...]:
+def column_of(values: Sequence[T]) -> tuple[T, ...]:
     first = values[0]
     shared = first == values[-1] and values.count(first) == len(values)
     return (first,) if shared else tuple(values)

@@ -1,4 +1,4 @@
-"""Everything that follows from a journal's records. A checkpoint is one of these."""
+"""Everything that follows from a journal's records. A summary of some of them is one too."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -71,6 +71,41 @@ class JournalState(Struct, tag=0, array_like=True):
         self.held.add(*batch.span)
         if self.holes.channels:
             self.holes.discard(*batch.span)
+
+    def note(self, change: Change) -> None:
+        """Like `apply`, for a summary: it keeps a removed control, as an empty one."""
+        if isinstance(change, Control):
+            self.controls.setdefault(change.table, {})[change.key] = change.value or b""
+        else:
+            self.apply(change)
+
+    def absorb(self, summary: "JournalState") -> None:
+        """Has the effect of applying the changes that `summary` noted."""
+        self.head = max(self.head, summary.head)
+        self.id_digest_bytes += summary.id_digest_bytes
+        for first, epoch in summary.epochs:
+            if not self.epochs or self.epochs[-1][1] != epoch:
+                self.epochs.append((first, epoch))
+        for name, tally in summary.channels.items():
+            before = self.channels.get(name)
+            self.channels[name] = Tally(tally.last, tally.events + (before.events if before else 0))
+        self.held.update(summary.held)
+        self.holes.subtract(summary.held)
+        self.holes.update(summary.holes.minus(self.held))
+        self.gaps += summary.gaps
+        for name, records in summary.controls.items():
+            table = self.controls.setdefault(name, {})
+            for key, record in records.items():
+                if record:
+                    table[key] = record
+                else:
+                    table.pop(key, None)
+
+    def contents(self) -> "JournalState":
+        """The part that is about stored events, which is all that matters once they are removed."""
+        return JournalState(
+            self.head, [], self.channels, self.held, id_digest_bytes=self.id_digest_bytes
+        )
 
     def copy(self) -> "JournalState":
         return msgspec.msgpack.decode(msgspec.msgpack.encode(self), type=JournalState)

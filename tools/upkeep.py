@@ -3,14 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from ..journal import repair as repairing
 from ..journal import verify as verifying
 from ..journal.backup import copy_journal
-from ..journal.tail.segment import list_segments, segment_name
 from ..model.audit import AuditRecord
 from ..model.errors import InvalidConfigError
+from ..model.files import tally
 from ..model.units import counted, format_size
 from ..transport.directory.layout import NodeDirectory, replace_file
 from ..transport.messages.client import Done, Trim
@@ -47,6 +46,8 @@ def repair(directory: NodeDirectory) -> list[str]:
             summary += (
                 "; the last write was kept, though with the fence lost it may be a rejected one"
             )
+        if outcome.lost_state:
+            summary += "; with the state log lost, consumers and the catalog may be missing or old"
         with open_audit(directory) as audit:
             audit(AuditRecord("repaired", summary, {"events": lost}))
     lines = [f"set damaged bytes aside in {disk.describe(name)}" for name in outcome.set_aside]
@@ -80,25 +81,16 @@ def backup(directory: NodeDirectory, target: NodeDirectory) -> str:
 def trim(directory: NodeDirectory, before: float) -> str:
     before_ms = int(before * 1000)
     with if_stopped(directory) as stopped:
-        sizes = _segment_sizes(directory)
         if stopped:
             with open_journal(directory) as journal:
-                journal.trim(before_ms)
+                removed: tuple[int, int] | None = tally(journal.trim(before_ms))
         else:
-            ask(directory, Trim(before_ms), Done)
-    removed = [size for path, size in sizes.items() if not path.exists()]
-    if not removed:
-        return "removed nothing: only whole segments go, and the oldest has later events"
-    return f"removed {counted(len(removed), 'segment')} ({format_size(sum(removed))})"
-
-
-def _segment_sizes(directory: NodeDirectory) -> dict[Path, int]:
-    sizes = {}
-    for number in list_segments(disk_of(directory)):
-        with suppress(FileNotFoundError):
-            path = directory.path / segment_name(number)
-            sizes[path] = path.stat().st_size
-    return sizes
+            removed = ask(directory, Trim(before_ms), Done).removed
+    if removed is None:
+        return "trimmed"
+    if not removed[0]:
+        return "removed nothing: only whole files go, and the oldest has later events"
+    return f"removed {counted(removed[0], 'segment')} ({format_size(removed[1])})"
 
 
 @contextmanager

@@ -34,7 +34,9 @@ from ...transport.messages.internal import (
     Join,
     NextPage,
     OpenTerm,
+    PackingJob,
     PageTaken,
+    Progress,
     RemovedPage,
     StatePage,
     TermOpened,
@@ -62,6 +64,7 @@ _REPLIES = (
     | Batches
     | Found
     | IdDigests
+    | Progress
     | FloorMoved
     | Status
     | Synced
@@ -169,6 +172,9 @@ class Broker:
             case TermOpened():
                 if self._path.on_term_opened(body) and not self._services:
                     self._open(body.end)
+            case PackingJob(term):
+                if term == self._path.term and self._services:
+                    self._services.upkeep.on_job(body)
             case WriteFailed():
                 self._path.on_write_failed(body)
             case Fenced():
@@ -198,6 +204,7 @@ class Broker:
         if (pages := self._retention.add(page)) and self._services:
             self._services.committed.window.expire(self._clock(), self._retention.floor)
             self._services.backfill.on_removal(pages)
+            self._services.upkeep.on_removal()
 
     def _open(self, end: End) -> None:
         outbox, tasks, questions = self._outbox, self._tasks, self._questions

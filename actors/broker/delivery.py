@@ -9,6 +9,7 @@ from collections.abc import Callable
 from ...model.cursor import OLDEST
 from ...model.errors import CursorExpiredError, NodeUnavailableError, TidelogError
 from ...model.filter import Filter
+from ...model.limits import MAX_TAIL_ENTRIES
 from ...model.paging import NO_ITEMS, EventPager
 from ...model.steps import Steps
 from ...transport.messages.client import Events, Locate, Located, Poll
@@ -52,7 +53,7 @@ class Delivery:
         until = min([goal] + [gap.first - 1 for gap in gaps if gap.first > after])
         try:
             page = yield from self._read(
-                caller, ReadEvents(filter, after, until, request.max_events)
+                caller, ReadEvents(filter, after, until, request.max_events, request.takes_tables)
             )
         except RetentionUnderWayError:
             return Events(NO_ITEMS, request.after, True, repairs)
@@ -69,7 +70,9 @@ class Delivery:
         is_in_window = "*" in filter.channel and after >= committed.window.reach
         if after == query.until or not (is_in_window or (yield from self.has_news(filter, after))):
             return EventsRead(NO_ITEMS, 0, query.until, False)
-        if after < committed.window.reach:
+        # So far behind, it reads packs, which are quicker than entries one by one.
+        is_far = query.takes_tables and committed.window.count_after(after) > MAX_TAIL_ENTRIES
+        if after < committed.window.reach or is_far:
             return (yield from committed.read(query, EventsRead, caller.key))
         pager = EventPager(filter, after, query.max_events, committed.selector)
         more = yield from committed.window.fill(pager, query.until)

@@ -1,22 +1,18 @@
 """The parts of the broker that exist once the writer has said what is committed."""
 
-from contextlib import suppress
-
 from ...model.batch import Change, Entry
-from ...model.errors import TidelogError
 from ...model.grants import RemoteClient
 from ...model.settings import Settings
 from ...model.state import End
 from ...model.units import counted
 from ...transport.messages.catalog import GetCatalog, PageCatalog, SetType
-from ...transport.messages.client import Done, GetPeers, Locate, Poll, Publish, Sync, Trim
+from ...transport.messages.client import GetPeers, Locate, Poll, Publish, Sync, Trim
 from ...transport.messages.consumers import ConsumerChange, GetConsumers, PageConsumers
 from ...transport.messages.envelope import Body, refuse
 from ...transport.messages.internal import (
     CommittedEnd,
     Follow,
     GetCommittedEnd,
-    IndexRecent,
     ReadBatches,
     Store,
 )
@@ -33,6 +29,7 @@ from .publishing import Publishing
 from .questions import Questions
 from .queue import Write
 from .tasks import Tasks, Wait, Work
+from .upkeep import Upkeep
 from .waiters import Waiters
 from .write_path import WritePath
 
@@ -61,7 +58,7 @@ class Services:
         self._consumers = NamedConsumers(committed.state, self._delivery, tasks.clock)
         self.backfill = Backfill(settings, committed, self.ids, path, outbox, tasks)
         tasks.start("expire", self._expire())
-        tasks.start("index", self._keep_indexed())
+        self.upkeep = Upkeep(committed, tasks, questions)
 
     def serve(self, caller: Caller, body: Body, client: RemoteClient | None, now: float) -> None:
         if isinstance(body, Publish):
@@ -143,14 +140,3 @@ class Services:
             yield Wait("time", self._tasks.clock() + _HOUSEKEEPING_S)
             self.committed.window.expire(self._tasks.clock(), self.committed.retention.floor)
             self.committed.selector.forget()
-
-    def _keep_indexed(self) -> Work[None]:
-        """Has the reader do now what requests would otherwise wait for."""
-        indexed = -1
-        while True:
-            if indexed != self.committed.state.head:
-                indexed = self.committed.state.head
-                # Whoever needs the index will meet the same failure, and be told.
-                with suppress(TidelogError):
-                    yield from self.committed.read(IndexRecent(), Done, "index")
-            yield Wait("time", self._tasks.clock() + _HOUSEKEEPING_S)

@@ -85,9 +85,10 @@ class Tasks:
         self._request_count += 1
         self._ready.add(task.asker, task)
 
-    def start(self, name: str, work: Work[None]) -> None:
+    def start(self, name: str, work: Work[None]) -> Task:
         """For the broker's own work, which has no caller and takes turns under its name."""
-        self._ready.add(name, Task(name, name, work, self.clock()))
+        self._ready.add(name, task := Task(name, name, work, self.clock()))
+        return task
 
     def begin(self, name: str, asker: str, work: Work[None]) -> Task | None:
         """Like `start`, with the first slice run at once. None if that was all of it."""

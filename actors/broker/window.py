@@ -40,6 +40,9 @@ class Window:
         self._bytes -= _size(entry)
         self.reach = entry.last
 
+    def count_after(self, position: int) -> int:
+        return len(self._entries) - bisect_right(self._entries, position, key=attrgetter("last"))
+
     def after(self, position: int) -> list[Entry]:
         """The first entries that end after `position`, which must be within reach."""
         entries = self._entries

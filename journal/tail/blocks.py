@@ -2,9 +2,10 @@
 
 A block is a run of records of about 32 KiB, or one larger record. The hashes of each block's
 channels, types, subjects and tokens stand end to end in one byte string, which `find` searches
-faster than any Python structure could be loaded. An index is derived: a bad one is built again.
+faster than any Python structure could be loaded. They are found anew after a restart.
 """
 
+import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator
@@ -19,12 +20,14 @@ from ...model.columns import labels_of
 from ...model.errors import UnsupportedError
 from ...model.limits import KIB
 from ...model.ranges import Inventory
+from ...model.steps import Steps
 from ..disk import Disk, read_whole
+from ..history.index import FOLDER
 from ..record import BadRecordError, find_header, read_records
 from .segment import Segment
 
-FOLDER = "index"
-
+_CACHED_SEGMENTS = 4
+_STORED = re.compile(r"([0-9]{12})\.idx")
 _BLOCK_BYTES = 32 * KIB
 _HASH_BYTES = 4
 _SEPARATE_SEARCHES = 16
@@ -34,9 +37,9 @@ def _hash(key: str) -> bytes:
     return crc32(key.encode()).to_bytes(_HASH_BYTES)
 
 
-class SegmentIndex(Struct, array_like=True):
+class Blocks(Struct, array_like=True):
     stamp: tuple[int, ...]
-    """Ties a stored index to the segment that it was built from."""
+    """In format 1 they were stored, and this ties them to their segment."""
     offsets: list[int]
     """Where each block starts, and then where the last one ends. The next two run alongside."""
     heads: list[int]
@@ -95,7 +98,7 @@ class SegmentIndex(Struct, array_like=True):
         self.key_offsets.append(len(self.keys))
         self.arrivals_ms.append(arrival_ms)
 
-    def blocks(self, after: int, needs: Collection[Collection[str]]) -> Iterator[int]:
+    def having(self, after: int, needs: Collection[Collection[str]]) -> Iterator[int]:
         """The blocks that may hold an event after `after` with one key of each of `needs`."""
         count = len(self.arrivals_ms)
         first = max(0, bisect_right(self.heads, after, hi=count) - 1)
@@ -116,33 +119,38 @@ class SegmentIndex(Struct, array_like=True):
         return lambda start, end: not numbers.isdisjoint(array("I", keys[start:end]))
 
 
-def _index_name(number: int) -> str:
-    return f"{FOLDER}/{number:012d}.idx"
+class BlockCache:
+    """The blocks of the last few segments that were read."""
 
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self._recent: dict[int, Blocks] = {}
 
-def load_index(disk: Disk, number: int, stamp: tuple[int, ...]) -> SegmentIndex | None:
-    with suppress(OSError, msgspec.DecodeError):
-        data = memoryview(read_whole(disk, _index_name(number)) or b"")
-        if crc32(data[4:]).to_bytes(4) == data[:4]:
-            index = msgspec.msgpack.decode(data[4:], type=SegmentIndex)
-            if index.stamp == stamp:
-                return index
-    return None
+    def of(self, segment: Segment, end: int, is_sealed: bool) -> Steps[Blocks]:
+        blocks = self._recent.pop(segment.number, None)
+        if blocks is None and is_sealed and segment.has_checkpoint:
+            blocks = self._stored(segment, end)
+        if blocks is None:
+            blocks = Blocks((), [segment.first_group()], [segment.header.head], [0])
+        self._recent[segment.number] = blocks
+        if len(self._recent) > _CACHED_SEGMENTS:
+            del self._recent[min(self._recent.keys() - {max(self._recent), segment.number})]
+        yield from blocks.extend(segment, end)
+        return blocks
 
+    def keep(self, numbers: Collection[int]) -> None:
+        """Forgets the segments that are gone, and removes what format 1 stored of them."""
+        self._recent = {n: blocks for n, blocks in self._recent.items() if n in numbers}
+        with suppress(OSError):
+            for name in self._disk.list(FOLDER):
+                if (match := _STORED.fullmatch(name)) and int(match[1]) not in numbers:
+                    self._disk.remove(f"{FOLDER}/{name}")
 
-def save_index(disk: Disk, number: int, index: SegmentIndex) -> None:
-    """Needs no sync and may fail, because a bad index is noticed and built again."""
-    data = msgspec.msgpack.encode(index)
-    with suppress(OSError):
-        file = disk.open(_index_name(number), "create")
-        try:
-            file.write(0, crc32(data).to_bytes(4) + data)
-        finally:
-            file.close()
-
-
-def remove_indexes(disk: Disk, keep: Collection[int] = ()) -> None:
-    kept = set(map(_index_name, keep))
-    for name in disk.list(FOLDER):
-        if f"{FOLDER}/{name}" not in kept:
-            disk.remove(f"{FOLDER}/{name}")
+    def _stored(self, segment: Segment, end: int) -> Blocks | None:
+        with suppress(OSError, msgspec.DecodeError):
+            data = memoryview(read_whole(self._disk, f"{FOLDER}/{segment.number:012d}.idx") or b"")
+            if crc32(data[4:]).to_bytes(4) == data[:4]:
+                blocks = msgspec.msgpack.decode(data[4:], type=Blocks)
+                if (blocks.stamp[0], blocks.offsets[-1]) == (segment.salt, end):
+                    return blocks
+        return None

@@ -6,14 +6,16 @@ Anything else is damage, which is reported and left as it was found.
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import Self
 
 from ...model.batch import Change, Entry
+from ...model.files import FileName
 from ...model.state import End, JournalState
 from ..disk import Disk
-from ..mark_and_fence import MARK, Mark
+from ..files import covering, list_all, segment_file
+from ..mark_and_fence import Mark
 from ..record import FIRST, LAST, BadRecordError, find_header, read_records
-from .segment import Header, Segment, corrupt, list_segments, segment_name
+from .segment import Segment
 
 
 @dataclass(slots=True)
@@ -29,49 +31,46 @@ class Tail:
     """The newest segment, read to its last whole group."""
 
     state: JournalState
+    summary: JournalState
+    """What this segment's groups did to the state."""
     first_group: int
-    """The offset just past the checkpoint."""
     end: int
     """Where the groups that `state` includes end."""
+    entries: int = 0
     arrival_ms: int = 0
     undecided: Group | None = None
     """A whole final group that may have been acknowledged, or rejected."""
 
+    @classmethod
+    def after(cls, state: JournalState, first_group: int) -> Self:
+        return cls(state, JournalState(state.head), first_group, first_group)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.end == self.first_group
+
     def accept(self, group: Group) -> None:
         for change in group.changes:
             self.state.apply(change)
-            if isinstance(change, Entry) and change.arrival_ms > self.arrival_ms:
-                self.arrival_ms = change.arrival_ms
+            self.summary.note(change)
+            if isinstance(change, Entry):
+                self.entries += 1
+                self.arrival_ms = max(self.arrival_ms, change.arrival_ms)
         self.end = group.end
         self.undecided = None
 
 
-def kept_segments(disk: Disk, mark: Mark | None, committed: End) -> range:
-    """The numbers of the segments that should be there."""
-    found = list_segments(disk)
-    oldest = mark.oldest_segment if mark else min(found, default=1)
-    return range(oldest, max(oldest, committed.segment, *found) + 1)
+def kept_files(disk: Disk, mark: Mark | None, committed: End) -> list[FileName]:
+    """The files that should be there. The last is the tail."""
+    found = list_all(disk)
+    oldest = mark.oldest_segment if mark else min((name.first for name in found), default=1)
+    names = list(covering(found, oldest, max(oldest, committed.segment)))
+    return [*names, segment_file(names[-1].last + 1)] if names[-1].is_pack else names
 
 
-def read_headers(disk: Disk, mark: Mark | None, committed: End) -> list[Header]:
-    """The headers of the segments kept, having checked that each is there in its full length."""
-    if mark and mark.repairing:
-        raise corrupt(disk, MARK, 0, "a repair was interrupted")
-    headers, sizes = [], []
-    for number in kept_segments(disk, mark, committed):
-        with Segment(disk, number) as segment:
-            headers.append(segment.header)
-            sizes.append(segment.file.size())
-    for (header, following), size in zip(pairwise(headers), sizes, strict=False):
-        if size < following.previous_size:
-            what = f"the segment should be {following.previous_size} bytes long"
-            raise corrupt(disk, segment_name(header.number), size, what)
-    return headers
-
-
-def read_tail(segment: Segment, committed: End) -> Tail:
-    state, start = segment.checkpoint()
-    tail = Tail(state, start, start)
+def read_tail(segment: Segment, state: JournalState, committed: End) -> Tail:
+    """`state` is that before the segment."""
+    tail = Tail.after(state, start := segment.first_group())
     size = segment.file.size()
     changes: list[Change] = []
     stop = size
@@ -79,7 +78,7 @@ def read_tail(segment: Segment, committed: End) -> Tail:
         for record in read_records(segment.file, segment.salt, start, size):
             if tail.undecided:
                 tail.accept(tail.undecided)  # A group is written only once the last has committed.
-            if record.body is not None and not isinstance(record.body, JournalState):
+            if isinstance(record.body, Change):
                 changes.append(record.body)
             if record.flags & LAST:
                 tail.undecided = Group(record.group, start, record.end, changes)

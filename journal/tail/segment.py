@@ -1,62 +1,36 @@
-"""One file of the journal: a header, a checkpoint, and then groups of records.
+"""One file that is appended to: a header, and then groups of records.
 
-Invariant: a segment gets its name only once its header and checkpoint are synced, and only once
-the segment before it is complete. So any suffix of the segments is a whole journal, and only the
-newest can have a torn tail.
+Invariant: a segment gets its name only once its header is synced, the segment before it is
+complete, and the state log has that one's summary. So only the newest can have a torn tail.
+
+In format 1 there was no state log, and each segment began with a checkpoint of the whole state.
 """
 
-import re
 import struct
 from collections.abc import Iterator
 from typing import Self
 from zlib import crc32
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from ...model.errors import JournalCorruptError, UnsupportedError
+from ...model.files import Header
 from ...model.limits import KIB
 from ...model.state import JournalState
-from ..disk import Disk, File, Mode, write_whole
-from ..record import BadRecordError, Record, encode_group, read_records
+from ..disk import Disk, File, Mode
+from ..files import MissingFileError, corrupt, segment_file
+from ..record import BadRecordError, Record, read_records, record_end
 
-FOLDER = "journal"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _MAGIC = b"TIDELOG\n"
 _FIELDS = struct.Struct("<8sIQQQqd")
 HEADER_BYTES = _FIELDS.size + 4
-_NAME = re.compile(r"([0-9]{12})\.seg")
 
 
-class Header(Struct, frozen=True):
-    number: int
-    head: int
-    """The last sequence number before this segment."""
-    previous_size: int
-    previous_arrival_ms: int
-    """The latest arrival in the segment before, by the wall clock."""
-    opened_s: float
-    """By the journal's own clock, which no step of the wall clock moves."""
-
-    def _fields(self) -> bytes:
-        return _FIELDS.pack(_MAGIC, FORMAT_VERSION, *structs.astuple(self))
-
-    @property
-    def salt(self) -> int:
-        return crc32(self._fields())
-
-    def with_checkpoint(self, state: JournalState) -> bytes:
-        """The bytes that a segment starts with."""
-        checkpoint = encode_group([state], 0, self.salt, HEADER_BYTES)
-        return self._fields() + self.salt.to_bytes(4, "little") + checkpoint
-
-
-def segment_name(number: int) -> str:
-    return f"{FOLDER}/{number:012d}.seg"
-
-
-def list_segments(disk: Disk) -> list[int]:
-    return [int(match[1]) for match in map(_NAME.fullmatch, disk.list(FOLDER)) if match]
+def encode_header(header: Header) -> bytes:
+    fields = _FIELDS.pack(_MAGIC, FORMAT_VERSION, *structs.astuple(header))
+    return fields + crc32(fields).to_bytes(4, "little")
 
 
 def has_intact_header(file: File) -> bool:
@@ -64,36 +38,28 @@ def has_intact_header(file: File) -> bool:
     return data[_FIELDS.size :] == crc32(data[: _FIELDS.size]).to_bytes(4, "little")
 
 
-def set_aside(disk: Disk, number: int, offset: int, data: bytes) -> str:
-    """Keeps bytes that are about to leave a segment. Returns where."""
-    name = f"damaged/{number:012d}-{offset}-{crc32(data):08x}"
-    write_whole(disk, name, data)
-    return name
-
-
-def corrupt(disk: Disk, name: str, offset: int, what: str) -> JournalCorruptError:
-    return JournalCorruptError(
-        f"{disk.describe(name)} at offset {offset}: {what}. "
-        "Restore a backup, or stop the node and run `tidelog repair` to keep every good record."
-    )
+def check_format(disk: Disk, path: str, version: int) -> None:
+    if not 1 <= version <= FORMAT_VERSION:
+        raise UnsupportedError(
+            f"{disk.describe(path)} has format {version}, "
+            f"and this release reads up to format {FORMAT_VERSION}. Upgrade tidelog."
+        )
 
 
 class Segment:
     """An open segment whose header is valid."""
 
     def __init__(self, disk: Disk, number: int, mode: Mode = "read") -> None:
-        self._disk = disk
-        self.number = number
+        self._disk, self.number, self.name = disk, number, segment_file(number)
         try:
-            self.file = disk.open(segment_name(number), mode)
+            self.file = disk.open(self.name.path, mode)
         except FileNotFoundError:
-            raise self.corrupt(0, "the segment is missing") from None
+            raise MissingFileError.of(disk, self.name) from None
         try:
-            self.header = self._read_header()
+            self._read_header()
         except BaseException:
             self.file.close()
             raise
-        self.salt = self.header.salt
 
     def __enter__(self) -> Self:
         return self
@@ -101,22 +67,18 @@ class Segment:
     def __exit__(self, *_: object) -> None:
         self.file.close()
 
-    def _read_header(self) -> Header:
+    def _read_header(self) -> None:
         if not has_intact_header(self.file):
             raise self.corrupt(0, "the segment's header is damaged")
-        _, version, *values = _FIELDS.unpack(self.file.read(0, _FIELDS.size))
-        if version != FORMAT_VERSION:
-            raise UnsupportedError(
-                f"{self._disk.describe(segment_name(self.number))} has format {version}, "
-                f"and this release reads format {FORMAT_VERSION}. Upgrade tidelog."
-            )
-        header = Header(*values)
-        if header.number != self.number:
-            raise self.corrupt(0, f"the file holds segment {header.number}")
-        return header
+        fields = self.file.read(0, _FIELDS.size)
+        _, version, *values = _FIELDS.unpack(fields)
+        check_format(self._disk, self.name.path, version)
+        self.header, self.salt, self.has_checkpoint = Header(*values), crc32(fields), version == 1
+        if self.header.number != self.number:
+            raise self.corrupt(0, f"the file holds segment {self.header.number}")
 
     def checkpoint(self) -> tuple[JournalState, int]:
-        """The state before this segment, and the offset of its first group."""
+        """In format 1: the state before this segment, and the offset of its first group."""
         try:
             records = read_records(self.file, self.salt, HEADER_BYTES, self.file.size(), 4 * KIB)
             record = next(records, None)
@@ -126,6 +88,12 @@ class Segment:
             raise self.corrupt(HEADER_BYTES, "the checkpoint is damaged")
         return record.body, record.end
 
+    def first_group(self) -> int:
+        """Its offset. A checkpoint is passed over unread, since most of a segment can be that."""
+        if not self.has_checkpoint:
+            return HEADER_BYTES
+        return record_end(self.file, self.salt, HEADER_BYTES) or HEADER_BYTES
+
     def records(self, start: int, end: int) -> Iterator[Record]:
         """Reads a stretch that was committed, where any bad record is damage."""
         try:
@@ -134,4 +102,4 @@ class Segment:
             raise self.corrupt(bad.offset, "a record is damaged or cut short") from None
 
     def corrupt(self, offset: int, what: str) -> JournalCorruptError:
-        return corrupt(self._disk, segment_name(self.number), offset, what)
+        return corrupt(self._disk, self.name.path, offset, what)

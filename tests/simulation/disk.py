@@ -58,6 +58,8 @@ class SimulatedDisk:
 
     def rename(self, name, new_name):
         self.step("rename", name)
+        if name not in self.files:
+            raise failure(errno.ENOENT)
         self._change({name: None, new_name: self.files[name]})
 
     def remove(self, name):
@@ -72,6 +74,9 @@ class SimulatedDisk:
             if changed == folder:
                 apply(self.durable_files, names)
         self.unsynced = [change for change in self.unsynced if change[0] != folder]
+
+    def free_bytes(self):
+        return 1 << 40
 
     def describe(self, name):
         return name
@@ -145,6 +150,10 @@ class SimulatedFile:
             self.inode.dirty.clear()
             raise
         self.inode.write_back(self.inode.dirty, self.size())
+
+    def evict(self):
+        if not self.inode.dirty:
+            self.inode.cache = self.inode.durable.copy()
 
     def close(self):
         pass

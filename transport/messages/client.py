@@ -46,7 +46,9 @@ class Failure(Message, tag=0):
 
 
 class Done(Message, tag=1):
-    pass
+    """To a `Trim`, it adds how many segments went and their bytes, unless from release 1."""
+
+    removed: tuple[int, int] | None = None
 
 
 class Hello(Message, tag=2):
@@ -111,6 +113,8 @@ class Poll(Message, tag=9):
     wait_s: Seconds = 0.0
     repairs: Count = 0
     until: Count | None = None
+    takes_tables: bool = False
+    """A hint that the page may hold tables, as packs have them."""
 
 
 class Events(Message, tag=10):

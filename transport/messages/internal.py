@@ -6,6 +6,7 @@ import msgspec
 
 from ...model.audit import AuditRecord
 from ...model.batch import Batch, Change, Control
+from ...model.files import FileName, Sealed
 from ...model.filter import Filter
 from ...model.ranges import Inventory
 from ...model.state import End, JournalState
@@ -87,6 +88,23 @@ class Confirm(Message, tag=47):
     group: int
 
 
+class PackingJob(Message, tag=80):
+    term: int
+    id: int
+    files: list[Sealed]
+    needs_summary: bool
+
+
+class Packed(Message, tag=81):
+    """Without a failure, the pack is ready to be swapped in. Answered with `Done`."""
+
+    term: int
+    job: int
+    failure: Failure | None = None
+    unpackable: FileName | None = None
+    summary: JournalState | None = None
+
+
 class Fence(Message, tag=48):
     group: int
 
@@ -104,6 +122,7 @@ class ReadEvents(Message, tag=50):
     after: int
     until: int
     max_events: int
+    takes_tables: bool = False
 
 
 class EventsRead(Message, tag=51):
@@ -178,15 +197,27 @@ class IdDigests(Message, tag=57):
     digests: bytes
 
 
-class IndexRecent(Message, tag=58):
-    pass
+class Index(Message, tag=58):
+    """Answered with `Progress`, like `Pack`. Ask again until it is done."""
+
+    files_changed: bool
+
+
+class Pack(Message, tag=78):
+    number: int
+    job: PackingJob
+
+
+class Progress(Message, tag=79):
+    is_done: bool
+    packed: Packed | None = None
 
 
 class FloorMoved(Message, tag=59):
     """Retention removed what a query needed. Asking again will give the right answer or error."""
 
 
-Query = (
+Lookup = (
     ReadEvents
     | CountEvents
     | ReadBatches
@@ -195,8 +226,8 @@ Query = (
     | FindPublish
     | FindGenerated
     | LoadIds
-    | IndexRecent
 )
+Query = Lookup | Index | Pack
 
 
 class Read(Message, tag=60):
@@ -289,6 +320,9 @@ InternalMessage = (
     | Appended
     | WriteFailed
     | Confirm
+    | PackingJob
+    | Packed
+    | Progress
     | Fence
     | Fenced
     | EventsRead

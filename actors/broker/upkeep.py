@@ -1,0 +1,69 @@
+"""Has the reader pack and index in the background, a slice at a time, giving way to publishes."""
+
+from contextlib import suppress
+
+from ...model.errors import TidelogError
+from ...transport.messages.client import Failure
+from ...transport.messages.internal import Index, Pack, Packed, PackingJob, Progress
+from .committed import Committed
+from .questions import Questions
+from .tasks import Task, Tasks, Wait, Work
+
+_ASKER = "upkeep"
+_INTERVAL_S = 1.0
+_REST_PER_WORK = 2
+_LONGEST_REST_S = 0.1
+
+
+class Upkeep:
+    def __init__(self, committed: Committed, tasks: Tasks, questions: Questions) -> None:
+        self._committed, self._tasks, self._questions = committed, tasks, questions
+        self._packing: Task | None = None
+        self._jobs = 0
+        self._files_changed = True
+        tasks.start("index", self._keep_indexed())
+
+    def on_job(self, job: PackingJob) -> None:
+        """The writer has one job out at a time, so any earlier one is void."""
+        if self._packing:
+            self._tasks.cancel(self._packing)
+        self._jobs += 1
+        self._packing = self._tasks.start("pack", self._pack(job, self._jobs))
+
+    def on_removal(self) -> None:
+        self._files_changed = True
+
+    def _pack(self, job: PackingJob, number: int) -> Work[None]:
+        try:
+            packed = (yield from self._in_slices(Pack(number, job))).packed
+            assert packed
+        except TidelogError as error:
+            packed = Packed(job.term, job.id, Failure.of(error))
+        if packed.unpackable and packed.failure:
+            self._committed.note_failure(packed.failure)
+        with suppress(TidelogError):
+            yield from self._questions.ask("writer", packed, _ASKER)
+        self._files_changed = True
+
+    def _keep_indexed(self) -> Work[None]:
+        """Has the reader do now what requests would otherwise wait for."""
+        indexed = -1
+        while True:
+            head, changed = self._committed.state.head, self._files_changed
+            if changed or indexed != head:
+                indexed, self._files_changed = head, False
+                # Whoever needs the index will meet the same failure, and be told.
+                with suppress(TidelogError):
+                    yield from self._in_slices(Index(changed))
+            yield Wait("time", self._tasks.clock() + _INTERVAL_S)
+
+    def _in_slices(self, query: Pack | Index) -> Work[Progress]:
+        committed, clock = self._committed, self._tasks.clock
+        while True:
+            end, began_at = committed.end, clock()
+            progress = yield from committed.read(query, Progress, _ASKER)
+            if progress.is_done:
+                return progress
+            if committed.end != end:
+                rest_s = min(_REST_PER_WORK * (clock() - began_at), _LONGEST_REST_S)
+                yield Wait("publishes", clock() + rest_s)

@@ -1,0 +1,65 @@
+"""Which files make up a journal.
+
+A pack gets its name before the files that it replaces are removed, so a folder can hold both. The
+one that covers more counts, and the others are leftovers.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from zlib import crc32
+
+from ..model.errors import JournalCorruptError
+from ..model.files import FOLDER, FileName
+from .disk import Disk, write_whole
+
+_NAME = re.compile(r"([0-9]{12})(?:\.seg|-([0-9]{12})\.pack)")
+
+
+def segment_file(number: int) -> FileName:
+    return FileName(number, number)
+
+
+def list_all(disk: Disk) -> list[FileName]:
+    matches = filter(None, map(_NAME.fullmatch, disk.list(FOLDER)))
+    return [FileName(int(m[1]), int(m[2] or m[1]), bool(m[2])) for m in matches]
+
+
+def without_leftovers(names: Sequence[FileName]) -> list[FileName]:
+    kept: list[FileName] = []
+    for name in sorted(names, key=lambda name: (name.first, -name.last, not name.is_pack)):
+        if not kept or name.last > kept[-1].last:
+            kept.append(name)
+    return kept
+
+
+def covering(found: Sequence[FileName], oldest: int, newest: int) -> Iterator[FileName]:
+    """The files for these segments and any later. One that is missing is named as a segment."""
+    for name in without_leftovers(found):
+        if name.last >= oldest:
+            yield from map(segment_file, range(oldest, name.first))
+            yield name
+            oldest = name.last + 1
+    yield from map(segment_file, range(oldest, newest + 1))
+
+
+def set_aside(disk: Disk, number: int, offset: int, data: bytes) -> str:
+    """Keeps bytes that are about to leave a file. Returns where."""
+    name = f"damaged/{number:012d}-{offset}-{crc32(data):08x}"
+    write_whole(disk, name, data)
+    return name
+
+
+def corrupt(disk: Disk, path: str, offset: int, what: str) -> JournalCorruptError:
+    return JournalCorruptError(
+        f"{disk.describe(path)} at offset {offset}: {what}. "
+        "Restore a backup, or stop the node and run `tidelog repair` to keep every good record."
+    )
+
+
+class MissingFileError(JournalCorruptError):
+    """To a reader beside a running writer, this may only mean that the file was replaced."""
+
+    @classmethod
+    def of(cls, disk: Disk, name: FileName) -> "MissingFileError":
+        what = "the file is missing, and no pack holds its events"
+        return cls(str(corrupt(disk, name.path, 0, what)))

@@ -1,0 +1,151 @@
+"""The sealed files and their state, as the writer keeps them.
+
+Invariant: the state log can say what every file holds, and what retention has removed. The one
+exception is a segment of format 1 that is not packed yet, for which the checkpoints say both.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ...model.files import FOLDER, FileName, Header, Sealed
+from ...model.state import JournalState
+from ..disk import Disk, staged
+from ..files import corrupt, list_all, without_leftovers
+from ..record import StatePart
+from ..state_log import StateLog, part
+from ..tail.segment import Segment
+from .pack import Pack
+from .packing import pack_name
+
+
+def read_sealed(disk: Disk, names: Sequence[FileName], tail: Header) -> list[Sealed]:
+    """Checks that each is there in its full length."""
+    files, following = [], tail
+    for name in reversed(names):
+        with Pack(disk, name) if name.is_pack else Segment(disk, name.first) as opened:
+            size, arrival_ms = following.previous_size, following.previous_arrival_ms
+            if isinstance(opened, Pack):
+                size, arrival_ms = opened.size, opened.arrival_ms
+            if (found := opened.file.size()) < size:
+                raise corrupt(disk, name.path, found, f"the file should be {size} bytes long")
+        files.append(
+            Sealed(name, opened.header, following.head, size, arrival_ms, following.opened_s)
+        )
+        following = opened.header
+    return files[::-1]
+
+
+class History:
+    def __init__(self, disk: Disk, files: list[Sealed], tail: Segment) -> None:
+        self._disk, self.files, self._newest = disk, files, tail.number
+        self.bytes = sum(file.size for file in files)
+        self.log = StateLog() if tail.has_checkpoint else StateLog.open(disk, tail.number)
+        self.removed = self.log.removed(self.oldest) or self._checkpoint(self.oldest)
+        """All that retention has removed. It only grows."""
+
+    @property
+    def oldest(self) -> int:
+        return self.files[0].name.first if self.files else self._newest
+
+    def has_summary(self, file: Sealed) -> bool:
+        return file.name.is_pack or self.log.covers(file.name.first, file.name.last)
+
+    def _checkpoint(self, number: int) -> JournalState:
+        with Segment(self._disk, number) as segment:
+            return segment.checkpoint()[0].contents()
+
+    def mend(self) -> list[str]:
+        """Returns the copies of the state log that were behind, damaged or missing."""
+        return self.log.mend(self._disk) if self.log.through >= 0 else []
+
+    # Sealing
+
+    def record(self, summary: JournalState, state: JournalState) -> StateLog:
+        """Saves the summary of the tail. Pass the result to `add` once the tail has a successor."""
+        own = part("summary", self._newest, self._newest, summary)
+        if self.log.through >= 0:
+            log = self.log.with_summary(own)
+            log.save(self._disk, self.log)
+        else:
+            snapshot = part("state", 0, self._newest, state)
+            log = StateLog([self._removed_part(), own, snapshot])
+            log.save(self._disk)
+        return log
+
+    def add(self, file: Sealed, log: StateLog, state: JournalState) -> None:
+        """`state` is that after `file`."""
+        self.files.append(file)
+        self.log, self._newest, self.bytes = log, file.name.last + 1, self.bytes + file.size
+        if log.is_long:
+            with suppress(OSError):  # It can wait until there is room.
+                self._rewrite(state=part("state", 0, file.name.last, state))
+
+    def _removed_part(self) -> StatePart:
+        return part("removed", 0, self.oldest - 1, self.removed)
+
+    def _rewrite(self, state: StatePart | None = None, added: StatePart | None = None) -> None:
+        self._disk.sync_folder(
+            FOLDER
+        )  # Summaries follow the files, so those must stay as they are.
+        names = [file.name for file in self.files]
+        log = self.log.rewritten(self._removed_part(), names, state, added)
+        self.log.distrust_copies()
+        log.save(self._disk)
+        self.log = log
+
+    # Packing
+
+    def swap(self, replaced: Sequence[Sealed], summary: JournalState | None) -> None:
+        """Puts a staged pack in place of its sources, unless retention has come by meanwhile."""
+        name, names = pack_name(replaced), [file.name for file in self.files]
+        start = names.index(replaced[0].name) if replaced[0].name in names else len(names)
+        if self.files[start : start + len(replaced)] != list(replaced):
+            self._disk.remove(staged(name.path))
+            return
+        if summary is not None:
+            summary.head = replaced[-1].last_seq
+            self._rewrite(added=part("summary", name.first, name.last, summary.contents()))
+        with Pack(self._disk, name, staged(name.path)) as pack:
+            times = pack.arrival_ms, replaced[-1].closed_s
+            packed = Sealed(name, pack.header, pack.last_seq, pack.size, *times)
+        self._disk.rename(staged(name.path), name.path)
+        self.files[start : start + len(replaced)] = [packed]
+        self.bytes += packed.size - sum(file.size for file in replaced)
+        self._disk.sync_folder(FOLDER)
+        for file in replaced:
+            self._disk.remove(file.name.path)
+
+    # Removing
+
+    def removal(self, count: int) -> tuple[int, list[JournalState] | JournalState]:
+        """How many of the `count` oldest files can go in one step, and what `drop` then needs."""
+        if not self.has_summary(self.files[0]):
+            count = next((n for n in range(count) if self.has_summary(self.files[n])), count)
+            return count, self._checkpoint(self.files[count - 1].name.last + 1)
+        count = next((n for n in range(count) if not self.has_summary(self.files[n])), count)
+        if not self.log.covers(self.log.removed_through + 1, self.oldest - 1):
+            self._rewrite()  # The last checkpoint is about to go.
+        summaries = self.log.summaries(self.oldest, self.files[count - 1].name.last)
+        if summaries is None:
+            raise self.log.corrupt(self._disk, "state")
+        return count, summaries
+
+    def drop(self, count: int, contents: list[JournalState] | JournalState) -> None:
+        if isinstance(contents, JournalState):
+            self.removed = contents
+        else:
+            for summary in contents:
+                self.removed.absorb(summary.contents())
+        self.bytes -= sum(file.size for file in self.files[:count])
+        del self.files[:count]
+
+    def leftovers(self) -> list[str]:
+        """Files below the floor, and those that a pack replaced."""
+        found = list_all(self._disk)
+        kept = {name for name in without_leftovers(found) if name.last >= self.oldest}
+        return [name.path for name in found if name not in kept]
+
+    def remove_staged(self) -> None:
+        for name in self._disk.list(FOLDER):
+            if name.endswith(staged(".pack")):
+                self._disk.remove(f"{FOLDER}/{name}")

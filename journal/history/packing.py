@@ -1,0 +1,130 @@
+"""Makes one pack out of neighbouring files. It changes nothing that anyone else reads.
+
+The pack is left under a temporary name, synced and read back, for the writer to swap in. Damaged
+bytes are never packed: a file that has any stays as it is.
+"""
+
+import errno
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+
+from ...model.batch import Entry
+from ...model.errors import JournalCorruptError, UnsupportedError
+from ...model.files import FileName, Header, Sealed
+from ...model.limits import KIB
+from ...model.run import Run, RunMaker
+from ...model.state import JournalState
+from ...model.steps import Steps
+from ..disk import Disk, staged
+from ..tail.segment import Segment
+from .pack import Pack, PackWriter
+
+_ENTRIES_PER_STEP = 100
+_SPARE_BYTES = 256 * KIB
+"""Packing leaves this much of a disk to the tail."""
+
+Piece = Entry | tuple[Run, int]
+"""A run comes with its latest arrival."""
+
+
+class UnpackableError(Exception):
+    def __init__(self, name: FileName, cause: JournalCorruptError | UnsupportedError) -> None:
+        super().__init__(name, cause)
+        self.name, self.cause = name, cause
+
+
+def pack_name(files: Sequence[Sealed]) -> FileName:
+    return FileName(files[0].name.first, files[-1].name.last, is_pack=True)
+
+
+def pack(disk: Disk, files: Sequence[Sealed], summary: JournalState | None) -> Steps[None]:
+    """Segments of format 1 have no summary yet, so their entries are added to this one."""
+    name = pack_name(files)
+    pieces = (piece for file in files for piece in _pieces(disk, file, summary))
+    yield from stage_pack(disk, name, files[0].header, files[-1].last_seq, pieces, _SPARE_BYTES)
+
+
+def stage_pack(
+    disk: Disk,
+    name: FileName,
+    header: Header,
+    last_seq: int,
+    pieces: Iterable[Piece],
+    spare_bytes: int = 0,
+) -> Steps[None]:
+    try:
+        with closing(disk.open(staged(name.path), "create")) as file:
+            writer = PackWriter(file, name)
+            for made in _runs(pieces):
+                if made:
+                    if spare_bytes and disk.free_bytes() < spare_bytes + len(made[0].events):
+                        raise OSError(errno.ENOSPC, "No space left on device")
+                    writer.add(*made)
+                yield
+            writer.finish(header, last_seq)
+            file.evict()
+        yield from _read_back(disk, name)
+    except (OSError, UnpackableError):
+        with suppress(OSError):
+            disk.remove(staged(name.path))
+        raise
+
+
+def _runs(pieces: Iterable[Piece]) -> Iterator[tuple[Run, int] | None]:
+    """Each with its latest arrival, and None now and then while one fills."""
+    maker, arrivals = RunMaker(), list[tuple[int, int]]()
+
+    def dated(runs: list[Run]) -> Iterator[tuple[Run, int]]:
+        for run in runs:
+            own = [arrival_ms for seq, arrival_ms in arrivals if seq <= run.last]
+            del arrivals[: len(own)]
+            yield run, max(own)
+
+    for number, piece in enumerate(pieces, 1):
+        if isinstance(piece, Entry):
+            arrivals.append((piece.seq, piece.arrival_ms))
+            runs = maker.add(piece)
+        else:
+            arrivals.append((piece[0].seq, piece[1]))
+            runs = maker.add_run(piece[0])
+        if runs:
+            yield from dated(runs)
+        elif number % _ENTRIES_PER_STEP == 0 or not isinstance(piece, Entry):
+            yield None
+    yield from dated(maker.flush())
+
+
+def _pieces(disk: Disk, file: Sealed, summary: JournalState | None) -> Iterator[Piece]:
+    try:
+        yield from _runs_of(disk, file) if file.name.is_pack else _entries_of(disk, file, summary)
+    except (JournalCorruptError, UnsupportedError) as error:
+        raise UnpackableError(file.name, error) from None
+
+
+def _entries_of(disk: Disk, file: Sealed, summary: JournalState | None) -> Iterator[Entry]:
+    with Segment(disk, file.name.first) as segment:
+        for record in segment.records(segment.first_group(), file.size):
+            if record.body is None:
+                raise UnsupportedError(f"{file.name.path} has a record of a later release.")
+            if isinstance(record.body, Entry):
+                if summary is not None:
+                    summary.apply(record.body)
+                yield record.body
+
+
+def _runs_of(disk: Disk, file: Sealed) -> Iterator[tuple[Run, int]]:
+    with Pack(disk, file.name) as source:
+        runs = source.run_list()
+        for number, arrival_ms in enumerate(runs.arrivals_ms):
+            yield source.run(runs, number), arrival_ms
+
+
+def _read_back(disk: Disk, name: FileName) -> Steps[None]:
+    try:
+        with Pack(disk, name, staged(name.path)) as written:
+            runs = written.run_list()
+            for number in range(len(runs.offsets)):
+                written.run(runs, number)
+                yield
+    except JournalCorruptError:
+        raise OSError(errno.EIO, "what was written did not read back") from None

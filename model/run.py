@@ -1,0 +1,430 @@
+"""Runs: entries that follow one another, compressed together.
+
+Invariant: a run expands to exactly the entries that went in. Small batches go into a table, which
+is what compresses them. A large one is in columns already, and is a run by itself, as is any that a
+table would not give back byte for byte.
+
+A run may come from a damaged disk, so nothing in it is believed before it is checked.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate, chain, cycle, groupby, pairwise, repeat
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct, structs
+
+from .batch import PLAIN, Batch, Entry
+from .columns import MALFORMED, NodePayload, decode_node_payload, matching_types
+from .compression import compress, decompress
+from .data import split_array
+from .filter import Filter
+from .id_digests import DIGEST_BYTES, seq_at
+from .limits import KIB, MAX_BATCH_EVENTS, MAX_MESSAGE_BYTES
+from .payload import ABSENT, Column, column_of, each
+from .steps import Steps
+from .table import MAX_TABLE_BYTES, MAX_TABLE_EVENTS, Table
+
+_RUN_BYTES = 384 * KIB
+_SMALL_BYTES, _SMALL_EVENTS = 64 * KIB, 200
+_ATTRIBUTES = NodePayload.__struct_fields__[2:-1]
+"""A payload's columns but for `position`. Bit N of a shape says that the Nth was not shared."""
+_POSITIONED = 1 << len(_ATTRIBUTES)
+
+
+class BadRunError(ValueError):
+    """A run is not what it says that it is."""
+
+
+class Run(Struct, tag=5, array_like=True, gc=False):
+    seq: int
+    count: int
+    events: bytes
+    """Compressed: a table, or if `batches` is empty, one entry."""
+    batches: bytes
+    """Compressed: what a table lacks to be entries again. Clients never see it."""
+    id_digests: bytes
+
+    @property
+    def last(self) -> int:
+        return self.seq + self.count - 1
+
+
+class _Batches(Struct, array_like=True, gc=False):
+    """Columns with a value for each batch of a table, or a single one for all."""
+
+    count: Column[int]
+    """Never a single one for all."""
+    shape: Column[int]
+    origin_id: Column[int]
+    skipped: Column[int]
+    """Its first number, less the one after the last of its channel and origin in this run."""
+    arrival_ms: Column[int]
+    """Less that of the batch before."""
+    publisher: Column[str | None]
+    extras: dict[int, dict[str, bytes]]
+    left_out: dict[int, dict[int, int]]
+
+
+class _NodeTable(Table):
+    extensions: Column[Raw]  # type: ignore[assignment]
+
+
+class _Labels(Struct, array_like=True, gc=False):
+    """The start of a table."""
+
+    channel: Column[str]
+    type: Column[str]
+    subject: Column[str | None]
+    hidden: Column[int]
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_encode_json = msgspec.json.Encoder().encode
+_decode_entry = msgspec.msgpack.Decoder(Entry).decode
+_decode_labels = msgspec.msgpack.Decoder(_Labels).decode
+_decode_table = msgspec.msgpack.Decoder(_NodeTable).decode
+_decode_batches = msgspec.msgpack.Decoder(_Batches).decode
+
+
+@contextmanager
+def _checking() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OverflowError, *MALFORMED) as error:
+        raise BadRunError(str(error)) from None
+
+
+def _require(condition: object, what: str) -> None:
+    if not condition:
+        raise BadRunError(what)
+
+
+# Reading
+
+
+class OpenRun:
+    """Decodes no more than is asked for. Anything may raise `BadRunError`."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.is_table = run, bool(run.batches)
+        most = MAX_TABLE_EVENTS if self.is_table else MAX_BATCH_EVENTS
+        _require(run.seq > 0 and 0 < run.count <= most, "it has too many events, or none")
+        _require(len(run.id_digests) <= run.count * DIGEST_BYTES, "it has too many digests")
+        _require(len(run.id_digests) % DIGEST_BYTES == 0, "it has part of a digest")
+
+    @cached_property
+    def _encoded(self) -> bytes:
+        return decompress(self.run.events, MAX_TABLE_BYTES)
+
+    @cached_property
+    def labels(self) -> _Labels:
+        with _checking():
+            labels: _Labels = _decode_labels(self._encoded)
+        _check_lengths((labels.channel, labels.type, labels.subject), self.run.count)
+        _require(all(0 <= at < self.run.count for at in labels.hidden), "it hides too much")
+        return labels
+
+    @cached_property
+    def table(self) -> _NodeTable:
+        _ = self.labels
+        with _checking():
+            table: _NodeTable = _decode_table(self._encoded)
+        _check_lengths(structs.astuple(table)[4:-1], self.run.count)
+        return table
+
+    @cached_property
+    def _data(self) -> list[Raw]:
+        with _checking():
+            data: list[Raw] = split_array(self.table.data)
+        _require(len(data) == self.run.count, "it does not hold the events that it announces")
+        return data
+
+    @cached_property
+    def _batches(self) -> _Batches:
+        with _checking():
+            batches: _Batches = _decode_batches(decompress(self.run.batches, MAX_TABLE_BYTES))
+        counts = batches.count
+        _require(sum(counts) == self.run.count and min(counts) > 0, "its batches do not add up")
+        _check_lengths(structs.astuple(batches)[1:-2], len(counts))
+        return batches
+
+    def offsets(self, filter: Filter, after: int, until: int) -> Steps[Sequence[int]]:
+        """Of a table: the events between two sequence numbers that `filter` selects."""
+        run, labels = self.run, self.labels
+        offsets: Sequence[int] = range(
+            max(0, after + 1 - run.seq), min(until, run.last) + 1 - run.seq
+        )
+        if filter.subject is not None:
+            offsets = _having(labels.subject, {filter.subject}, offsets)
+        if offsets:
+            channels = {channel for channel in set(labels.channel) if filter.covers(channel)}
+            offsets = _having(labels.channel, channels, offsets)
+        if offsets and filter.types:
+            types = yield from matching_types(filter, set(labels.type))
+            offsets = _having(labels.type, types, offsets)
+        if hidden := set(labels.hidden):
+            offsets = [offset for offset in offsets if offset not in hidden]
+        return offsets
+
+    def select(self, offsets: Sequence[int]) -> bytes:
+        """An encoded table of only the events at `offsets`."""
+        table, data = structs.replace(self.table, hidden=()), self._data
+        columns: list[Any] = [
+            column if len(column) <= 1 else [column[at] for at in offsets]
+            for column in structs.astuple(table)[:-1]
+        ]
+        return _encode([*columns, _encode_json([data[at] for at in offsets])])
+
+    def spans(self) -> Iterator[tuple[str, int, int, int]]:
+        """Of a table: each batch's channel, origin, and range of numbers."""
+        batches, channels = self._batches, self.labels.channel
+        following: dict[tuple[str, int], int] = {}
+        starts = accumulate(batches.count, initial=0)
+        for count, at, origin_id, skipped in zip(
+            batches.count, starts, cycle(batches.origin_id), cycle(batches.skipped)
+        ):
+            key = channels[at % len(channels)], origin_id
+            first = following.get(key, 0) + skipped
+            following[key] = first + count
+            yield *key, first, first + count
+
+    def entries(self) -> list[Entry]:
+        run = self.run
+        if not self.is_table:
+            with _checking():
+                entry: Entry = _decode_entry(decompress(run.events, MAX_MESSAGE_BYTES))
+            _require((entry.seq, entry.last) == (run.seq, run.last), "it holds other events")
+            entry.id_digests = run.id_digests
+            return [entry]
+        table, batches = self.table, self._batches
+        starts = list(accumulate(batches.count, initial=0))
+        arrivals = accumulate(each(batches.arrival_ms, len(batches.count)))
+        entries = [
+            Entry(
+                run.seq + at,
+                epoch,
+                arrival_ms,
+                Batch(channel, origin_id, origin_name, first, stop - first, payload),
+                publisher=publisher,
+            )
+            for at, (
+                channel,
+                origin_id,
+                first,
+                stop,
+            ), payload, arrival_ms, publisher, epoch, origin_name in zip(
+                starts,
+                self.spans(),
+                self._payloads(starts),
+                arrivals,
+                cycle(batches.publisher),
+                _picked(table.epoch, starts),
+                _picked(table.origin_name, starts),
+            )
+        ]
+        self._add_the_rare(entries, starts)
+        return entries
+
+    def _payloads(self, starts: list[int]) -> Iterable[bytes]:
+        table, data, count = self.table, self._data, self.run.count
+        columns = [getattr(table, name) for name in _ATTRIBUTES]
+        tokens, shapes = _picked(table.token, starts), self._batches.shape
+        # A shared value is copied into every payload, so a small run could ask for gigabytes.
+        shared = _encode([column for column in (table.token, *columns) if len(column) == 1])
+        _require(len(shared) * len(self._batches.count) <= 2 * MAX_TABLE_BYTES, "it is too large")
+        if shapes == (0,) and len(starts) > count:  # All are single events.
+            texts = [b"[%b]" % text for text in data]
+            rows = zip(tokens, texts, *(zip(cycle(column)) for column in columns), repeat(ABSENT))
+            return map(_encode, rows)
+        columns = [tuple(each(column, count)) for column in (*columns, table.position)]
+        payloads = []
+        for (start, stop), token, shape in zip(pairwise(starts), tokens, cycle(shapes)):
+            own = [c[start : stop if shape >> n & 1 else start + 1] for n, c in enumerate(columns)]
+            if not shape & _POSITIONED:
+                own[-1] = ABSENT
+            payloads.append(_encode((token, _encode_json(data[start:stop]), *own)))
+        return payloads
+
+    def _add_the_rare(self, entries: list[Entry], starts: list[int]) -> None:
+        run, batches = self.run, self._batches
+        if not (run.id_digests or self.labels.hidden or batches.extras or batches.left_out):
+            return
+        owners = [entry for entry in entries for _ in range(entry.batch.count)]
+        for at in range(0, len(run.id_digests), DIGEST_BYTES):
+            offset = seq_at(run.id_digests, at) - run.seq
+            _require(0 <= offset < run.count, "it has another run's digest")
+            owners[offset].id_digests += run.id_digests[at : at + DIGEST_BYTES]
+        for offset in self.labels.hidden:
+            owners[offset].hidden += (run.seq + offset - owners[offset].seq,)
+        for number, entry in enumerate(entries):
+            entry.batch.extras = batches.extras.get(number, {})
+            entry.left_out = batches.left_out.get(number, {})
+
+
+def _check_lengths(columns: Iterable[Sequence[object]], count: int) -> None:
+    _require({*map(len, columns)} <= {1, count}, "its columns differ in length")
+
+
+def _picked(column: tuple[Any, ...], starts: list[int]) -> Iterable[Any]:
+    """A table's column, with one value for each batch."""
+    return (
+        cycle(column) if len(column) in (1, len(starts) - 1) else [column[at] for at in starts[:-1]]
+    )
+
+
+def _having(column: tuple[Any, ...], wanted: set[str], offsets: Sequence[int]) -> Sequence[int]:
+    if wanted.isdisjoint(column):
+        return ()
+    return offsets if wanted.issuperset(column) else [at for at in offsets if column[at] in wanted]
+
+
+# Writing
+
+
+_Small = tuple[Entry, NodePayload]
+
+
+class RunMaker:
+    """Takes entries and runs in journal order, and gives runs as they fill."""
+
+    def __init__(self) -> None:
+        self._small: list[_Small] = []
+        self._events = self._weight = 0
+
+    def add(self, entry: Entry) -> list[Run]:
+        payload, weight = _opened(entry)
+        if payload is None:
+            return [*self.flush(), _whole(entry)]
+        return self._take([(entry, payload)], weight)
+
+    def add_run(self, run: Run) -> list[Run]:
+        """Small tables are joined. None is ever split, so the index can go on pointing into it."""
+        if (
+            not run.batches
+            or run.count > MAX_TABLE_EVENTS // 2
+            or len(run.events) > _SMALL_BYTES // 4
+        ):
+            return [*self.flush(), run]
+        opened = [(entry, *_opened(entry)) for entry in OpenRun(run).entries()]
+        small = [(entry, payload) for entry, payload, _ in opened if payload]
+        if len(small) < len(opened):
+            return [*self.flush(), run]
+        return self._take(small, sum(weight for _, _, weight in opened))
+
+    def _take(self, small: list[_Small], weight: int) -> list[Run]:
+        events, runs = small[-1][0].last + 1 - small[0][0].seq, []
+        if self._small and (
+            self._events + events > MAX_TABLE_EVENTS
+            or self._weight + weight > _RUN_BYTES
+            or self._small[-1][0].last + 1 != small[0][0].seq
+        ):
+            runs = self.flush()
+        self._small += small
+        self._events, self._weight = self._events + events, self._weight + weight
+        return runs
+
+    def flush(self) -> list[Run]:
+        small, self._small, self._events, self._weight = self._small, [], 0, 0
+        return _tabled(small) if small else []
+
+
+def _opened(entry: Entry) -> tuple[NodePayload | None, int]:
+    """Its payload if it belongs in a table, and at most how many bytes it takes there."""
+    batch = entry.batch
+    weight = batch.size + 20 * len(entry.left_out)
+    if batch.codec != PLAIN or batch.count > _SMALL_EVENTS or weight > _SMALL_BYTES:
+        return None, weight
+    try:
+        payload: NodePayload = decode_node_payload(batch.payload)
+    except MALFORMED:
+        return None, weight
+    columns = payload.columns()
+    if not {*map(len, columns)} <= {1, batch.count} or (
+        payload.position != ABSENT and None in payload.position
+    ):
+        return None, weight
+    if batch.count > 1:
+        shared = [column for column in columns if len(column) == 1]
+        row = _encode((batch.channel, batch.origin_name, payload.token, entry.epoch, shared))
+        weight += len(row) * batch.count
+    return (payload if weight <= _SMALL_BYTES else None), weight
+
+
+def _whole(entry: Entry) -> Run:
+    events = compress(_encode(structs.replace(entry, id_digests=b"")))
+    return Run(entry.seq, entry.batch.count, events, b"", entry.id_digests)
+
+
+def _tabled(small: list[_Small]) -> list[Run]:
+    """Checks the invariant, and takes out the entries that break it."""
+    entries, run = [entry for entry, _ in small], _table(small)
+    try:
+        expanded = OpenRun(run).entries()
+    except BadRunError:
+        return list(map(_whole, entries))
+    if expanded == entries:
+        return [run]
+    runs: list[Run] = []
+    for is_exact, pairs in groupby(zip(small, expanded), lambda pair: pair[0][0] == pair[1]):
+        part = [one for one, _ in pairs]
+        runs += _tabled(part) if is_exact else [_whole(entry) for entry, _ in part]
+    return runs
+
+
+def _table(small: list[_Small]) -> Run:
+    entries, payloads = [entry for entry, _ in small], [payload for _, payload in small]
+    batches = [entry.batch for entry in entries]
+    counts = tuple([batch.count for batch in batches])
+    seq, total = entries[0].seq, sum(counts)
+
+    def repeated(values: list[Any]) -> tuple[Any, ...]:
+        return column_of(values if total == len(values) else [*chain(*map(repeat, values, counts))])
+
+    def joined(columns: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
+        if total > len(counts):
+            columns = (c if len(c) == count else c * count for c, count in zip(columns, counts))
+        return column_of(list(chain.from_iterable(columns)))
+
+    positions = (
+        tuple(range(n)) if p.position == ABSENT else p.position for p, n in zip(payloads, counts)
+    )
+    table = _NodeTable(
+        channel=repeated([batch.channel for batch in batches]),
+        hidden=tuple(entry.seq - seq + offset for entry in entries for offset in entry.hidden),
+        epoch=repeated([entry.epoch for entry in entries]),
+        origin_name=repeated([batch.origin_name for batch in batches]),
+        token=repeated([payload.token for payload in payloads]),
+        position=joined(positions),
+        data=b"[%b]" % b",".join([payload.data.strip()[1:-1] for payload in payloads]),
+        **{name: joined([getattr(p, name) for p in payloads]) for name in _ATTRIBUTES},
+    )
+    arrivals = [entry.arrival_ms for entry in entries]
+    rest = _Batches(
+        counts,
+        column_of(list(map(_shape, payloads, counts))),
+        column_of([batch.origin_id for batch in batches]),
+        column_of(list(_skipped(batches))),
+        column_of([later - earlier for earlier, later in pairwise([0, *arrivals])]),
+        column_of([entry.publisher for entry in entries]),
+        {number: batch.extras for number, batch in enumerate(batches) if batch.extras},
+        {number: entry.left_out for number, entry in enumerate(entries) if entry.left_out},
+    )
+    digests = b"".join([entry.id_digests for entry in entries])
+    return Run(seq, total, compress(_encode(table)), compress(_encode(rest)), digests)
+
+
+def _shape(payload: NodePayload, count: int) -> int:
+    shape = 0 if payload.position == ABSENT else _POSITIONED
+    if count > 1:
+        shape |= sum(1 << n for n, column in enumerate(payload.columns()[:-1]) if len(column) > 1)
+    return shape
+
+
+def _skipped(batches: list[Batch]) -> Iterator[int]:
+    following: dict[tuple[str, int], int] = {}
+    for batch in batches:
+        yield batch.first - following.get(key := (batch.channel, batch.origin_id), 0)
+        following[key] = batch.first + batch.count
