@@ -1,15 +1,18 @@
 """The simulation, in the amount that CI has time for. `make simulate` runs it for long."""
 
 from collections import Counter
+from itertools import cycle
 from unittest import mock
 
 import pytest
 from msgspec.msgpack import encode as pack
 
-from simulation import mesh, one_node
-from simulation.clients import TIME, Client, history, publish
+from simulation import mesh, one_node, promises
+from simulation.clients import TIME, Client, Follower, history, publish, publisher
+from simulation.journals import check_history, events_of
 from simulation.node import Node
 from simulation.sabotage import SABOTAGE
+from simulation.scale import small_history
 from simulation.world import World
 from tidelog.client.protocol import Call
 from tidelog.model.batch import Batch, Entry
@@ -18,6 +21,13 @@ from tidelog.model.paging import BatchPager
 from tidelog.model.payload import Payload
 from tidelog.model.settings import Settings
 from tidelog.transport.messages.client import Hello, Publish
+
+HISTORY_STEPS = {
+    *("create pack.tmp", "write pack.tmp", "sync pack.tmp", "rename pack.tmp"),
+    *("remove seg", "remove pack", "create keys", "write keys"),
+    *("write state", "sync state", "write state.copy", "sync state.copy"),
+    *("rename state.tmp", "rename state.copy.tmp"),
+}
 
 
 @pytest.mark.parametrize("first", range(0, 210, 70))
@@ -29,17 +39,47 @@ def test_promises_hold_under_random_faults(first):
     assert happened.keys() >= {
         *("acknowledged", "acknowledged as expected", "conflict", "rejected", "unknown"),
         *("commits", "events filtered live", "cursor_expired", "revoked", "tail_dropped"),
+        *(f"crash before {step}" for step in HISTORY_STEPS),
     }
 
 
 @pytest.mark.parametrize("kind", ["self", "all", "power"])
 def test_promises_hold_after_a_crash_at_every_step_and_another_during_recovery(kind):
-    happened = one_node.run(1, crashes={})
-    assert happened["revoked"] and happened["disk steps"] > 40
-    for step in range(1, happened["disk steps"] + 1):
-        for later in (None, 1, 2, 3, 4, 5):
-            print("crash at", step, "and", later, "steps later")
-            one_node.run(1, {step: kind} | ({step + later: "power"} if later else {}))
+    calm, crashed = one_node.run(1, crashes={}), Counter()
+    assert calm["revoked"] and calm.keys() >= HISTORY_STEPS
+    assert calm["remove pack"] >= 2, "nothing was merged"
+    assert calm["rename state.tmp"] >= 2, "the state log was created, and never rewritten"
+    for step in range(1, calm["disk steps"] + 1):
+        print("crash at", step)
+        crashed += one_node.run(1, {step: kind})
+        for later in (1 + step % 2, 3 + step % 3):
+            print("and", later, "steps later")
+            one_node.run(1, {step: kind, step + later: "power"})
+    assert all(crashed[f"crash before {step}"] == calm[step] for step in HISTORY_STEPS)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_subscriber_through_packing_merging_and_kills_sees_each_event_once_with_its_cursor(seed):
+    world, ledger = World(seed), []
+    with small_history(seed):
+        node = Node(world, Settings(segment_size=2000, cache_size=0)).start()
+        prompt, laggard = Follower(), Follower(rest_s=1.0)
+        for follower in (prompt, laggard):
+            client = Client(node)
+            client.begin(follower.follow(client))
+        publishing = Client(node, timeout_s=5)
+        publishing.begin(publisher(publishing, ledger, "p", 80))
+        for kind in cycle(("reader", "writer", "broker", "all", "power")):
+            if world.run(0.7, lambda: publishing.done):
+                break
+            node.crash(kind)
+        world.run(2)
+        stored = events_of(node)
+        assert node.boots and node.tally["remove pack"] > 10 and len(laggard.events) < len(stored)
+        assert world.run(200, lambda: laggard.cursor == prompt.cursor)
+        check_history(node)
+    assert laggard.events == prompt.events == stored
+    promises.check_publishes(ledger, laggard.events, retains=False, excused=set())
 
 
 def test_one_seed_gives_one_history():
@@ -96,6 +136,7 @@ def test_broker_answers_within_the_promised_grace_whatever_the_disk_does(fence_s
 def test_hundred_nodes_converge_in_order(forgetful):
     happened = mesh.run(1, size=100, forgetful=forgetful)
     assert happened["acknowledged"] > 50 and happened["events delivered"] > 10_000
+    assert happened["packs"] > 50
     assert bool(happened["events that filled a hole"]) == bool(forgetful)
 
 

@@ -177,6 +177,8 @@ class Follower:
     events: list = field(default_factory=list)
     expiries: list = field(default_factory=list)
     """For each, the cursors that it jumped between."""
+    rest_s: float = 0.0
+    """After each page. One that lags reads what has been packed meanwhile."""
 
     def follow(self, client):
         while True:
@@ -188,6 +190,8 @@ class Follower:
                     page = yield from reading.poll(client.world.random.randint(1, 5), 5.0)
                     self.events += page.events
                     self.cursor = page.cursor
+                    if self.rest_s:
+                        yield Pause(self.rest_s)
             except NodeUnavailableError:
                 pass
             except InvalidCursorError:

@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from simulation.clients import Client, Follower, history, publish
-from simulation.journals import changes_of, events_in
+from simulation.journals import changes_of, check_history, events_in
 from simulation.node import Member, Node
+from simulation.scale import small_history
 from simulation.world import End, World, join
 from tidelog.actors.link.core import Link
 from tidelog.actors.link.outbox import Outbox
@@ -139,7 +140,11 @@ def run(seed, size=12, forgetful=None):
 
 
 def play(seed, size, forgetful):
-    world = World(seed)
+    with small_history(seed):
+        return play_in(World(seed), size, forgetful)
+
+
+def play_in(world, size, forgetful):
     random = world.random
     if forgetful is None:
         forgetful = random.choice((0, size // 4))
@@ -150,7 +155,7 @@ def play(seed, size, forgetful):
                 name=f"n{number}",
                 cache_size=random.choice((0, 1 << 20)),
                 dedup_ids=100,
-                segment_size=20_000,
+                segment_size=random.choice((5000, 20_000)),
                 retention_size=4000 if number >= size - forgetful else None,
             ),
         )
@@ -181,6 +186,7 @@ def play(seed, size, forgetful):
     for node in nodes:
         client = Client(node, timeout_s=5)
         histories[node] = client.finish(history(client))
+        check_history(node)
     return Outcome(ledger, keepers, live, histories, {node: Kept(node) for node in nodes})
 
 
@@ -254,6 +260,7 @@ def check(outcome):
 
     happened = Counter(attempt.outcome for attempt in ledger)
     happened.update(record.kind for node in histories for record in node.audit)
+    happened["packs"] = sum(node.tally["rename pack.tmp"] for node in histories)
     happened["events delivered"] = sum(map(len, histories.values()))
     happened["events that filled a hole"] = sum(map(len, late.values()))
     return happened

@@ -2,6 +2,8 @@
 
 import errno
 import itertools
+import re
+from collections import Counter
 
 from simulation.disk import SimulatedDisk, failure
 from simulation.world import End, Killed, Process, join
@@ -189,6 +191,8 @@ class Node:
         self.clock_error = 0.0
         self.audit = []
         self.steps = 0
+        self.tally = Counter()
+        """The disk steps by kind, such as `rename pack.tmp`, and the crashes before each kind."""
         self.crashes = {}
         """For a disk step's number, the crash that comes just before it."""
         self.crash_chance = self.error_chance = self.stall_chance = 0.0
@@ -241,10 +245,13 @@ class Node:
         if not actor.alive:
             raise Killed  # A dead process runs no `finally`.
         self.steps += 1
+        step = f"{operation} {re.sub(r'^(journal|index)/[^.]+[.]|/.*', '', name) or 'folder'}"
+        self.tally[step] += 1
         kind = self.crashes.pop(self.steps, None)
         if kind is None and self.world.chance(self.crash_chance):
             kind = self.world.random.choice(("power", "all", "self"))
         if kind:
+            self.tally[f"crash before {step}"] += 1
             role = next(role for role, other in self.actors.items() if other is actor)
             actor.kill()
             # What the step itself half did must be on the disk before the power goes.

@@ -14,10 +14,12 @@ from simulation.clients import (
     publish,
     publisher,
 )
-from simulation.journals import events_of
+from simulation.journals import check_history, events_of
 from simulation.node import Node
+from simulation.scale import small_history
 from simulation.world import World
 from tidelog.model.batch import Entry
+from tidelog.model.errors import JournalCorruptError
 from tidelog.model.event import Event
 from tidelog.model.payload import decode_payload
 from tidelog.model.settings import Settings
@@ -31,8 +33,12 @@ def run(seed, crashes=None):
     with (
         mock.patch("tidelog.actors.broker.dedup._RECENT_PUBLISHES", 2 + seed % 7),
         mock.patch("tidelog.model.paging.PAGE_BYTES", PAGE_BYTES),
+        small_history(seed),
     ):
-        return Scenario(seed, crashes).run()
+        try:
+            return Scenario(seed, crashes).run()
+        except JournalCorruptError as error:
+            raise AssertionError(f"the journal was damaged: {error}") from error
 
 
 class Scenario:
@@ -55,7 +61,7 @@ class Scenario:
         self.publishers = [Client(node) for _ in range(3)]
         for number, client in enumerate(self.publishers):
             client.begin(publisher(client, self.ledger, f"p{number}", 4 if self.calm else 12))
-        self.followers = [Follower(), Follower(any_filter(random))]
+        self.followers = [Follower(), Follower(any_filter(random)), Follower(rest_s=0.2)]
         self.readers = [Client(node) for _ in self.followers]
         for follower, client in zip(self.followers, self.readers):
             client.begin(follower.follow(client))
@@ -101,9 +107,10 @@ class Scenario:
     def run(self):
         world, node = self.world, self.node
         self.wait(300, lambda: all(c.done for c in self.publishers), "a publisher never finished")
+        world.run(0.3)  # The faults go on while the last segments are packed and indexed.
         self.calm, node.crashes = True, {}
         node.crash_chance = node.error_chance = node.stall_chance = world.lag_chance = 0
-        steps = node.steps
+        steps, tally = node.steps, node.tally.copy()
         self.consuming.kill()
         world.run(1.2)
 
@@ -122,7 +129,7 @@ class Scenario:
         )
         happened["commits"] = sum(step == "committed" for step, _ in self.consumer.steps)
         happened["events filtered live"] = len(self.followers[1].events)
-        return happened + Counter({"disk steps": steps, "power cuts": node.boots})
+        return happened + tally + Counter({"disk steps": steps, "power cuts": node.boots})
 
     def check(self, replays, head):
         node, (_, replay) = self.node, replays[-1]
@@ -137,3 +144,4 @@ class Scenario:
         self.wait(15, lambda: all(f.cursor >= head for f in self.followers), "a reader fell behind")
         for follower in self.followers:
             promises.check_live(follower, stored, retains)
+        check_history(node)

@@ -7,8 +7,11 @@ from msgspec.structs import replace
 from simulation import one_node
 from simulation.disk import SimulatedFile
 from simulation.world import End
+from tidelog.journal.history import indexing
+from tidelog.journal.history.history import History
+from tidelog.journal.history.pack import PackWriter
 from tidelog.journal.journal import Journal
-from tidelog.journal.tail.segment import Header
+from tidelog.journal.state_log import StateLog
 from tidelog.model.cursor import OLDEST
 from tidelog.transport.messages.client import Poll, Publish
 from tidelog.transport.messages.consumers import Commit, ResetConsumer
@@ -32,27 +35,46 @@ def misfiltering(change, live):
     return misreading(Poll, changed)
 
 
-def appends_without_sync():
-    append = Journal.append
+def without_sync(owner, name):
+    method = getattr(owner, name)
 
-    def append_alone(*arguments):
+    def unsynced(*arguments):
         with mock.patch.object(SimulatedFile, "sync", lambda file: None):
-            return append(*arguments)
+            return method(*arguments)
 
-    return mock.patch.object(Journal, "append", append_alone)
+    return mock.patch.object(owner, name, unsynced)
 
 
-def checkpoints_without_controls():
-    write = Header.with_checkpoint
-    return mock.patch.object(
-        Header, "with_checkpoint", lambda header, state: write(header, replace(state, controls={}))
-    )
+def summaries_without_controls():
+    record = History.record
+
+    def record_less(history, summary, state):
+        return record(history, replace(summary, controls={}), state)
+
+    return mock.patch.object(History, "record", record_less)
+
+
+def index_with_half_the_keys():
+    keys_of = indexing.keys_of
+    return mock.patch.object(indexing, "keys_of", lambda run: sorted(keys_of(run))[::2])
 
 
 SABOTAGE = {
     "no sync": (
-        appends_without_sync(),
+        without_sync(Journal, "append"),
         "an acknowledged event was lost",
+    ),
+    "pack not synced": (
+        without_sync(PackWriter, "finish"),
+        "the journal was damaged",
+    ),
+    "state log not synced": (
+        without_sync(StateLog, "save"),
+        "the journal was damaged",
+    ),
+    "keys left out of the index": (
+        index_with_half_the_keys(),
+        "replay missed an event",
     ),
     "fence ignored": (
         mock.patch("tidelog.journal.journal.read_fence", lambda disk: {0}),
@@ -74,8 +96,8 @@ SABOTAGE = {
         misreading(Publish, lambda publish: replace(publish, expect=publish.expect and OLDEST)),
         "a conflict was false",
     ),
-    "consumers left out of checkpoints": (
-        checkpoints_without_controls(),
+    "consumers left out of summaries": (
+        summaries_without_controls(),
         "a consumer's position was lost",
     ),
     "a late commit counts": (

@@ -1,0 +1,23 @@
+"""The product's sizes and intervals, scaled down so that a few dozen events meet them all."""
+
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+
+@contextmanager
+def small_history(seed):
+    """Packs have several runs, packing takes several turns, and the state log is soon rewritten."""
+    constants = {
+        "actors.background._SLICE_STEPS": (3, 200)[seed % 2],
+        "actors.broker.upkeep._INTERVAL_S": 0.25,
+        "actors.packing._RETRY_S": 0.3,
+        "journal.history.index._PAGE_POSTINGS": (16, 64)[seed % 2],
+        "journal.state_log._SLACK_BYTES": 0,
+        "model.run.MAX_TABLE_EVENTS": 8,
+        "model.run._RUN_BYTES": 4000,
+        "model.run._SMALL_EVENTS": (2, 3, 3)[seed % 3],
+    }
+    with ExitStack() as stack:
+        for name, value in constants.items():
+            stack.enter_context(mock.patch(f"tidelog.{name}", value))
+        yield
