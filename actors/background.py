@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ..journal.disk import Disk
+from ..journal.files import MissingFileError
 from ..journal.history.indexing import update_index
 from ..journal.history.packing import UnpackableError, pack
 from ..journal.replay import Replay
@@ -21,7 +22,7 @@ class Background:
         self._disk, self._replay, self._clock = disk, replay, clock
         self._packing: tuple[int, Steps[Packed]] | None = None
         self._indexing: Steps[None] | None = None
-        self._files_changed = False
+        self._files_changed = True
 
     def forget(self) -> None:
         self._packing = self._indexing = None
@@ -63,7 +64,10 @@ class Background:
         try:
             yield from pack(self._disk, job.files, summary)
         except UnpackableError as error:
-            return Packed(job.term, job.id, Failure.of(error.cause), error.name)
+            # A file that is missing is no damage if retention took it, which the writer knows.
+            is_missing = isinstance(error.cause, MissingFileError)
+            failure = None if is_missing else Failure.of(error.cause)
+            return Packed(job.term, job.id, failure, error.name)
         except OSError as error:
             return Packed(job.term, job.id, Failure.of(JournalWriteFailedError(error.strerror)))
         return Packed(job.term, job.id, summary=summary and summary.contents())

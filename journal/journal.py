@@ -315,7 +315,7 @@ class Journal:
         if files:
             if self._mark.end.segment != self._segment.number:
                 self._write_mark(self.oldest_segment)  # It turns release 1 away.
-            history.remove_staged()
+            history.expect_staged(files)
         return list(files), bool(files) and not history.has_summary(files[0])
 
     def swap(self, files: Sequence[Sealed], summary: JournalState | None) -> None:

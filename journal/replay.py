@@ -212,8 +212,11 @@ class Replay:
             after = following.head
 
     def _find(self, needs: Needs, seq: int, step: int) -> Steps[int]:
-        """The nearest place to `seq`, in the direction of `step`, where a match may be."""
-        if needs and seq <= (index := self.index()).last:
+        """The nearest place to `seq`, in the direction of `step`, where a match may be.
+
+        A walk can still be in a file that retention has removed. The index has forgotten that one.
+        """
+        if needs and self.floor() < seq <= (index := self.index()).last:
             with suppress(BadSheetError):
                 last = index.last
                 hit = yield from index.find(needs, seq, step)

@@ -38,6 +38,7 @@ def read_sealed(disk: Disk, names: Sequence[FileName], tail: Header) -> list[Sea
 class History:
     def __init__(self, disk: Disk, files: list[Sealed], tail: Segment) -> None:
         self._disk, self.files, self._newest = disk, files, tail.number
+        self._staged: str | None = None
         self.bytes = sum(file.size for file in files)
         self.log = StateLog() if tail.has_checkpoint else StateLog.open(disk, tail.number)
         self.removed = self.log.removed(self.oldest) or self._checkpoint(self.oldest)
@@ -94,6 +95,12 @@ class History:
         self.log = log
 
     # Packing
+
+    def expect_staged(self, replaced: Sequence[Sealed]) -> None:
+        """Clears away what an abandoned job may have left."""
+        if self._staged:
+            self._disk.remove(self._staged)
+        self._staged = staged(pack_name(replaced).path)
 
     def swap(self, replaced: Sequence[Sealed], summary: JournalState | None) -> None:
         """Puts a staged pack in place of its sources, unless retention has come by meanwhile."""
