@@ -174,5 +174,5 @@ def test_subscriber_that_stops_reading_costs_nothing_and_then_gets_everything(st
         received += sum(len(event.data) for event in events)
     assert received == 10**9
     node.stop()
-    for segment in node.segments():
-        segment.unlink()
+    for file in (*node.segments(), *node.packs()):
+        file.unlink()

@@ -31,10 +31,10 @@ def test_position_outlives_restarts_and_retention(start):
         early, late = billing.poll(2), billing.poll(3)
         billing.commit(late.cursor)
         billing.commit(early.cursor)
-    first = node.segments()[0]
+    committed_in = node.segment_numbers()[-1]
     node.fill("busy", 10_000, size=100)
     node.bus.publish("c", "new")
-    assert not first.exists()
+    assert committed_in not in node.segment_numbers()
     assert next_data(node.restart(), "billing") == next_data(node, "billing") == ["new"]
 
 

@@ -41,7 +41,7 @@ def test_live_cursor_resumes_after_kill_of_the_group_far_beyond_the_window(start
         node.restart()
 
         expected = alices_orders(0, 30_000)[5:]
-        assert len(node.segments()) > 5
+        assert len(node.segment_numbers()) > 5
         assert node.data("orders", after=page.cursor, **selection) == expected
         node.bus.publish("orders", "new", type="order.paid", subject="alice")
         events = iter(live)

@@ -12,6 +12,8 @@ import psutil
 from support import json_lines, tidelog, wait_for
 from support.releases import OURS
 from tidelog.client import Event, TidelogError, connect
+from tidelog.journal.disk import LocalDisk
+from tidelog.journal.mark_and_fence import read_mark
 
 ROLES = ("broker", "writer", "reader", "peer-link")
 
@@ -121,7 +123,21 @@ class Node:
         return [record for record in records if record["kind"] == kind]
 
     def segments(self):
-        return sorted((self.dir / "journal").glob("*.seg"))
+        """While the node runs, packing may take any but the last at any moment."""
+        return sorted(self.dir.glob("journal/*.seg"))
+
+    def packs(self):
+        """While the node runs, merging may take any of them."""
+        return sorted(self.dir.glob("journal/*.pack"))
+
+    def segment_numbers(self):
+        """Those that are kept, packed or not."""
+        mark = read_mark(LocalDisk(self.dir))
+        return range(mark.oldest_segment, mark.end.segment + 1)
+
+    def wait_until_packed(self):
+        """Until the tail is the only segment. Merging may go on."""
+        wait_for(lambda: self.packs() and len(self.segments()) == 1)
 
 
 def link(dialler, listener, address=None, **grants):
