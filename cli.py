@@ -559,7 +559,7 @@ def backup(dest: str, directory: NodeDirectory) -> None:
 )
 @dir_option
 def trim(before: float, directory: NodeDirectory) -> None:
-    """Remove the segments whose events all arrived before a time. Works on a full disk."""
+    """Remove the files whose events all arrived before a time. Works on a full disk."""
     from .tools import upkeep
 
     say(upkeep.trim(directory, before))

@@ -109,7 +109,7 @@ OPTIONS = {
     "dedup_ids": Option(_count, "N", "How many given ids are remembered. [default: 1000000]"),
     "segment_size": Option(_size(KIB, 1024 * MIB), "SIZE", "Roll at this size. [default: 64MiB]"),
     "segment_age": Option(_period, "TIME", "Roll at this age. [default: 10m]"),
-    "retention_age": Option(_optional(_period), "TIME", "Remove segments older than this."),
+    "retention_age": Option(_optional(_period), "TIME", "Remove events older than this."),
     "retention_size": Option(_optional(_size(KIB)), "SIZE", "Keep the journal below this."),
     "max_event_size": Option(_size(1, MAX_BATCH_BYTES), "SIZE", "Largest event. [default: 1MiB]"),
     "max_batch_size": Option(_size(1, MAX_BATCH_BYTES), "SIZE", "Largest batch. [default: 16MiB]"),

@@ -37,7 +37,7 @@ from .draft import Draft
 
 _MOST_IN_ALL = 10_000, 16 * MIB
 _MOST_PER_CLIENT = 2000, 2 * MIB
-"""Consumers, and bytes of their records. Every checkpoint holds them all."""
+"""Consumers, and bytes of their records. The state holds them all."""
 
 
 class NamedConsumers:

@@ -96,7 +96,7 @@ class Mesh:
     def _found_holes(self, missing: Inventory) -> None:
         if not (holes := missing.minus(self.holdings.held).minus(self.holdings.holes)):
             return
-        # Every checkpoint holds every hole, so no peer may add them without end.
+        # The state holds every hole, so no peer may add them without end.
         if sum(1 for _ in chain(holes, self.new_holes, self.holdings.holes)) > _MAX_HOLES:
             self._outbox.audit_rarely("hole", "there are more holes than can be recorded")
         else:
