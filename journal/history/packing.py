@@ -20,8 +20,8 @@ from ..tail.segment import Segment
 from .pack import Pack, PackWriter
 
 _ENTRIES_PER_STEP = 100
-_SPARE_BYTES = 256 * KIB
-"""Packing leaves this much of a disk to the tail."""
+_SPARE_BYTES = 32 * KIB
+"""Packing leaves this much of a disk to the tail. It is little, since packing makes room."""
 
 Piece = Entry | tuple[Run, int]
 """A run comes with its latest arrival."""
