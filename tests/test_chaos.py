@@ -9,8 +9,10 @@ import pytest
 from msgspec.structs import replace
 
 from support import TIDELOG, tidelog, wait_for
+from tidelog.model.files import FileName
 from tidelog.tools.chaos.checker import check
 from tidelog.tools.chaos.history import Delivery, Feed, NodeHistory, Outcome, Publish, Sent
+from tidelog.tools.chaos.report import make_report, print_report
 from tidelog.tools.chaos.schedule import KILLS, FaultKind, make_schedule
 
 
@@ -135,6 +137,13 @@ def test_run_that_acknowledged_nothing_fails():
     assert verdict([publish(1, "rejected")], []) == [("nothing_acknowledged", None)]
 
 
+def test_report_counts_packs_and_knows_a_merge_by_what_it_covers(capsys):
+    seen = [[(1, 1), (2, 3), (1, 3), (1, 4), (5, 5)], [(1, 2)], []]
+    packs = [{FileName(*span, is_pack=True) for span in own} for own in seen]
+    print_report(make_report(1, 3, 1.0, [], [FIRST], packs, []))
+    assert "7 segments went into 6 packs; 2 of those merged" in capsys.readouterr().out
+
+
 def test_one_seed_gives_one_schedule():
     assert make_schedule(7, 5, 60) == make_schedule(7, 5, 60) != make_schedule(8, 5, 60)
 
@@ -209,6 +218,7 @@ def test_real_nodes_keep_every_promise(temporary):
     assert (report["ok"], report["seed"], report["violations"]) == (True, 1, [])
     assert report["kills"]["survived"] > 0
     assert report["publishes"]["acknowledged"] > 0
+    assert report["packing"]["packs"] > report["packing"]["merges"] > 0
     assert list(temporary.glob("tidelog-chaos-*")) == []
 
 

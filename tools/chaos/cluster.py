@@ -32,6 +32,10 @@ class Cluster:
         for proxy in self.proxies.values():
             proxy.stop()
 
+    def note_packs(self) -> None:
+        for member in self.members.values():
+            member.note_packs()
+
     def quitters(self) -> list[Violation]:
         return [
             Violation(ViolationKind.NOT_RECOVERED, name, "it stopped by itself; see its audit")

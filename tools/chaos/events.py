@@ -10,13 +10,15 @@ from .history import Delivery
 CHANNELS = "orders", "readings"
 
 _MOST_DATA_BYTES = 200
+_FILLER = "tidelog " * 128
+"""It fills segments quickly, and leaves their packs small enough to be merged."""
 
 
 def make_event(random: Random, label: str, id: str | None) -> Event:
     noise = random.randbytes(random.randrange(_MOST_DATA_BYTES))
     if random.random() < 0.25:
         return Event(noise, id, type="chaos.bytes", subject=label)
-    return Event({"noise": noise.hex()}, id, type="chaos.json", subject=label)
+    return Event({"noise": noise.hex(), "filler": _FILLER}, id, type="chaos.json", subject=label)
 
 
 def checksum(event: Event) -> int:

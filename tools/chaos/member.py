@@ -11,6 +11,9 @@ import msgspec
 import psutil
 
 from ...client import Node, NodeUnavailableError, connect, start_node
+from ...journal.disk import LocalDisk
+from ...journal.files import list_all
+from ...model.files import FileName
 from ...model.limits import KIB
 from ...model.settings import Settings
 from ...model.status import NodeStatus
@@ -21,9 +24,9 @@ PATIENCE_S = 60.0
 _CLIENT_TIMEOUT_S = 1.5
 """Shorter than many faults, so that some outcomes stay unknown."""
 
-# Tight enough that timeouts, rolls and the reader are part of every run.
+# Tight enough that timeouts, rolls, packing, merging and the reader are part of every run.
 _SETTINGS = Settings(
-    listen="127.0.0.1:0", write_timeout=0.4, segment_size=128 * KIB, cache_size=32 * KIB
+    listen="127.0.0.1:0", write_timeout=0.4, segment_size=32 * KIB, cache_size=32 * KIB
 )
 
 
@@ -33,6 +36,8 @@ class Member:
         self.bus = connect(self._dir, _CLIENT_TIMEOUT_S)
         self.node: Node | None = None
         """None while it is down."""
+        self.packs: set[FileName] = set()
+        """All that have been seen in its journal."""
         self._lock = threading.RLock()
         self._is_retired = False
         self._last_status = NodeStatus()
@@ -77,6 +82,9 @@ class Member:
         self._is_retired = True
         self.kill()
         self.bus.close()
+
+    def note_packs(self) -> None:
+        self.packs.update(name for name in list_all(LocalDisk(self._dir)) if name.is_pack)
 
     def has_quit(self) -> bool:
         """Whether the supervisor ended without being told to."""

@@ -1,11 +1,12 @@
 """The result of a run, for people and as JSON."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from statistics import median
 
 from msgspec import Struct
 
+from ...model.files import FileName
 from ..tables import print_table
 from ..terminal import printable
 from .history import Outcome, Publish, Violation, ViolationKind
@@ -21,6 +22,15 @@ class Faults(Struct):
     worst_recovery_s: float | None
 
 
+class Packing(Struct):
+    """On all nodes together. A pack that was merged before anyone looked is not counted."""
+
+    segments_packed: int
+    packs: int
+    merges: int
+    """The packs that were made out of others."""
+
+
 class Report(Struct):
     ok: bool
     seed: int
@@ -34,6 +44,7 @@ class Report(Struct):
     errors: dict[str, int]
     """Why publishes were not acknowledged."""
     events_acknowledged: int
+    packing: Packing
     violation_counts: dict[ViolationKind, int]
     violations: list[Violation]
     """The first few of each kind."""
@@ -47,8 +58,10 @@ def make_report(
     duration_s: float,
     survived: Sequence[Survived],
     ledger: Sequence[Publish],
+    packs: Sequence[Collection[FileName]],
     violations: Sequence[Violation],
 ) -> Report:
+    """`packs` are all those that were seen, by node."""
     outcomes = Counter(publish.outcome for publish in ledger)
     acknowledged = {
         (publish.publisher, publish.serial): len(publish.events)
@@ -72,9 +85,23 @@ def make_report(
         republishes=len(ledger) - len({(it.publisher, it.serial) for it in ledger}),
         errors=dict(Counter(publish.error for publish in ledger if publish.error)),
         events_acknowledged=sum(acknowledged.values()),
+        packing=Packing(
+            segments_packed=sum(max((pack.last for pack in own), default=0) for own in packs),
+            packs=sum(map(len, packs)),
+            merges=sum(map(_count_merges, packs)),
+        ),
         violation_counts=dict(counts),
         violations=examples,
     )
+
+
+def _count_merges(packs: Iterable[FileName]) -> int:
+    """A merge is known by a smaller pack that it covers."""
+    merges = reached = 0
+    for pack in sorted(packs, key=lambda pack: (pack.last, -pack.first)):
+        merges += pack.first <= reached
+        reached = pack.last
+    return merges
 
 
 def _summarise(survived: Iterable[Survived], kinds: Sequence[FaultKind]) -> Faults:
@@ -96,6 +123,11 @@ def print_report(report: Report) -> None:
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in report.publishes.items())
     print(f"\npublishes  {outcomes}; {report.republishes:,} repeated an earlier one")
     print(f"events     {report.events_acknowledged:,} acknowledged")
+    packing = report.packing
+    print(
+        f"history    {packing.segments_packed:,} segments went into {packing.packs:,} packs; "
+        f"{packing.merges:,} of those merged earlier ones"
+    )
     print(f"seed       {report.seed}\n")
     if report.ok:
         print("No violations: every promise was kept.")

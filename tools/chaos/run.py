@@ -72,11 +72,13 @@ class _Run:
             say("Healing, and waiting for the nodes to converge")
             self._heal()
             say("Checking every node")
+            self._cluster.note_packs()
             histories = self._workload.histories()
             violations = self._violations + check(ledger, histories)
 
         survived = self._injector.survived
-        report = make_report(self._seed, len(nodes), lasted_s, survived, ledger, violations)
+        packs = [member.packs for member in self._cluster.members.values()]
+        report = make_report(self._seed, len(nodes), lasted_s, survived, ledger, packs, violations)
         if not report.ok:
             evidence = {"ledger": ledger, "histories": histories, "schedule": self._schedule}
             for name, value in evidence.items():
@@ -91,6 +93,7 @@ class _Run:
         with progress_bar("chaos") as show:
             while now_s < self._duration_s and not (self._violations or self._cluster.quitters()):
                 show(now_s, self._duration_s, self._progress())
+                self._cluster.note_packs()
                 next_s = waiting[-1].at_s if waiting else self._duration_s
                 time.sleep(max(0.0, min(_TICK_S, next_s - now_s)))
                 now_s = time.monotonic() - began_at
