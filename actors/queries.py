@@ -7,7 +7,7 @@ from ..journal.replay import Replay, Search
 from ..model.batch import Entry
 from ..model.columns import Selector, decode_node_payload, labels_of
 from ..model.errors import JournalCorruptError, UnsupportedError
-from ..model.id_digests import DIGEST_BYTES, digests_until, fingerprints, make_digest
+from ..model.id_digests import DIGEST_BYTES, fingerprints, make_digest
 from ..model.limits import MAX_NUMBER
 from ..model.paging import BatchPager, EventPager, Pager, decode_inventory, fill
 from ..model.payload import tokens_of
@@ -92,12 +92,12 @@ def _fill(
 
 def _find_last(replay: Replay, selector: Selector, query: FindLast) -> Steps[Body]:
     seq, remaining, filter = None, query.count, query.filter
-    for block in replay.backward(query.until, Search.of([filter])):
+    for block, until in replay.backward(query.until, Search.of([filter])):
         for part in block if isinstance(block, list) else [block]:
             offsets: Sequence[int] = ()
             if not isinstance(part, Entry):
-                first, offsets = part.run.seq, (yield from part.offsets(filter, 0, query.until))
-            elif part.seq <= query.until and filter.covers(part.batch.channel):
+                first, offsets = part.run.seq, (yield from part.offsets(filter, 0, until))
+            elif part.seq <= until and filter.covers(part.batch.channel):
                 first, offsets = part.seq, (yield from selector.offsets(part, filter))
             if offsets:
                 seq = first + offsets[max(0, len(offsets) - remaining)]
@@ -156,7 +156,7 @@ def _load_ids(replay: Replay, query: LoadIds) -> Steps[Body]:
     room = query.count * DIGEST_BYTES
     for digests in replay.id_digests(query.until):
         if digests:
-            newest_first.append(digests_until(digests, query.until)[-room:])
+            newest_first.append(digests[-room:])
             room -= len(newest_first[-1])
             if not room:
                 break

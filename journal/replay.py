@@ -8,12 +8,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Self, TypeVar
 
 from ..model.batch import Entry
 from ..model.errors import JournalCorruptError
 from ..model.files import FileName, Header
 from ..model.filter import Filter
+from ..model.id_digests import digests_until
 from ..model.limits import MAX_NUMBER
 from ..model.ranges import Inventory
 from ..model.run import OpenRun
@@ -285,23 +287,29 @@ class Replay:
             yield block
         return position
 
-    def backward(self, until: int, search: Search) -> Iterator[Block]:
-        """From sequence number `until` to the floor. Entries come newest first."""
-        while (
-            seq := (yield from _pausing(self._find(search.in_history, until, -1), _NO_ENTRIES))
-        ) > self.floor():
+    def backward(self, until: int, search: Search) -> Iterator[tuple[Block, int]]:
+        """From sequence number `until` to the floor, with entries newest first.
+
+        Each block comes with how far it counts: a merge can join a run to one that was passed.
+        """
+        while True:
+            seq = yield from _pausing(self._find(search.in_history, until, -1), (_NO_ENTRIES, 0))
+            if seq <= self.floor():
+                return
             opened, following = self._open_at(seq)
-            until = opened.header.head
+            counts_until, until = until, opened.header.head
             with opened:
                 if isinstance(opened, Segment):
-                    yield from self._entries(opened, following, 0, search, -1)
+                    yield from zip(
+                        self._entries(opened, following, 0, search, -1), repeat(counts_until)
+                    )
                     continue
                 runs = self.run_list(opened)
                 if (at := bisect_right(runs.seqs, seq) - 1) >= 0:
                     until = runs.seqs[at] - 1
                     with opened.opened(runs, at) as run:
                         block = run if run.is_table else run.entries()
-                    yield block
+                    yield block, counts_until
 
     def _entries(
         self, segment: Segment, following: Header | None, after: int, search: Search, step: int
@@ -328,7 +336,7 @@ class Replay:
             yield entries[::step]
 
     def id_digests(self, until: int) -> Iterator[bytes]:
-        """Some at a time, the newest first, from those that `until` is among."""
+        """Those up to `until`, some at a time, the newest first."""
         while until > self.floor():
             opened, following = self._open_at(until)
             with opened:
@@ -336,9 +344,9 @@ class Replay:
                     runs = self.run_list(opened)
                     for at in reversed(range(bisect_right(runs.seqs, until))):
                         if runs.digest_bytes[at]:
-                            yield opened.run(runs, at).id_digests
+                            yield digests_until(opened.run(runs, at).id_digests, until)
                 else:
                     blocks = yield from _pausing(self._segment_blocks(opened, following), b"")
-                    yield bytes(blocks.id_digests)
+                    yield digests_until(bytes(blocks.id_digests), until)
             until = opened.header.head
             yield b""

@@ -3,10 +3,10 @@
 import os
 
 import pytest
-
-from support import wait_for
 from test_full_disk import small_disk, take_all_space  # noqa: F401
 from test_history import publish_readings, wait_until_packed
+
+from support import wait_for
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="mounting a file system needs root")
 
