@@ -19,16 +19,18 @@ from msgspec import Raw, Struct, structs
 from .batch import PLAIN, Batch, Entry
 from .columns import MALFORMED, NodePayload, decode_node_payload, matching_types
 from .compression import compress, decompress
-from .data import split_array
+from .data import has_more_items, split_array
 from .filter import Filter
 from .id_digests import DIGEST_BYTES, seq_at
-from .limits import KIB, MAX_BATCH_EVENTS, MAX_MESSAGE_BYTES
-from .payload import ABSENT, Column, column_of, each
-from .steps import Steps
-from .table import MAX_TABLE_BYTES, MAX_TABLE_EVENTS, Table
+from .limits import KIB, MAX_BATCH_EVENTS, MAX_MESSAGE_BYTES, MAX_NUMBER
+from .payload import ABSENT, column_of, each
+from .steps import Steps, finish
+from .table import MAX_TABLE_BYTES, MAX_TABLE_EVENTS, Column, Table
 
 _RUN_BYTES = 384 * KIB
 _SMALL_BYTES, _SMALL_EVENTS = 64 * KIB, 200
+_FEW_COMMAS = 64 * KIB
+"""Data that has no more is split in little memory, however many items it turns out to have."""
 _ATTRIBUTES = NodePayload.__struct_fields__[2:-1]
 """A payload's columns but for `position`. Bit N of a shape says that the Nth was not shared."""
 _POSITIONED = 1 << len(_ATTRIBUTES)
@@ -50,6 +52,12 @@ class Run(Struct, tag=5, array_like=True, gc=False):
     @property
     def last(self) -> int:
         return self.seq + self.count - 1
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is a table that a merge would join with its neighbours."""
+        is_short = self.count <= MAX_TABLE_EVENTS // 2 and len(self.events) <= _SMALL_BYTES // 4
+        return bool(self.batches) and is_short
 
 
 class _Batches(Struct, array_like=True, gc=False):
@@ -111,7 +119,8 @@ class OpenRun:
     def __init__(self, run: Run) -> None:
         self.run, self.is_table = run, bool(run.batches)
         most = MAX_TABLE_EVENTS if self.is_table else MAX_BATCH_EVENTS
-        _require(run.seq > 0 and 0 < run.count <= most, "it has too many events, or none")
+        _require(0 < run.count <= most, "it has too many events, or none")
+        _require(0 < run.seq <= MAX_NUMBER, "a number is out of range")
         _require(len(run.id_digests) <= run.count * DIGEST_BYTES, "it has too many digests")
         _require(len(run.id_digests) % DIGEST_BYTES == 0, "it has part of a digest")
 
@@ -137,9 +146,11 @@ class OpenRun:
 
     @cached_property
     def _data(self) -> list[Raw]:
+        text, count = self.table.data, self.run.count
+        is_long = text.count(b",") > _FEW_COMMAS and finish(has_more_items(text, count))
         with _checking():
-            data: list[Raw] = split_array(self.table.data)
-        _require(len(data) == self.run.count, "it does not hold the events that it announces")
+            data: list[Raw] = [] if is_long else split_array(text)
+        _require(len(data) == count, "it does not hold the events that it announces")
         return data
 
     @cached_property
@@ -188,6 +199,7 @@ class OpenRun:
         ):
             key = channels[at % len(channels)], origin_id
             first = following.get(key, 0) + skipped
+            _require(0 < first <= MAX_NUMBER, "a number is out of range")
             following[key] = first + count
             yield *key, first, first + count
 
@@ -201,7 +213,8 @@ class OpenRun:
             return [entry]
         table, batches = self.table, self._batches
         starts = list(accumulate(batches.count, initial=0))
-        arrivals = accumulate(each(batches.arrival_ms, len(batches.count)))
+        arrivals = list(accumulate(each(batches.arrival_ms, len(batches.count))))
+        _require(max(map(abs, arrivals)) < MAX_NUMBER, "a time is out of range")
         entries = [
             Entry(
                 run.seq + at,
@@ -232,9 +245,9 @@ class OpenRun:
         table, data, count = self.table, self._data, self.run.count
         columns = [getattr(table, name) for name in _ATTRIBUTES]
         tokens, shapes = _picked(table.token, starts), self._batches.shape
-        # A shared value is copied into every payload, so a small run could ask for gigabytes.
+        # A shared value may be copied for every event, so a small run could ask for gigabytes.
         shared = _encode([column for column in (table.token, *columns) if len(column) == 1])
-        _require(len(shared) * len(self._batches.count) <= 2 * MAX_TABLE_BYTES, "it is too large")
+        _require(len(shared) * count <= 2 * MAX_TABLE_BYTES, "it is too large")
         if shapes == (0,) and len(starts) > count:  # All are single events.
             texts = [b"[%b]" % text for text in data]
             rows = zip(tokens, texts, *(zip(cycle(column)) for column in columns), repeat(ABSENT))
@@ -302,11 +315,7 @@ class RunMaker:
 
     def add_run(self, run: Run) -> list[Run]:
         """Small tables are joined. None is ever split, so the index can go on pointing into it."""
-        if (
-            not run.batches
-            or run.count > MAX_TABLE_EVENTS // 2
-            or len(run.events) > _SMALL_BYTES // 4
-        ):
+        if not run.is_small:
             return [*self.flush(), run]
         opened = [(entry, *_opened(entry)) for entry in OpenRun(run).entries()]
         small = [(entry, payload) for entry, payload, _ in opened if payload]

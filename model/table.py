@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from itertools import cycle
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from .cursor import format_cursors
 from .data import decode_data, split_array
 from .event import Event, Extensions
 from .limits import MIB
-from .payload import ABSENT, Column, each
+from .payload import ABSENT, each
 
 MAX_TABLE_EVENTS = 1000
 MAX_TABLE_BYTES = MIB
+
+T = TypeVar("T")
+Column = Annotated[tuple[T, ...], Meta(max_length=MAX_TABLE_EVENTS)]
 
 
 class Table(Struct, array_like=True, gc=False):

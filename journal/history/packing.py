@@ -116,7 +116,10 @@ def _runs_of(disk: Disk, file: Sealed) -> Iterator[tuple[Run, int]]:
     with Pack(disk, file.name) as source:
         runs = source.run_list()
         for number, arrival_ms in enumerate(runs.arrivals_ms):
-            yield source.run(runs, number), arrival_ms
+            with source.opened(runs, number) as opened:
+                if opened.run.is_small:
+                    opened.entries()  # It is about to be joined, and here a fault has a place.
+            yield opened.run, arrival_ms
 
 
 def _read_back(disk: Disk, name: FileName) -> Steps[None]:
