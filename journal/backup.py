@@ -64,8 +64,8 @@ def _copy_moment(
     """The logs were read before the folder was listed, so they know of no later pack."""
     with Segment(disk, names[-1].first) as tail:
         if not tail.has_checkpoint:
-            log = next((log for log in logs if log.through >= tail.number - 1), None)
-            if log is None:  # The writer may have rolled between the two.
+            log = next((log for log in logs if _describes(log, names)), None)
+            if log is None:  # The writer may have come by between the two.
                 raise MissingFileError(str(logs[0].corrupt(disk, COPIES[0])))
             log.save(target)
         for file in read_sealed(disk, names[:-1], tail.header):
@@ -81,6 +81,16 @@ def _copy_moment(
         size = committed.offset if tail.number == committed.segment else tail.first_group()
         end, head = End(tail.number, size), _copy(tail, target, size)
         return Mark(0, names[0].first, end, head, 0, 0, bytes(16), False, tail.has_checkpoint)
+
+
+def _describes(log: StateLog, names: list[FileName]) -> bool:
+    """A segment of format 1 has its own checkpoint, and gets a summary only as it is packed."""
+    oldest = names[0]
+    return (
+        log.through >= names[-1].first - 1
+        and all(log.covers(name.first, name.last) for name in names if name.is_pack)
+        and (not oldest.is_pack or log.covers(log.removed_through + 1, oldest.first - 1))
+    )
 
 
 def _copy(opened: Pack | Segment, target: Disk, size: int) -> int:

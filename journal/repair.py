@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from ..model.batch import Entry, Gap
 from ..model.files import FOLDER, FileName, Header
 from ..model.ranges import Inventory, RangeSet
-from ..model.state import End, JournalState
+from ..model.state import End, JournalState, Tally
 from ..model.steps import finish
 from .disk import Disk, publish, write_whole
 from .files import segment_file, set_aside
@@ -55,14 +55,16 @@ def repair(disk: Disk, progress: Progress) -> Outcome:
     mark = read_mark(disk)
     names = kept_files(disk, mark, mark.end if mark else End(0, 0))
     mark = mark or Mark(0, names[0].first, End(0, 0), 0, 0.0, 0.0, bytes(16))
-    write_whole(disk, MARK, replace(mark, repairing=True).encode())
+    if not mark.repairing:  # A second attempt finds a new tail, and must know which the old was.
+        mark = replace(mark, end=max(mark.end, End(names[-1].first, 0)), repairing=True)
+    write_whole(disk, MARK, mark.encode())
     fenced, outcome = read_fence(disk), Outcome()
     log = max((StateLog.read(disk, path, names[-1].last) for path in COPIES), key=_reach)
     files, known = _read_all(disk, names, log, fenced, mark.end, progress, outcome)
-    outcome.kept_undecided = files[-1].remains.is_undecided and not fenced
+    outcome.kept_undecided = not fenced and any(file.remains.is_undecided for file in files)
     serial = known.repairs() + 1
     removed = _removed(log, files, known, serial)
-    tail = _plan_headers(files, removed.head, max(known.head, mark.head))
+    tail = _plan_headers(files, removed.head, max(known.head, mark.head), mark.clock_s)
     state = _state(removed, files, known, tail.head, serial, outcome)
 
     summaries = [
@@ -105,17 +107,18 @@ def _read_all(
     for name in names:
         progress(name.first - names[0].first, names[-1].last + 1 - names[0].first)
         files.append(file := _File(Remains(name)))
-        for change in salvage(disk, file.remains, fenced, durable if name is names[-1] else None):
+        is_tail = name.first >= durable.segment and not name.is_pack
+        for change in salvage(disk, file.remains, fenced, durable if is_tail else None):
             file.summary.note(change)
             if isinstance(change, Entry):
                 file.seqs.add(change.seq, change.last + 1)
                 file.arrival_ms = max(file.arrival_ms, change.arrival_ms)
-        if (checkpoint := file.remains.checkpoint) and name.first > through + 1 - (through < 0):
-            known, through = checkpoint.copy(), name.first - 1
-        if len(files) > 1:
-            file.remains.checkpoint = None  # Only the oldest is needed again, and each is large.
+        if (checkpoint := file.remains.checkpoint) and name.first - 1 > log.through:
+            known, through, outcome.lost_state = checkpoint.copy(), name.first - 1, False
+        if len(files) > 2:
+            file.remains.checkpoint = None  # Only the oldest are needed again, and each is large.
         # The log may be of a roll that failed, after which the tail went on.
-        if name.last > through or (name is names[-1] and not name.is_pack):
+        if name.last > through or is_tail:
             outcome.lost_state |= name.is_pack or through < name.first - 1
             known.absorb(file.summary)
             through = name.last
@@ -129,6 +132,9 @@ def _removed(log: StateLog, files: list[_File], known: JournalState, serial: int
         return removed.contents().copy()
     removed = JournalState(first.header.head if first.header else 0)
     if removed.head:
+        following = files[1].remains.checkpoint if files[1:] else None
+        if following and files[0].seqs.bounds == [removed.head + 1, following.head + 1]:
+            return _before(following, files[0].summary, removed.head)
         # Too much is lost to tell. Numbers are dense, so what precedes a survivor has been held.
         known.gaps.append(Gap(1, removed.head, serial))
         survivors = Inventory()
@@ -141,15 +147,31 @@ def _removed(log: StateLog, files: list[_File], known: JournalState, serial: int
     return removed
 
 
-def _plan_headers(files: list[_File], floor: int, known_head: int) -> Header:
+def _before(after: JournalState, summary: JournalState, head: int) -> JournalState:
+    """Works out a lost checkpoint from the next one, and all the events between them."""
+    before = after.contents().copy()
+    before.head = head
+    before.held.subtract(summary.held)
+    before.id_digest_bytes -= summary.id_digest_bytes
+    for name, own in summary.channels.items():
+        if events := before.channels.pop(name).events - own.events:
+            before.channels[name] = Tally(head, events)
+    return before
+
+
+def _plan_headers(files: list[_File], floor: int, known_head: int, clock_s: float) -> Header:
     """Makes the files follow one another. Returns the header of a new tail."""
-    first = files[0].remains.header
-    header = first or Header(files[0].remains.name.first, floor, 0, 0, 0.0)
-    for file, following in zip(files, [*(file.remains.header for file in files[1:]), None]):
+    found = [*(file.remains.header for file in files), None]
+    # A time that is lost is taken as late as it can have been, so that nothing expires early.
+    times = [max([clock_s, *(header.opened_s for header in found if header)])]
+    for header in reversed(found[:-1]):
+        times.append(header.opened_s if header else times[-1])
+    times.reverse()
+    header = found[0] or Header(files[0].remains.name.first, floor, 0, 0, times[0])
+    for file, following, opened_s in zip(files, found[1:], times[1:]):
         file.header = header
         ends = [header.head, file.summary.head, following.head if following else 0]
         file.summary.head = max(*ends, known_head if file is files[-1] else 0)
-        opened_s = following.opened_s if following else header.opened_s
         sizes = file.remains.size, file.arrival_ms
         if following and file.remains.is_whole:
             sizes = following.previous_size, following.previous_arrival_ms

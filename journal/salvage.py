@@ -33,7 +33,7 @@ class Remains:
 def salvage(
     disk: Disk, remains: Remains, fenced: set[int], durable: End | None
 ) -> Iterator[Change]:
-    """Yields every good change, and fills in `remains`. Only the tail is given `durable`."""
+    """Yields every good change, and fills in `remains`. Only a tail is given `durable`."""
     with suppress(FileNotFoundError), closing(disk.open(remains.name.path)) as file:
         remains.size, remains.bad = file.size(), []
         salt, start, end = _extent(disk, file, remains, durable)
