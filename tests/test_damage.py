@@ -1,11 +1,13 @@
 """P6 with real nodes: damage, restores, and the commands that look after a journal."""
 
+import random
 import shutil
 import time
 
 import pytest
 
-from support import only_error, tidelog, wait_for
+from support import ROOT, only_error, tidelog, wait_for
+from support.journals import filling, flip
 from support.nodes import link, steady_load, stored, wait_for_progress
 from tidelog.client import (
     CursorExpiredError,
@@ -14,6 +16,12 @@ from tidelog.client import (
     InvalidCursorError,
     JournalCorruptError,
 )
+from tidelog.journal.disk import LocalDisk
+from tidelog.journal.files import list_all, without_leftovers
+from tidelog.journal.history.pack import Pack
+from tidelog.model.cursor import Cursor
+
+VICTIMS = [f"victim {n}" for n in range(250)]
 
 
 def spoil(segment, text):
@@ -22,11 +30,28 @@ def spoil(segment, text):
     segment.write_bytes(data.replace(text, text[:-1] + bytes([text[-1] ^ 1])))
 
 
-def fill_with_a_victim(node):
+def fill_with_victims(node):
+    """Returns the cursors before and after them. A batch of their size is a run by itself."""
     node.fill("c", 1000, size=100)
-    receipts = [node.bus.publish("c", data) for data in ("before", "victim", "after")]
+    before = node.bus.publish("c", "before").cursor
+    last = node.bus.publish_many("c", [Event(data) for data in VICTIMS])[-1].cursor
+    node.bus.publish("c", "after")
     node.fill("c", 3000, size=100)
-    return receipts, next(path for path in node.segments() if b"victim" in path.read_bytes())
+    node.wait_until_packed()
+    return before, last
+
+
+def spoil_run(node, cursor):
+    """In a stopped node. Returns the place, as an error gives it."""
+    disk, seq = LocalDisk(node.dir), Cursor.parse(cursor).seq
+    for name in without_leftovers(list_all(disk)):
+        with Pack(disk, name) as pack:
+            runs = pack.run_list()
+        for offset, first, last in zip(runs.offsets, runs.seqs, runs.lasts, strict=True):
+            if first <= seq <= last:
+                flip(node.dir / name.path, offset + 50)
+                return f"{node.dir / name.path} at offset {offset}:"
+    pytest.fail(f"no run holds {cursor}")
 
 
 def test_damage_to_the_last_acknowledged_record_stops_the_node_with_file_and_offset(start):
@@ -45,71 +70,111 @@ def test_damage_to_the_last_acknowledged_record_stops_the_node_with_file_and_off
 
 
 @pytest.mark.parametrize("indexed", [True, False])
-def test_damage_in_an_old_segment_is_named_when_read_and_nothing_altered_is_served(start, indexed):
+def test_damage_in_a_run_is_named_when_read_and_nothing_altered_is_served(start, indexed):
     node = start(segment_size="4KiB", cache_size=0)
-    receipts, segment = fill_with_a_victim(node)
+    before, last = fill_with_victims(node)
     intact = node.data()
+    wait_for(lambda: list(node.dir.glob("index/*.keys")))
     node.stop()
-    spoil(segment, b"victim")
+    place = spoil_run(node, last)
     if not indexed:
         shutil.rmtree(node.dir / "index")
     node.start()
 
     seen = []
-    with pytest.raises(JournalCorruptError, match=segment.name):
+    with pytest.raises(JournalCorruptError, match=place):
         seen.extend(event.data for event in node.bus.read("c"))
     assert seen == intact[:1001]
     with pytest.raises(JournalCorruptError):
-        node.data(after=receipts[0].cursor)
-    assert segment.name in node.bus.status()["problems"][0]
-    assert segment.name in only_error(tidelog("verify", "--dir", node.dir, status=1))
+        node.data(after=before)
+    assert node.data(after=last) == ["after", *range(3000)]
+    assert place in node.bus.status()["problems"][0]
+    assert place in only_error(tidelog("verify", "--dir", node.dir, status=1))
     assert node.data(after=node.bus.publish("c", "on").cursor) == []
 
 
-def test_repair_keeps_good_records_expires_cursors_across_the_gap_and_a_peer_refills_it(start):
+def test_damaged_segment_is_named_and_left_as_it_is_while_the_others_are_packed(start, tmp_path):
+    with filling(tmp_path / "a", segment_size=1) as filled:
+        for batches in (["one"], ["before", "victim"], ["three"], ["four"]):
+            for data in batches:
+                filled.add("c", Event(data))
+            filled.flush()
+    spoil(segment := sorted(tmp_path.glob("a/journal/*.seg"))[1], b"victim")
+    damaged = segment.read_bytes()
+
+    node = start()
+
+    wait_for(lambda: node.segments()[:-1] == [segment])
+    assert segment.read_bytes() == damaged
+    assert segment.name in node.bus.status()["problems"][0]
+    seen = []
+    with pytest.raises(JournalCorruptError, match=segment.name):
+        seen.extend(event.data for event in node.bus.read("c"))
+    assert seen == ["one", "before"]
+    node.stop()
+    assert "the damage cost 1 event." in tidelog("repair", "--dir", node.dir).stderr
+    assert node.start().data() == ["one", "before", "three", "four"]
+
+
+def test_repair_keeps_good_runs_expires_cursors_across_the_gap_and_a_peer_refills_it(start):
     node, peer = start("a", segment_size="4KiB"), start("b", listen=True)
     link(node, peer)
-    receipts, segment = fill_with_a_victim(node)
+    before, last = fill_with_victims(node)
     node.bus.sync()
     intact = node.data()
     assert "is running" in only_error(tidelog("repair", "--dir", node.dir, status=1))
     node.stop()
     peer.stop()
     assert "nothing is damaged" in tidelog("repair", "--dir", node.dir).stderr
-    spoil(segment, b"victim")
+    spoil_run(node, last)
 
-    assert "the damage cost 1 event." in tidelog("repair", "--dir", node.dir).stderr
+    assert "the damage cost 250 events." in tidelog("repair", "--dir", node.dir).stderr
 
-    assert any(b"victil" in path.read_bytes() for path in (node.dir / "damaged").iterdir())
+    assert len(list((node.dir / "damaged").iterdir())) == 1
     assert "ok: 4,002 events" in tidelog("verify", "--dir", node.dir).stderr
-    kept = [data for data in intact if data != "victim"]
+    kept = [data for data in intact if data not in VICTIMS]
     assert node.start().data() == kept
     with pytest.raises(CursorExpiredError) as caught:
-        node.data(after=receipts[0].cursor)
+        node.data(after=before)
     assert node.data(after=caught.value.oldest_available_cursor) == kept[1001:]
-    assert [hole["events"] for hole in node.bus.status()["holes"]] == [1]
+    assert [hole["events"] for hole in node.bus.status()["holes"]] == [250]
 
     peer.start()
     node.bus.sync()
-    assert node.data() == [*kept, "victim"]
+    assert node.data() == [*kept, *VICTIMS]
     assert node.bus.status()["holes"] == []
     assert peer.data() == intact
 
 
+def test_damaged_directory_of_release_1_is_repaired_and_then_packed(start, tmp_path):
+    here = "--dir", shutil.copytree(ROOT / "tests/format1/node", tmp_path / "hub")
+    tidelog("key", "--new", *here)
+    flip(oldest := min(tmp_path.glob("hub/journal/*.seg")), 100)
+    assert f"{oldest} at offset " in only_error(tidelog("verify", *here, status=1))
+
+    assert tidelog("repair", *here).stderr.endswith("the damage cost 0 events\n")
+
+    node = start("hub")
+    node.wait_until_packed()
+    assert tidelog("read", "*", *here).stdout == (ROOT / "tests/format1/events.jsonl").read_text()
+    assert [(c["name"], c["lag"]) for c in node.bus.consumers()] == [("billing", 3)]
+    assert sum(hole["events"] for hole in node.bus.status()["holes"]) == 4
+
+
 def test_reader_is_told_of_a_later_repair_and_not_of_an_earlier_one(start):
     node = start()
-    for data in ("one", "second victim", "three", "first victim", "five"):
-        node.bus.publish("c", data)
+    events = "one", "second victim" * 10_000, "three", "first victim", "five"
+    cursors = [node.bus.publish("c", data).cursor for data in events]
 
-    def destroy(text):
+    def destroy(harm):
         node.stop()
-        spoil(node.segments()[0], text)
+        harm()
         tidelog("repair", "--dir", node.dir)
         node.start()
 
-    destroy(b"first victim")
+    destroy(lambda: spoil(node.segments()[0], b"first victim"))
     subscription = node.bus.subscribe("c", after="0")
-    destroy(b"second victim")
+    destroy(lambda: spoil_run(node, cursors[1]))
     assert [event.data for event in subscription.poll().events] == ["one"]
     with pytest.raises(CursorExpiredError):
         subscription.poll()
@@ -121,11 +186,13 @@ def test_any_other_file_deleted_zeroed_or_flipped_is_rebuilt_or_refused(start):
     node.bus.publish_many("c", [Event(n, id=str(n)) for n in range(100)])
     node.fill("c", 2000, size=100)
     intact = node.data(subject=None, type="event", last=10**6)
+    node.wait_until_packed()
+    wait_for(lambda: list(node.dir.glob("index/*.keys")))
     node.stop()
-    others = [path for path in node.dir.rglob("*") if path.is_file() and path.suffix != ".seg"]
+    others = [p for p in node.dir.rglob("*") if p.is_file() and p.parent.name != "journal"]
     essential = [node.dir / "node.key", node.dir / "tidelog.toml"]
-    apart = [*essential, node.dir / "mark"]
-    assert {"mark", "fence", "000000000001.idx"} <= {path.name for path in others}
+    apart = [*essential, node.dir / "mark", node.dir / "state"]
+    assert {"mark", "fence", "state", "state.copy"} <= {path.name for path in others}
 
     def flipped(data):
         return bytes(byte ^ (index % 300 == 5) for index, byte in enumerate(data))
@@ -158,13 +225,14 @@ def test_node_whose_whole_journal_is_gone_does_not_start_as_if_empty(start):
     assert node.start().data() == []
 
 
-def test_live_backup_is_a_runnable_prefix(start, tmp_path):
-    node = start(segment_size="16KiB")
+def test_live_backup_during_packing_is_a_runnable_prefix(start, tmp_path):
+    node = start(segment_size="2KiB")
     with steady_load(node, publishers=1) as (ledger,):
         wait_for_progress(ledger, 300)
         before = stored(ledger)
         tidelog("backup", tmp_path / "copy", "--dir", node.dir)
         assert "ok: " in tidelog("verify", "--dir", node.dir).stderr
+    assert node.packs()
     assert "not empty" in only_error(tidelog("backup", node.dir, "--dir", node.dir, status=1))
     copy = start("copy")
     ids = copy.ids()
@@ -187,10 +255,11 @@ def test_cursor_from_a_future_that_a_restore_erased_is_invalid(start, tmp_path):
 
 
 @pytest.mark.parametrize("running", [True, False])
-def test_trim_removes_whole_old_segments(start, running):
+def test_trim_removes_whole_old_files(start, running):
     node = start(segment_size="2KiB", faults=True)
     node.faults.set("clock", -7200)
     old = node.fill("c", 2000, size=500)
+    node.wait_until_packed()
     node.faults.clear()
     node.bus.publish("c", "new")
     if not running:
@@ -212,6 +281,9 @@ def test_stepping_the_clock_removes_nothing_fresh_and_moves_no_timeout(start):
         node.restart()
     assert len(node.data()) == 4000
     node.faults.set("clock", -time.time() + 60)
-    node.fill("c", 4000, size=100, subject="s" * 2000)
+    noise = random.Random(1)
+    for _ in range(60):
+        node.bus.publish("c", noise.randbytes(2000))
     node.stop()
-    assert 32 * 1024 < sum(path.stat().st_size for path in node.segments()) < 72 * 1024
+    kept = *node.segments(), *node.packs()
+    assert 32 * 1024 < sum(path.stat().st_size for path in kept) < 72 * 1024

@@ -6,95 +6,13 @@ from contextlib import closing
 import msgspec
 import pytest
 
-from tidelog.journal.clock import Uptime
-from tidelog.journal.disk import LocalDisk
-from tidelog.journal.journal import Journal
+from support.journals import Store, flip
 from tidelog.journal.record import FIRST, LAST, OPTIONAL, frame
 from tidelog.journal.repair import repair
-from tidelog.journal.replay import Replay, Search
 from tidelog.journal.tail.segment import Segment
-from tidelog.journal.verify import verify
-from tidelog.model.batch import Batch, Control, Entry
+from tidelog.model.batch import Control
 from tidelog.model.cursor import Cursor
 from tidelog.model.errors import JournalCorruptError, UnsupportedError
-from tidelog.model.event import Event
-from tidelog.model.payload import Payload
-from tidelog.model.settings import Settings
-
-
-class QuickDisk(LocalDisk):
-    """These tests open thousands of journals, and cut no power."""
-
-    def open(self, name, mode="read"):
-        file = super().open(name, mode)
-        file.sync = lambda: None
-        return file
-
-    def sync_folder(self, folder):
-        pass
-
-
-class Store:
-    def __init__(self, path, **settings):
-        path.mkdir(exist_ok=True)
-        self.path, self.disk, self.settings = path, QuickDisk(path), Settings(**settings)
-        self.audit, self.uptime_s, self.boot = [], 0.0, bytes(16)
-
-    def open(self):
-        uptime = Uptime(self.boot, lambda: self.uptime_s)
-        journal = Journal(self.disk, self.settings, uptime, self.audit.append)
-        journal.settle()
-        return journal
-
-    def write(self, *groups, crash=False):
-        """Each group is a count of entries. After a `crash` the last is undecided."""
-        journal = self.open()
-        for size in groups:
-            journal.confirm()
-            journal.maintain()
-            head = journal.state.head
-            journal.append(head + 1, [entry(head + n + 1) for n in range(size)])
-        if not crash:
-            journal.confirm()
-        journal.close()
-
-    def read(self):
-        with closing(self.open()) as journal:
-            replay = Replay(self.disk)
-            replay.advance(journal.oldest_segment, journal.end)
-            blocks = replay.forward(replay.floor(), journal.state.head, Search())
-            return [entry.seq for entries in blocks for entry in entries]
-
-    def segments(self):
-        return sorted(self.path.glob("journal/*.seg"))
-
-    def files(self):
-        return {path: path.read_bytes() for path in self.path.rglob("*") if path.is_file()}
-
-    def restore(self, files):
-        shutil.rmtree(self.path)
-        for path, data in files.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
-
-    def faults(self):
-        return verify(self.disk, None, lambda *_: None).faults
-
-    def repair(self):
-        outcome = repair(self.disk, lambda *_: None)
-        assert not self.faults()
-        return outcome
-
-
-def entry(seq):
-    payload = Payload.of([Event(seq)], "t", "2001-01-01T00:00:00Z").encode()
-    return Entry(seq, 7, 1000, Batch("c", 7, "a", seq, 1, payload))
-
-
-def flip(path, offset):
-    data = bytearray(path.read_bytes())
-    data[offset] ^= 1 << offset % 8
-    path.write_bytes(data)
 
 
 @pytest.mark.parametrize("filler", [b"", bytes(300), b"\xd1\x7egarbage" * 30], ids=len)
@@ -178,7 +96,7 @@ def test_undecided_group_is_not_guessed_at_when_the_fence_is_lost(tmp_path):
     assert store.read() == [1, 2]
 
 
-def test_repair_restores_control_state_from_the_next_checkpoint(tmp_path):
+def test_repair_restores_control_state_from_the_state_log(tmp_path):
     store = Store(tmp_path / "d", segment_size=1)
     with closing(store.open()) as journal:
         journal.append(1, [Control("t", "k", b"v")])
@@ -241,13 +159,13 @@ def test_time_stopped_counts_towards_retention_but_a_reboot_does_not(tmp_path):
     assert store.read() == [3, 4]
 
 
-def test_lost_oldest_checkpoint_does_not_turn_what_expired_into_holes(tmp_path):
+def test_lost_oldest_header_does_not_turn_what_expired_into_holes(tmp_path):
     store = Store(tmp_path / "d", segment_size=1, retention_size=1000)
     store.write(*[1] * 12)
     with closing(store.open()) as journal:
         state, removed = journal.state, journal.removed
     assert 0 < removed.head < 11
-    flip(store.segments()[0], 85)
+    flip(store.segments()[0], 20)
     assert store.repair().gaps == []
     with closing(store.open()) as journal:
         assert (journal.state, journal.removed) == (state, removed)
