@@ -29,14 +29,9 @@ def idle() -> Iterator[Result]:
         b.process.add_peer("a", a.process.key, a.process.address)
         b.client().bus.sync()
         settle(a)
-
-        def used_s() -> float:
-            tasks = (task for p in a.processes() for task in Path(f"/proc/{p.pid}/task").iterdir())
-            return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
-
-        before = used_s()
+        before = a.processor_s()
         time.sleep(10)
-        figures = {"tidelog": (used_s() - before) * 10, "the limit": 1}
+        figures = {"tidelog": (a.processor_s() - before) * 10, "the limit": 1}
     yield Result("An idle node with a peer", "% of a core", figures, {"the limit": 1})
 
 

@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
-from events import TYPE, data, subject
+from events import TYPE, data, readings, subject
 from systems import Server
 
 ROUNDS = 5
@@ -42,16 +43,22 @@ class Result:
 
 
 @contextmanager
-def running(kind: type[Server], environment: dict | None = None, **settings) -> Iterator[Server]:
+def unstarted(kind: type[Server], environment: dict | None = None) -> Iterator[Server]:
     WORK.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=WORK))
     server = kind(folder / "data", environment)
     try:
-        server.start(**settings)
         yield server
     finally:
         server.kill()
         shutil.rmtree(folder)
+
+
+@contextmanager
+def running(kind: type[Server], environment: dict | None = None, **settings) -> Iterator[Server]:
+    with unstarted(kind, environment) as server:
+        server.start(**settings)
+        yield server
 
 
 def medians(trials: dict[str, Callable[[], float]], rounds: int = ROUNDS) -> dict[str, float]:
@@ -81,6 +88,11 @@ def check_stored(client, count: int, in_order: bool = True) -> None:
         numbers.append(n := event[2]["n"])
         assert event == (TYPE, subject(n), data(n)), event
     assert (numbers if in_order else sorted(numbers)) == list(range(count)), len(numbers)
+
+
+def check_readings(client, count: int) -> None:
+    for event, reading in zip(client.stored(), islice(readings(), count), strict=True):
+        assert event == (TYPE, reading[1], reading[0]), event
 
 
 @contextmanager

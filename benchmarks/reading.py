@@ -11,9 +11,12 @@ from harness import Result, check_stored, medians, publish_each, running, timed
 from systems import JetStream, Redis, Server, SQLite, Tidelog
 
 from tidelog.client import Event
+from tidelog.model.limits import MAX_TAIL_ENTRIES
 
 MILLION = 1_000_000
 MIB = 1 << 20
+SOUGHT = range(9)
+"""The subjects that are looked up, a new one in each round."""
 
 
 def replay_rate(client, count: int) -> float:
@@ -24,11 +27,17 @@ def replay_rate(client, count: int) -> float:
     return count / seconds
 
 
+def subject_among_ten_million(n: int) -> str:
+    """Those that are sought come a tenth as often, so each still has 100 events, evenly spread."""
+    is_surplus = n % SUBJECTS in SOUGHT and n // SUBJECTS % 10
+    return subject(n + len(SOUGHT) if is_surplus else n)
+
+
 def find_ms(client, stored: int, subjects: Iterator[int]) -> float:
     first, began = next(subjects), time.perf_counter()
     found = [value["n"] for value in client.replay(subject(first))]
     seconds = time.perf_counter() - began
-    assert found == list(range(first, stored, SUBJECTS))
+    assert found == list(range(first, stored, stored // 100))
     return seconds * 1000
 
 
@@ -69,25 +78,16 @@ def large() -> Iterator[Result]:
         yield Result("Replay of 1M events, parsed", "events/s", figures, {"Redis": 2})
 
         pair = {"tidelog": clients["tidelog"], "JetStream": nats}
-        figures = medians(
-            {n: partial(find_ms, c, MILLION, iter(range(9))) for n, c in pair.items()}
-        )
+        figures = medians({n: partial(find_ms, c, MILLION, iter(SOUGHT)) for n, c in pair.items()})
         yield Result("One subject's 100 events among 1M", "ms", figures, {"JetStream": 1})
 
-        figures = {
-            server.name: server.disk() / MILLION for server in (ours, redis, jetstream, sqlite)
-        }
-        with running(Redis, rewrites=False) as plain:
-            plain.client().publish_batches(range(MILLION // 10))
-            figures["Redis, never rewritten"] = plain.disk() / (MILLION // 10)
-        yield Result("Disk per event", "B", figures, {"Redis": 1})
         figures = {server.name: server.memory() / MIB for server in (ours, redis, jetstream)}
         yield Result("Memory (PSS) at 1M", "MiB", figures | {"the limit": 150}, {"the limit": 1})
 
         ours.kill()  # Two nodes would share pages, and PSS would charge each with half.
         ten = stack.enter_context(running(Tidelog))
         client = ten.client()
-        client.publish_batches(range(10 * MILLION))
+        client.publish_batches(range(10 * MILLION), subject_among_ten_million)
         settle(ten)
         replay_rate(client, 10 * MILLION)  # As at 1M, memory is measured after the reader's work.
         figures = {"tidelog": ten.memory() / MIB, "the limit": 150}
@@ -97,14 +97,26 @@ def large() -> Iterator[Result]:
         sizes = {"at 10M": (client, 10 * MILLION), "at 1M": (ours.client(), MILLION)}
         figures = medians({name: partial(replay_rate, *size) for name, size in sizes.items()}, 3)
         yield Result("Replay at ten times the size", "events/s", figures, {"at 1M": 0.9})
-        figures = medians({n: partial(find_ms, *size, iter(range(9))) for n, size in sizes.items()})
-        yield Result("One subject at ten times the size", "ms", figures, {"at 1M": 10})
+        figures = medians({n: partial(find_ms, *size, iter(SOUGHT)) for n, size in sizes.items()})
+        yield Result("One subject's 100 events among 10M", "ms", figures, {"at 1M": 2})
 
         servers = {"tidelog": ours, "Redis": redis, "at 10M": ten}
         figures = medians({name: partial(recovery_s, server) for name, server in servers.items()})
         pair = {"at 10M": figures.pop("at 10M"), "at 1M": figures["tidelog"]}
         yield Result("kill -9 to first acknowledgement, 1M", "s", figures, {"Redis": 1})
         yield Result("The same at ten times the size", "s", pair, {"at 1M": 1.5})
+
+        ours.pack()
+        redis.rewrite()
+        settle(ours)
+        replay_rate(ours.client(), MILLION)
+        figures = {
+            server.name: server.disk() / MILLION for server in (ours, redis, jetstream, sqlite)
+        }
+        with running(Redis, rewrites=False) as plain:
+            plain.client().publish_batches(range(MILLION // 10))
+            figures["Redis, never rewritten"] = plain.disk() / (MILLION // 10)
+        yield Result("Disk per event, packed or rewritten", "B", figures, {"Redis": 0.5})
 
 
 def dedup_memory() -> Iterator[Result]:
@@ -174,7 +186,14 @@ def written_singly() -> Iterator[Result]:
         redis.client().publish_batches(range(count))  # Redis stores them alike either way.
         settle(ours)
         figures = medians({s.name: partial(replay_rate, s.client(), count) for s in (ours, redis)})
-        yield Result("Replay of events written one at a time", "events/s", figures)
+        yield Result("Replay of events written one at a time", "events/s", figures, {"Redis": 2})
         trials = {"tidelog": (tidelog_catch_up_rate, ours), "Redis": (redis_catch_up_rate, redis)}
         figures = medians({name: partial(*trial, count) for name, trial in trials.items()}, 3)
         yield Result("Catch-up of the same", "events/s", figures)
+
+        more = range(count, count + MAX_TAIL_ENTRIES // 2)
+        publish_each(ours.client(), more)
+        redis.client().publish_batches(more)
+        trials = {s.name: partial(replay_rate, s.client(), more.stop) for s in (ours, redis)}
+        yield Result("Their replay with half a tail still unpacked", "events/s", medians(trials))
+        check_stored(ours.client(), more.stop)

@@ -3,9 +3,11 @@
 import argparse
 from pathlib import Path
 
+import ageing
 import crowding
 import reading
 import report
+import storing
 import writing
 
 WORKLOADS = {
@@ -22,6 +24,7 @@ WORKLOADS = {
         *(writing.latency, reading.catch_up, reading.large, reading.dedup_memory),
         *(reading.written_singly, crowding.idle, crowding.crowded, crowding.during_replay),
         *(crowding.pattern_subscribers, crowding.commands),
+        *(storing.readings_on_disk, storing.during_packing, storing.device, ageing.year),
     )
 }
 

@@ -13,7 +13,7 @@ import sqlite3
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -24,6 +24,7 @@ import redis
 from events import TYPE, batches, data, decode, encode, subject
 
 from tidelog.client import Event, connect, start_node
+from tidelog.journal.tail.segment import HEADER_BYTES
 
 
 def program(name: str) -> str:
@@ -39,6 +40,13 @@ def version(name: str) -> str:
 
 def jetstream_syncs() -> bool:
     return [*map(int, version("nats-server").split(".")[:2])] >= [2, 10]
+
+
+def wait_until(is_so: Callable[[], bool], what: str) -> None:
+    deadline = time.monotonic() + 600
+    while not is_so():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.25)
 
 
 class Server:
@@ -78,6 +86,10 @@ class Server:
     def memory(self) -> int:
         return sum(process.memory_full_info().pss for process in self.processes())
 
+    def processor_s(self) -> float:
+        tasks = (task for p in self.processes() for task in Path(f"/proc/{p.pid}/task").iterdir())
+        return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
     def disk(self) -> int:
         return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
 
@@ -92,6 +104,24 @@ class Tidelog(Server):
     def client(self) -> "TidelogClient":
         return TidelogClient(self.folder)
 
+    def segments(self) -> list[str]:
+        """Those that wait to be packed, and then the tail."""
+        return sorted(name for name in os.listdir(self.folder / "journal") if name.endswith(".seg"))
+
+    def pack(self) -> None:
+        """Seals the tail, as ten minutes would, and returns when every event is in a pack."""
+
+        def is_sealed() -> bool:
+            return (self.folder / "journal" / self.segments()[-1]).stat().st_size == HEADER_BYTES
+
+        if not is_sealed():
+            self.kill()
+            self.start(segment_age=0.1)
+            wait_until(is_sealed, "an empty tail")
+            self.process.stop()
+            self.start()
+        wait_until(lambda: len(self.segments()) == 1, "packing")
+
 
 class TidelogClient:
     def __init__(self, folder: Path) -> None:
@@ -100,7 +130,7 @@ class TidelogClient:
     def publish_one(self, value: dict, about: str) -> None:
         self.bus.publish("events", value, type=TYPE, subject=about)
 
-    def publish_batches(self, numbers: range) -> None:
+    def publish_batches(self, numbers: range, subject: Callable[[int], str] = subject) -> None:
         for batch in batches(numbers):
             events = [Event(data(n), type=TYPE, subject=subject(n)) for n in batch]
             self.bus.publish_many("events", events)
@@ -135,6 +165,19 @@ class Redis(Server):
         with socket.create_connection(("127.0.0.1", self.port)) as probe:
             while probe.sendall(b"PING\r\n") or not probe.recv(1000).startswith(b"+PONG"):
                 time.sleep(0.002)
+
+    def rewrite(self) -> None:
+        """Has the append-only file rewritten, which compresses it."""
+        client = self.client().redis
+
+        def is_done() -> bool:
+            info = client.info()
+            return not (info["aof_rewrite_in_progress"] or info["aof_rewrite_scheduled"])
+
+        wait_until(is_done, "Redis")
+        client.bgrewriteaof()
+        wait_until(is_done, "Redis")
+        assert client.info()["aof_last_bgrewrite_status"] == "ok"
 
     def client(self) -> "RedisClient":
         return RedisClient(self.port)
