@@ -10,7 +10,7 @@ from functools import partial
 
 from events import TYPE, readings
 from harness import Result, check_readings, medians, timed, unstarted
-from past import SEGMENT_S, given_id, write_past
+from past import SEGMENT_S, Past, given_id
 from reading import MIB, settle
 from systems import Tidelog
 
@@ -19,18 +19,24 @@ from tidelog.transport.directory.layout import NodeDirectory
 
 SEGMENTS = {"a year": 50_000, "a tenth": 5000}
 EACH = 10
+STAGE = 5000
+"""So many segments are written, and then packed by a node, before the next ones."""
 IDLE_S = 5
 
 
 class Aged:
     """A node with a past. Each trial returns milliseconds."""
 
-    def __init__(self, server: Tidelog, segments: int, ends_at: float) -> None:
-        self.server, self.count, self.ends_at = server, segments * EACH, ends_at
+    def __init__(self, server: Tidelog, segments: int) -> None:
+        past = Past(server.folder, segments, EACH)
+        self.server, self.count, self.ends_at = server, segments * EACH, past.ends_at
         self.serials = itertools.count(1)
-        write_past(server.folder, segments, EACH, ends_at)
         self.last_hour = list(itertools.islice(readings(), self.count - 6 * EACH, self.count))
-        self.start()
+        for _ in range(segments // STAGE):
+            server.kill()
+            past.write(STAGE)
+            self.start()
+            server.pack()
 
     def start(self) -> None:
         self.server.start(listen="127.0.0.1:0")
@@ -108,13 +114,11 @@ def year() -> Iterator[Result]:
         return compared(title, "ms", medians(trials, rounds))
 
     with ExitStack() as stack:
-        now = time.time()
         nodes = {
-            name: Aged(stack.enter_context(unstarted(Tidelog)), segments, now)
+            name: Aged(stack.enter_context(unstarted(Tidelog)), segments)
             for name, segments in SEGMENTS.items()
         }
         for node in nodes.values():
-            node.server.pack()
             settle(node.server)
             check_readings(node.server.client(), node.count)
         os.sync()

@@ -38,7 +38,7 @@ def _fields(draw: random.Random) -> dict:
         "humidity": draw.randint(20, 95),
         "ok": draw.random() < 0.97,
         "firmware": f"4.{draw.randrange(3)}.{draw.randrange(8)}-stable",
-        "trace": draw.randbytes(16).hex(),
+        "trace": f"00-{draw.randbytes(16).hex()}-{draw.randbytes(8).hex()}-01",
         "note": note,
     }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from events import readings
 from harness import WORK, Result, check_readings, percentile, running, timed, unstarted
-from past import SEGMENT_S, write_past
+from past import SEGMENT_S, Past
 from reading import settle
 from systems import Server, SQLite, Tidelog
 
@@ -32,15 +32,15 @@ def readings_on_disk() -> Iterator[Result]:
 
 
 def during_packing() -> Iterator[Result]:
-    """Two days of a reading a second wait to be packed, and a client publishes until they are."""
-    segments, each = 288, 600
+    """A day of a reading a second waits to be packed, and a client publishes until it is."""
+    segments, each = 144, 600
     walk = islice(readings(), segments * each, None)
 
     def delays_ms(count: int) -> list[float]:
         return [timed(client.publish_one, *reading) * 1000 for reading in islice(walk, count)]
 
     with unstarted(Tidelog) as server:
-        write_past(server.folder, segments, each, time.time())
+        Past(server.folder, segments, each).write(segments)
         os.sync()
         last, first = server.segments()[-2], next(walk)
         server.start()
