@@ -1,5 +1,6 @@
 """The writer's side of packing: which job is out, and what comes of it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..journal.history.plan import MOST_FILES
@@ -56,8 +57,9 @@ class Packing:
             return
         self.forget()
         if out.files[0].name.first < journal.oldest_segment:
-            return  # Retention was quicker.
-        if packed.unpackable:
+            with suppress(OSError):  # Retention was quicker, so this only clears the pack away.
+                journal.swap(out.files, None)
+        elif packed.unpackable:
             self._unpackable.add(packed.unpackable)
         elif packed.failure is None:
             try:

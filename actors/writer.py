@@ -15,7 +15,7 @@ from ..journal.clock import Uptime
 from ..journal.disk import LocalDisk
 from ..journal.journal import Journal
 from ..model.audit import Audit, AuditRecord
-from ..model.errors import JournalWriteFailedError
+from ..model.errors import JournalCorruptError, JournalWriteFailedError
 from ..model.files import tally
 from ..model.state import End, JournalState
 from ..transport.messages.client import Done, Failure, Trim
@@ -165,8 +165,9 @@ class Writer:
             if job := self._packing.next_job(journal, term):
                 self._pages.append(iter([(0, job)]))
             self._upkeep_problem = None
-        except OSError as error:
-            problem = f"rolling or retention failed: {error.strerror}"
+        except (OSError, JournalCorruptError) as error:
+            cause = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
+            problem = f"rolling or retention failed: {cause}"
             outcomes += [Failure.of(JournalWriteFailedError(f"{problem}."))] * len(trims)
             if problem != self._upkeep_problem:
                 self._audit(AuditRecord("upkeep_failed", problem))
@@ -179,9 +180,9 @@ class Writer:
             self._pages.append((id, outcome) for (id, _), outcome in zip(trims, outcomes))
         self._send_pages()
 
-    def _end_term(self, term: int, error: OSError) -> None:
+    def _end_term(self, term: int, error: Exception) -> None:
         self._term = None
-        self._send(0, WriteFailed(term, error.strerror or str(error)))
+        self._send(0, WriteFailed(term, getattr(error, "strerror", None) or str(error)))
 
 
 def _removed_pages(removed: JournalState, oldest_segment: int) -> Iterator[tuple[int, Body]]:

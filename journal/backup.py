@@ -16,7 +16,7 @@ from ..model.state import End
 from .disk import Disk, write_whole
 from .files import MissingFileError, list_all
 from .history.history import read_sealed
-from .history.pack import Pack
+from .history.pack import Pack, open_file
 from .mark_and_fence import MARK, Mark, read_mark, reset_fence
 from .state_log import COPIES, StateLog
 from .tail.recovery import kept_files
@@ -64,18 +64,14 @@ def _copy_moment(
     """The logs were read before the folder was listed, so they know of no later pack."""
     with Segment(disk, names[-1].first) as tail:
         if not tail.has_checkpoint:
-            log = next((log for log in logs if _describes(log, names)), None)
-            if log is None:  # The writer may have come by between the two.
+            log = next((log for log in logs if _accounts_for(disk, log, names)), None)
+            if log is None:  # The writer may have rolled or packed between the two.
                 raise MissingFileError(str(logs[0].corrupt(disk, COPIES[0])))
             log.save(target)
         for file in read_sealed(disk, names[:-1], tail.header):
             progress(file.name.first - names[0].first, tail.number + 1 - names[0].first)
             if file.name not in copied:
-                with (
-                    Pack(disk, file.name)
-                    if file.name.is_pack
-                    else Segment(disk, file.name.first) as opened
-                ):
+                with open_file(disk, file.name) as opened:
                     _copy(opened, target, file.size)
                 copied[file.name] = file.size
         size = committed.offset if tail.number == committed.segment else tail.first_group()
@@ -83,14 +79,14 @@ def _copy_moment(
         return Mark(0, names[0].first, end, head, 0, 0, bytes(16), False, tail.has_checkpoint)
 
 
-def _describes(log: StateLog, names: list[FileName]) -> bool:
-    """A segment of format 1 has its own checkpoint, and gets a summary only as it is packed."""
-    oldest = names[0]
-    return (
-        log.through >= names[-1].first - 1
-        and all(log.covers(name.first, name.last) for name in names if name.is_pack)
-        and (not oldest.is_pack or log.covers(log.removed_through + 1, oldest.first - 1))
-    )
+def _accounts_for(disk: Disk, log: StateLog, names: list[FileName]) -> bool:
+    """Whether a node could start on these files with this log, and remove any of them."""
+    packs = (name for name in names if name.is_pack)
+    if log.through < names[-1].first - 1 or not all(log.covers(n.first, n.last) for n in packs):
+        return False
+    with open_file(disk, names[0]) as oldest:
+        has_checkpoint = isinstance(oldest, Segment) and oldest.has_checkpoint
+    return has_checkpoint or log.covers(log.removed_through + 1, names[0].first - 1)
 
 
 def _copy(opened: Pack | Segment, target: Disk, size: int) -> int:

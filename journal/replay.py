@@ -25,7 +25,7 @@ from .disk import Disk
 from .files import MissingFileError, covering, list_all, segment_file
 from .history.index import BadSheetError, Index
 from .history.keys import Needs, filter_needs, inventory_needs, token_keys
-from .history.pack import Pack
+from .history.pack import Pack, open_file
 from .mark_and_fence import read_mark
 from .record import RunList
 from .tail.blocks import BlockCache, Blocks
@@ -138,7 +138,7 @@ class Replay:
         return look()
 
     def _open(self, name: FileName) -> Pack | Segment:
-        opened = Pack(self._disk, name) if name.is_pack else Segment(self._disk, name.first)
+        opened = open_file(self._disk, name)
         self._headers[name] = opened.header
         if isinstance(opened, Pack):
             self._arrivals_ms[name] = opened.arrival_ms
@@ -178,6 +178,8 @@ class Replay:
     def _segment_blocks(self, segment: Segment, following: Header | None) -> Steps[Blocks]:
         if following:
             return self._blocks.of(segment, following.previous_size, is_sealed=True)
+        if segment.number < self._end.segment:  # It was sealed since the walk opened it.
+            return self._blocks.of(segment, segment.file.size(), is_sealed=True)
         # Retention can leave only a segment that nothing was committed to yet.
         end = self._end.offset if segment.number == self._end.segment else HEADER_BYTES
         return self._blocks.of(segment, end, is_sealed=False)

@@ -12,7 +12,7 @@ from ..model.state import End, JournalState
 from .disk import Disk
 from .files import MissingFileError, corrupt
 from .history import pack
-from .history.pack import Pack
+from .history.pack import Pack, open_file
 from .mark_and_fence import FENCE, MARK, read_fence, read_mark
 from .scan import Damage, scan
 from .state_log import COPIES, StateLog
@@ -83,7 +83,7 @@ class _Check:
 
     def file(self, name: FileName, following: FileName | None) -> None:
         faults = len(self.findings.faults)
-        with Pack(self._disk, name) if name.is_pack else Segment(self._disk, name.first) as opened:
+        with open_file(self._disk, name) as opened:
             after = self._header(following) if following else None
             if isinstance(opened, Pack):
                 self._records(opened, pack.HEADER_BYTES, end := opened.size)
@@ -98,11 +98,7 @@ class _Check:
 
     def _header(self, name: FileName) -> Header | None:
         try:
-            with (
-                Pack(self._disk, name)
-                if name.is_pack
-                else Segment(self._disk, name.first) as opened
-            ):
+            with open_file(self._disk, name) as opened:
                 return opened.header
         except JournalCorruptError:
             return None

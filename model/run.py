@@ -317,7 +317,10 @@ class RunMaker:
         """Small tables are joined. None is ever split, so the index can go on pointing into it."""
         if not run.is_small:
             return [*self.flush(), run]
-        opened = [(entry, *_opened(entry)) for entry in OpenRun(run).entries()]
+        try:
+            opened = [(entry, *_opened(entry)) for entry in OpenRun(run).entries()]
+        except BadRunError:  # It stays what it was, for whoever reads it to report.
+            return [*self.flush(), run]
         small = [(entry, payload) for entry, payload, _ in opened if payload]
         if len(small) < len(opened):
             return [*self.flush(), run]

@@ -17,6 +17,8 @@ from tidelog.journal.history.plan import plan
 from tidelog.journal.journal import Journal
 from tidelog.model.files import FileName, Header, Sealed
 from tidelog.model.settings import Settings
+from tidelog.tools.access import open_journal
+from tidelog.transport.directory.layout import NodeDirectory
 
 
 def files(node, pattern="*"):
@@ -193,6 +195,20 @@ def test_retention_counts_the_same_in_a_release_1_directory_packed_or_not(
     assert counts == {name: len(node.data(name)) for name in ("site.0", "site.1")}
     tidelog("trim", "--before", "0s", "--dir", node.dir)
     assert [channel["events"] for channel in node.restart().bus.status()["channels"]] == [0, 0]
+
+
+def test_release_1_directory_that_is_trimmed_down_to_its_tail_and_then_packed_starts(
+    start, release1
+):
+    node = start(release=release1, segment_size="4KiB")
+    publish_readings(node.bus, 100)
+    node.restart(segment_size="64MiB").bus.publish("c", "kept")
+    node.stop()
+    with open_journal(NodeDirectory(node.dir)) as journal:
+        journal.maintain()
+        assert journal.trim(journal.files[-1].arrival_ms) and len(journal.files) == 1
+    wait_until_packed(node.upgrade())
+    assert node.restart().data("c") == ["kept"]
 
 
 # Which files are merged

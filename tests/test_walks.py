@@ -1,16 +1,17 @@
 """The reader's answers are the same whenever packing and merging come by in the middle of one."""
 
+import errno
 import itertools
 from random import Random
 
 import pytest
 
-from simulation.disk import SimulatedDisk
+from simulation.disk import SimulatedDisk, SimulatedFile, failure
 from support.broker_script import entry, publish
 from tidelog.actors.queries import answer
 from tidelog.journal.clock import Uptime
 from tidelog.journal.history.indexing import update_index
-from tidelog.journal.history.packing import pack
+from tidelog.journal.history.packing import UnpackableError, pack
 from tidelog.journal.journal import Journal
 from tidelog.journal.replay import FloorMovedError, Replay
 from tidelog.model.columns import Selector
@@ -28,7 +29,7 @@ from tidelog.transport.messages.internal import (
     ReadEvents,
 )
 
-EVENTS = 60
+EVENTS = 61
 SOME = Filter("c", (), "1")
 QUERIES = [
     ReadEvents(Filter("c"), 3, EVENTS, 1000),
@@ -110,3 +111,35 @@ def test_read_that_retention_overtakes_is_whole_or_says_so():
         except FloorMovedError:
             outcomes.add("said so")
     assert outcomes
+
+
+@pytest.mark.parametrize("pauses", [1, 2])
+def test_read_of_the_tail_is_whole_though_the_tail_is_sealed_under_it(pauses):
+    store = Store()
+    journal, last = store.journal, store.journal.files[-1].last_seq
+    assert last < EVENTS
+
+    def roll():
+        for seq in range(EVENTS + 1, EVENTS + 20):
+            journal.append(seq, [entry(seq, publish(f"t{seq}", Event(seq)))])
+            journal.confirm()
+            journal.maintain()
+        store.replay.advance(journal.oldest_segment, journal.end)
+
+    events = store.answer(ReadEvents(Filter("c"), last, EVENTS, 1000), pauses, roll)
+    assert [event.data for event in events] == list(range(last + 1, EVENTS + 1))
+
+
+def test_file_that_the_disk_cannot_read_is_named_so_that_packing_can_pass_it(monkeypatch):
+    store = Store()
+    bad, read = store.journal.files[1].name, SimulatedFile.read
+
+    def failing(file, offset, size):
+        if file.name == bad.path:
+            raise failure(errno.EIO)
+        return read(file, offset, size)
+
+    monkeypatch.setattr(SimulatedFile, "read", failing)
+    with pytest.raises(UnpackableError) as caught:
+        finish(pack(store.disk, store.journal.files[:3], None))
+    assert caught.value.name == bad

@@ -10,7 +10,8 @@ from .outbox import Outbox
 from .tasks import Tasks, Wait, Work
 
 WRITES = "writes"
-"""The asker for what a write needs to know. Readers cannot use up its share."""
+UPKEEP = "upkeep"
+"""The askers for what a write needs to know, and for packing. Readers cannot use up their share."""
 
 _MAX_PER_ASKER = 1024
 _MAX_IN_ALL = 2048
@@ -34,7 +35,7 @@ class Questions:
 
     def ask(self, role: Role, body: Body, asker: str, patience_s: float = 0.0) -> Work[Body]:
         if self._by_asker[asker] >= _MAX_PER_ASKER or (
-            len(self._open) >= _MAX_IN_ALL and asker != WRITES
+            len(self._open) >= _MAX_IN_ALL and asker not in (WRITES, UPKEEP)
         ):
             raise NodeUnavailableError(f"too many requests wait for the {role}. Try again.")
         id = self._last_id = self._last_id + 1

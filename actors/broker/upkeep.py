@@ -6,10 +6,9 @@ from ...model.errors import TidelogError
 from ...transport.messages.client import Failure
 from ...transport.messages.internal import Index, Pack, Packed, PackingJob, Progress
 from .committed import Committed
-from .questions import Questions
+from .questions import UPKEEP, Questions
 from .tasks import Task, Tasks, Wait, Work
 
-_ASKER = "upkeep"
 _INTERVAL_S = 1.0
 _REST_PER_WORK = 2
 _LONGEST_REST_S = 0.1
@@ -42,7 +41,7 @@ class Upkeep:
         if packed.unpackable and packed.failure:
             self._committed.note_failure(packed.failure)
         with suppress(TidelogError):
-            yield from self._questions.ask("writer", packed, _ASKER)
+            yield from self._questions.ask("writer", packed, UPKEEP)
         self._files_changed = True
 
     def _keep_indexed(self) -> Work[None]:
@@ -61,7 +60,7 @@ class Upkeep:
         committed, clock = self._committed, self._tasks.clock
         while True:
             end, began_at = committed.end, clock()
-            progress = yield from committed.read(query, Progress, _ASKER)
+            progress = yield from committed.read(query, Progress, UPKEEP)
             if progress.is_done:
                 return progress
             if committed.end != end:

@@ -14,7 +14,7 @@ from ..files import corrupt, list_all, without_leftovers
 from ..record import StatePart
 from ..state_log import StateLog, part
 from ..tail.segment import Segment
-from .pack import Pack
+from .pack import Pack, open_file
 from .packing import pack_name
 
 
@@ -22,7 +22,7 @@ def read_sealed(disk: Disk, names: Sequence[FileName], tail: Header) -> list[Sea
     """Checks that each is there in its full length."""
     files, following = [], tail
     for name in reversed(names):
-        with Pack(disk, name) if name.is_pack else Segment(disk, name.first) as opened:
+        with open_file(disk, name) as opened:
             size, arrival_ms = following.previous_size, following.previous_arrival_ms
             if isinstance(opened, Pack):
                 size, arrival_ms = opened.size, opened.arrival_ms
@@ -94,6 +94,11 @@ class History:
         log.save(self._disk)
         self.log = log
 
+    def _do_without_checkpoints(self) -> None:
+        """Call it before a segment goes whose checkpoint may be all that says what was removed."""
+        if not self.log.covers(self.log.removed_through + 1, self.oldest - 1):
+            self._rewrite()
+
     # Packing
 
     def expect_staged(self, replaced: Sequence[Sealed]) -> None:
@@ -112,6 +117,8 @@ class History:
         if summary is not None:
             summary.head = replaced[-1].last_seq
             self._rewrite(added=part("summary", name.first, name.last, summary.contents()))
+        else:
+            self._do_without_checkpoints()
         with Pack(self._disk, name, staged(name.path)) as pack:
             times = pack.arrival_ms, replaced[-1].closed_s
             packed = Sealed(name, pack.header, pack.last_seq, pack.size, *times)
@@ -130,8 +137,7 @@ class History:
             count = next((n for n in range(count) if self.has_summary(self.files[n])), count)
             return count, self._checkpoint(self.files[count - 1].name.last + 1)
         count = next((n for n in range(count) if not self.has_summary(self.files[n])), count)
-        if not self.log.covers(self.log.removed_through + 1, self.oldest - 1):
-            self._rewrite()  # The last checkpoint is about to go.
+        self._do_without_checkpoints()
         summaries = self.log.summaries(self.oldest, self.files[count - 1].name.last)
         if summaries is None:
             raise self.log.corrupt(self._disk, "state")

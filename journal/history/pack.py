@@ -18,7 +18,7 @@ from ...model.run import BadRunError, OpenRun, Run
 from ..disk import Disk, File
 from ..files import MissingFileError, corrupt
 from ..record import BadRecordError, Body, RunList, encode_group, read_records
-from ..tail.segment import FORMAT_VERSION, check_format
+from ..tail.segment import FORMAT_VERSION, Segment, check_format
 
 _MAGIC = b"TIDEPACK"
 _FIELDS = struct.Struct("<8sIQQQqdQQqQQ")
@@ -104,6 +104,10 @@ class Pack:
 
     def corrupt(self, offset: int, what: str) -> JournalCorruptError:
         return corrupt(self._disk, self._path, offset, what)
+
+
+def open_file(disk: Disk, name: FileName) -> Pack | Segment:
+    return Pack(disk, name) if name.is_pack else Segment(disk, name.first)
 
 
 class PackWriter:

@@ -16,6 +16,7 @@ from ...model.run import Run, RunMaker
 from ...model.state import JournalState
 from ...model.steps import Steps
 from ..disk import Disk, staged
+from ..files import corrupt
 from ..tail.segment import Segment
 from .pack import Pack, PackWriter
 
@@ -99,6 +100,11 @@ def _pieces(disk: Disk, file: Sealed, summary: JournalState | None) -> Iterator[
         yield from _runs_of(disk, file) if file.name.is_pack else _entries_of(disk, file, summary)
     except (JournalCorruptError, UnsupportedError) as error:
         raise UnpackableError(file.name, error) from None
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        cause = corrupt(disk, file.name.path, 0, f"it cannot be read ({error.strerror})")
+        raise UnpackableError(file.name, cause) from None
 
 
 def _entries_of(disk: Disk, file: Sealed, summary: JournalState | None) -> Iterator[Entry]:
