@@ -10,6 +10,7 @@ import errno
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
+from math import inf
 from typing import TypeVar
 
 from ..model.audit import Audit, AuditRecord
@@ -36,6 +37,7 @@ _RESERVE = "reserve"
 _RESERVE_BYTES = 128 * KIB
 _ALLOCATION_BYTES = 256 * KIB
 _RETENTION_INTERVAL_S = 0.1
+_LEFTOVERS_RETRY_S = 1.0
 _MARK_INTERVAL_S = 1.0
 _MARK_SYNC_INTERVAL_S = 60.0
 
@@ -55,6 +57,8 @@ class Journal:
         Call `settle` before anything else.
         """
         self._disk, self._settings, self._uptime, self._audit = disk, settings, uptime, audit
+        self._leftovers_at_s = inf
+        """When to try again to delete files that no longer count."""
         mark = read_mark(disk)
         if is_new := known is None and MARK not in disk.list("") and not list_all(disk):
             _create(disk)
@@ -221,6 +225,9 @@ class Journal:
             is_due = now_s - self._mark_synced_s >= _MARK_SYNC_INTERVAL_S
             if self._mark.end != self.end or (is_due and self._settings.retention_age):
                 self._write_mark(self.oldest_segment, is_due)
+        if now_s >= self._leftovers_at_s:
+            with suppress(OSError):  # It was reported when it first failed.
+                self._delete_leftovers()
         if now_s >= self._expire_at_s:
             self._expire(now_s)  # First, because a roll needs space.
         age_s = now_s - self._first_entry_s
@@ -290,12 +297,14 @@ class Journal:
         return removed
 
     def _delete_leftovers(self) -> None:
+        self._leftovers_at_s = self._clock() + _LEFTOVERS_RETRY_S
         if leftovers := self._history.leftovers():
             self._write_mark(self.oldest_segment)  # It must be durable before anything goes.
             self._disk.sync_folder(FOLDER)  # So must a pack that stands for them.
             for path in leftovers:
                 self._disk.remove(path)
             self._disk.sync_folder(FOLDER)
+        self._leftovers_at_s = inf
 
     def _keep_reserve(self) -> None:
         if _RESERVE not in self._disk.list(""):
@@ -319,7 +328,11 @@ class Journal:
         return list(files), bool(files) and not history.has_summary(files[0])
 
     def swap(self, files: Sequence[Sealed], summary: JournalState | None) -> None:
-        self._history.swap(files, summary)
+        try:
+            self._history.swap(files, summary)
+        except OSError:
+            self._leftovers_at_s = self._clock()
+            raise
 
     # The mark
 
