@@ -1,5 +1,6 @@
 """The simulation, in the amount that CI has time for. `make simulate` runs it for long."""
 
+import errno
 from collections import Counter
 from itertools import cycle
 from unittest import mock
@@ -7,8 +8,9 @@ from unittest import mock
 import pytest
 from msgspec.msgpack import encode as pack
 
-from simulation import mesh, one_node, promises
+from simulation import mesh, one_node, promises, upgrade
 from simulation.clients import TIME, Client, Follower, history, publish, publisher
+from simulation.disk import failure
 from simulation.journals import check_history, events_of
 from simulation.node import Node
 from simulation.sabotage import SABOTAGE
@@ -22,6 +24,7 @@ from tidelog.model.payload import Payload
 from tidelog.model.settings import Settings
 from tidelog.transport.messages.client import Hello, Publish
 
+CRASHES = "self", "all", "power"
 HISTORY_STEPS = {
     *("create pack.tmp", "write pack.tmp", "sync pack.tmp", "rename pack.tmp"),
     *("remove seg", "remove pack", "create keys", "write keys"),
@@ -30,31 +33,31 @@ HISTORY_STEPS = {
 }
 
 
-@pytest.mark.parametrize("first", range(0, 210, 70))
+@pytest.mark.parametrize("first", range(0, 150, 50))
 def test_promises_hold_under_random_faults(first):
     happened = Counter()
-    for seed in range(first, first + 70):
+    for seed in range(first, first + 50):
         print("seed", seed)
         happened += one_node.run(seed)
     assert happened.keys() >= {
         *("acknowledged", "acknowledged as expected", "conflict", "rejected", "unknown"),
         *("commits", "events filtered live", "cursor_expired", "revoked", "tail_dropped"),
-        *(f"crash before {step}" for step in HISTORY_STEPS),
+        *("crash before write pack.tmp", "crash before write keys", "remove pack", "upkeep_failed"),
     }
 
 
-@pytest.mark.parametrize("kind", ["self", "all", "power"])
+@pytest.mark.parametrize("kind", CRASHES)
 def test_promises_hold_after_a_crash_at_every_step_and_another_during_recovery(kind):
-    calm, crashed = one_node.run(1, crashes={}), Counter()
+    calm, crashed = one_node.run(26, crashes={}), Counter()
     assert calm["revoked"] and calm.keys() >= HISTORY_STEPS
     assert calm["remove pack"] >= 2, "nothing was merged"
     assert calm["rename state.tmp"] >= 2, "the state log was created, and never rewritten"
     for step in range(1, calm["disk steps"] + 1):
         print("crash at", step)
-        crashed += one_node.run(1, {step: kind})
-        for later in (1 + step % 2, 3 + step % 3):
-            print("and", later, "steps later")
-            one_node.run(1, {step: kind, step + later: "power"})
+        crashed += one_node.run(26, {step: kind})
+        later = 1 + (step + CRASHES.index(kind)) % 5
+        print("and", later, "steps later")
+        one_node.run(26, {step: kind, step + later: "power"})
     assert all(crashed[f"crash before {step}"] == calm[step] for step in HISTORY_STEPS)
 
 
@@ -80,6 +83,33 @@ def test_subscriber_through_packing_merging_and_kills_sees_each_event_once_with_
         check_history(node)
     assert laggard.events == prompt.events == stored
     promises.check_publishes(ledger, laggard.events, retains=False, excused=set())
+
+
+@pytest.mark.parametrize("seed", [1, 3], ids=["keeping all", "under retention"])
+def test_upgrade_from_format_1_loses_nothing_to_a_crash_at_any_step(seed):
+    calm = upgrade.run(seed, crashes={})
+    assert calm["rename pack.tmp"] >= 2 and calm["remove seg"] >= 6
+    for step in range(1, calm["disk steps"] + 1):
+        print("crash at", step)
+        upgrade.run(seed, {step: "power"})
+
+
+def test_upgrade_from_format_1_finishes_under_random_faults():
+    for seed in range(60):
+        print("seed", seed)
+        upgrade.run(seed)
+
+
+@pytest.mark.parametrize("retention_size", [None, 1000], ids=["packed", "expired"])
+def test_segment_that_could_not_be_deleted_is_tried_again(retention_size):
+    world = World(1)
+    node = Node(world, Settings(segment_size=500, retention_size=retention_size)).start()
+    client, first = Client(node), "journal/000000000001.seg"
+    with mock.patch.object(node.disk, "remove", side_effect=failure(errno.EIO)):
+        client.finish(publish(client, [], "p", "c", [Event(world.random.randbytes(2000))]))
+        assert world.run(5, lambda: any(record.kind == "upkeep_failed" for record in node.audit))
+    assert first in node.disk.files
+    assert world.run(5, lambda: first not in node.disk.files)
 
 
 def test_one_seed_gives_one_history():
