@@ -103,6 +103,7 @@ def _read_all(
 ) -> tuple[list[_File], JournalState]:
     """What survives of each file, and the best that is known of the state at the end."""
     files: list[_File] = []
+    has_checkpoint = False
     known, through = log.state() if log.through >= 0 else JournalState(), log.through
     for name in names:
         progress(name.first - names[0].first, names[-1].last + 1 - names[0].first)
@@ -115,8 +116,9 @@ def _read_all(
                 file.arrival_ms = max(file.arrival_ms, change.arrival_ms)
         if (checkpoint := file.remains.checkpoint) and name.first - 1 > log.through:
             known, through, outcome.lost_state = checkpoint.copy(), name.first - 1, False
-        if len(files) > 2:
-            file.remains.checkpoint = None  # Only the oldest are needed again, and each is large.
+        if has_checkpoint:
+            file.remains.checkpoint = None  # Only the oldest is needed again, and each is large.
+        has_checkpoint |= checkpoint is not None
         # The log may be of a roll that failed, after which the tail went on.
         if name.last > through or is_tail:
             outcome.lost_state |= name.is_pack or through < name.first - 1
@@ -132,9 +134,8 @@ def _removed(log: StateLog, files: list[_File], known: JournalState, serial: int
         return removed.contents().copy()
     removed = JournalState(first.header.head if first.header else 0)
     if removed.head:
-        following = files[1].remains.checkpoint if files[1:] else None
-        if following and files[0].seqs.bounds == [removed.head + 1, following.head + 1]:
-            return _before(following, files[0].summary, removed.head)
+        if worked_out := _from_a_later_checkpoint(files, removed.head):
+            return worked_out
         # Too much is lost to tell. Numbers are dense, so what precedes a survivor has been held.
         known.gaps.append(Gap(1, removed.head, serial))
         survivors = Inventory()
@@ -144,19 +145,37 @@ def _removed(log: StateLog, files: list[_File], known: JournalState, serial: int
             for origin_id, ranges in origins.items():
                 if ranges.bounds[0] > 1:
                     removed.held.add(channel, origin_id, 1, ranges.bounds[0])
+        removed.held.subtract(known.holes)
     return removed
 
 
-def _before(after: JournalState, summary: JournalState, head: int) -> JournalState:
-    """Works out a lost checkpoint from the next one, and all the events between them."""
-    before = after.contents().copy()
-    before.head = head
-    before.held.subtract(summary.held)
-    before.id_digest_bytes -= summary.id_digest_bytes
-    for name, own in summary.channels.items():
-        if events := before.channels.pop(name).events - own.events:
-            before.channels[name] = Tally(head, events)
-    return before
+def _from_a_later_checkpoint(files: list[_File], floor: int) -> JournalState | None:
+    """What retention had removed, if there is a checkpoint and no event before it is newly lost."""
+    at = next((n for n, file in enumerate(files) if file.remains.checkpoint), 0)
+    if (later := files[at].remains.checkpoint) is None:
+        return None
+    if _lost(files[:at], later.gaps, floor, later.head).bounds:
+        return None
+    removed = later.contents().copy()
+    removed.head = floor
+    for file in files[:at]:
+        removed.held.subtract(file.summary.held)
+        removed.id_digest_bytes -= file.summary.id_digest_bytes
+        for name, own in file.summary.channels.items():
+            if events := removed.channels.pop(name, own).events - own.events:
+                removed.channels[name] = Tally(floor, events)
+    return removed
+
+
+def _lost(files: list[_File], gaps: list[Gap], floor: int, head: int) -> RangeSet:
+    """The sequence numbers that neither survive nor are in a gap already."""
+    lost = RangeSet([floor + 1, head + 1] if head > floor else [])
+    for file in files:
+        for start, stop in file.seqs:
+            lost.discard(start, stop)
+    for gap in gaps:
+        lost.discard(gap.first, gap.last + 1)
+    return lost
 
 
 def _plan_headers(files: list[_File], floor: int, known_head: int, clock_s: float) -> Header:
@@ -187,16 +206,9 @@ def _state(
     serial: int,
     outcome: Outcome,
 ) -> JournalState:
-    state, lost = (
-        removed.copy(),
-        RangeSet([removed.head + 1, head + 1] if head > removed.head else []),
-    )
+    state, lost = removed.copy(), _lost(files, known.gaps, removed.head, head)
     for file in files:
         state.absorb(file.summary.contents())
-        for start, stop in file.seqs:
-            lost.discard(start, stop)
-    for gap in known.gaps:
-        lost.discard(gap.first, gap.last + 1)
     outcome.gaps = [Gap(start, stop - 1, serial) for start, stop in lost]
     state.head, state.controls = head, known.controls
     state.gaps = sorted({*known.gaps, *outcome.gaps}, key=lambda gap: gap.last)

@@ -272,6 +272,10 @@ def lose_the_state_and_a_pack(store):
 )
 def test_repair_that_is_interrupted_at_any_step_can_be_run_again(store, harm):
     harm(store)
+    assert_any_interruption_ends_the_same(store)
+
+
+def assert_any_interruption_ends_the_same(store):
     files = store.files()
     store.repair()
     expected = store.read(), store.state()
@@ -313,6 +317,46 @@ def test_damage_anywhere_in_a_release_1_directory_costs_one_record_and_no_state(
                 lost = state.held.minus(repaired.held)
                 assert repaired.holes.minus(lost) == state.holes
                 assert repaired.holes.count() == state.holes.count() + lost.count()
+
+
+def test_lost_oldest_checkpoint_does_not_turn_what_expired_into_holes(old):
+    def counts():
+        with closing(old.open()) as journal:
+            state, removed = journal.state, journal.removed
+        events = [{name: t.events for name, t in s.channels.items()} for s in (state, removed)]
+        return state.held, state.holes, state.gaps, removed.held, removed.id_digest_bytes, events
+
+    before = counts()
+    flip(old.segments()[0], 100)
+    assert old.repair().gaps == [] and counts() == before
+
+
+def test_interrupted_repair_of_a_release_1_directory_can_be_run_again(old):
+    flip(old.segments()[0], 100)
+    flip(old.segments()[2], -1)
+    assert_any_interruption_ends_the_same(old)
+
+
+@pytest.mark.parametrize("packed", [0, 1, 2])
+def test_release_1_directory_that_is_partly_packed_is_repaired(old, packed):
+    old.seal()
+    with closing(old.open()) as journal:
+        for _ in range(packed):
+            pack_one(old, journal)
+    files, state, seqs = old.files(), old.state(), old.read()
+    harmed = [[(path, 20)] for path in (*old.packs(), *old.segments())]
+    harmed += [[(path, 100)] for path in old.segments()[:-1]]
+    for places in (*harmed, [(old.path / name, 20) for name in COPIES]):
+        old.restore(files)
+        for path, offset in places:
+            flip(path, offset)
+
+        outcome = old.repair()
+        old.pack()
+
+        repaired = old.state()
+        assert (old.read(), outcome.gaps, outcome.lost_state) == (seqs, [], False), places
+        assert (repaired.controls, repaired.holes) == (state.controls, state.holes), places
 
 
 # Beside a running writer
