@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ..journal.history.plan import MOST_FILES
 from ..journal.journal import Journal
 from ..model.audit import Audit, AuditRecord
+from ..model.errors import JournalCorruptError
 from ..model.files import FileName, Sealed
 from ..transport.messages.internal import Packed, PackingJob
 
@@ -66,6 +67,8 @@ class Packing:
                 journal.swap(out.files, packed.summary)
             except OSError as error:
                 self._fail(journal, out, error.strerror or str(error))
+            except JournalCorruptError:  # Only the new pack, which does not count yet.
+                self._fail(journal, out, "the new pack was damaged or missing")
             else:
                 self._most_files, self._problem = min(2 * self._most_files, MOST_FILES), None
         else:

@@ -11,7 +11,7 @@ from msgspec.msgpack import encode as pack
 from simulation import mesh, one_node, promises, upgrade
 from simulation.clients import TIME, Client, Follower, history, publish, publisher
 from simulation.disk import failure
-from simulation.journals import check_history, events_of
+from simulation.journals import check_history, events_of, packs_of
 from simulation.node import Node
 from simulation.sabotage import SABOTAGE
 from simulation.scale import small_history
@@ -110,6 +110,21 @@ def test_segment_that_could_not_be_deleted_is_tried_again(retention_size):
         assert world.run(5, lambda: any(record.kind == "upkeep_failed" for record in node.audit))
     assert first in node.disk.files
     assert world.run(5, lambda: first not in node.disk.files)
+
+
+def test_staged_pack_that_vanishes_is_made_again_and_the_writer_lives():
+    world = World(1)
+    with small_history(1):
+        node = Node(world, Settings(segment_size=500)).start()
+        client, staged = Client(node), "journal/000000000001-000000000001.pack.tmp"
+        client.begin(publish(client, [], "p", "c", [Event(bytes(1000))]))
+        assert world.run(5, lambda: node.tally["sync pack.tmp"])
+        node.actors["writer"].pause(0.1)
+        world.run(0.05)
+        del node.disk.files[staged]
+        assert world.run(5, lambda: packs_of(node))
+        assert [record.kind for record in node.audit] == ["upkeep_failed"]
+        check_history(node)
 
 
 def test_one_seed_gives_one_history():
