@@ -184,6 +184,11 @@ def test_commands_sync_and_look_after_the_journal(pair, start, channel, tmp_path
     status = json.loads(run("status", "--json"))
     assert [(p["name"], p["connected"], p["behind"]) for p in status["peers"]] == [("b", True, 0)]
     assert [actor["restarts"] for actor in status["actors"].values()] == [0] * 4
-    run("verify")
-    run("backup", tmp_path / "copy")
+    # These two read the files themselves, which takes a release that knows the format.
+    pair.node.release.tidelog("verify", "--dir", node.dir)
+    pair.node.release.tidelog("backup", tmp_path / "copy", "--dir", node.dir)
+    if pair.node.release is not OURS:
+        run("verify")
+        run("backup", tmp_path / "ours")
+        assert start("ours").data(channel) == node.data(channel)
     assert start("copy").data(channel) == node.data(channel)

@@ -2,6 +2,7 @@
 
 from tidelog.actors.broker.core import Broker, Surroundings
 from tidelog.actors.broker.outbox import FENCE, SUPERVISOR
+from tidelog.actors.broker.questions import UPKEEP
 from tidelog.model.batch import Batch, Entry
 from tidelog.model.cursor import Cursor
 from tidelog.model.event import Event
@@ -57,7 +58,7 @@ class BrokerScript:
             self.hear("writer", 0, StatePage(1, part))
         sends = self.hear("writer", 0, TermOpened(1, END))
         # Its first question to the reader is for an index. Left unanswered, it is the last such.
-        return [send for send in sends if send[0] != "reader" or send[2].asker != "index"]
+        return [send for send in sends if send[0] != "reader" or send[2].asker != UPKEEP]
 
     def hear(self, address, id, body, client=None):
         return self._out(self.broker.handle(address.encode(), decode(encode(id, body, client))))
