@@ -9,7 +9,7 @@ from ..journal.history.packing import UnpackableError, pack
 from ..journal.replay import Replay
 from ..model.errors import JournalWriteFailedError
 from ..model.state import JournalState
-from ..model.steps import Steps
+from ..model.steps import Steps, advance
 from ..transport.messages.client import Failure
 from ..transport.messages.internal import Index, Pack, Packed, PackingJob, Progress
 
@@ -45,10 +45,7 @@ class Background:
     def _run(self, steps: Steps[Packed] | Steps[None]) -> Progress:
         until = self._clock() + _SLICE_S
         try:
-            for _ in range(_SLICE_STEPS):
-                next(steps)
-                if self._clock() > until:
-                    break
+            advance(steps, _SLICE_STEPS, lambda: self._clock() > until)
         except StopIteration as finished:
             return Progress(True, finished.value)
         return Progress(False)

@@ -12,7 +12,7 @@ from ..journal.replay import FloorMovedError, Replay
 from ..model.columns import Selector
 from ..model.errors import JournalCorruptError, TidelogError
 from ..model.run import BadRunError
-from ..model.steps import Steps
+from ..model.steps import Steps, advance
 from ..transport.messages.client import Failure
 from ..transport.messages.envelope import Body, encode
 from ..transport.messages.internal import Cancel, FloorMoved, Index, Pack, Read
@@ -70,10 +70,7 @@ class Reader:
             return
         asker, steps = self._open[id]
         try:
-            for _ in range(_SLICE_STEPS):
-                next(steps)
-                if self._clock() > until:
-                    break
+            advance(steps, _SLICE_STEPS, lambda: self._clock() > until)
         except StopIteration as finished:
             del self._open[id]
             self._send(id, finished.value)

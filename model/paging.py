@@ -16,7 +16,7 @@ from .filter import Filter
 from .limits import KIB, MIB
 from .payload import ABSENT, Payload, decode_payload, each
 from .ranges import Inventory
-from .table import MAX_TABLE_BYTES, decode_table
+from .table import decode_table
 
 if TYPE_CHECKING:
     from .run import OpenRun
@@ -26,8 +26,6 @@ PAGE_BYTES = MIB
 SMALL_PAGE_BYTES = 16 * KIB
 """A page up to this size is always sent. A larger one needs room in the sockets."""
 NO_ITEMS = msgspec.msgpack.encode([])
-
-PAYLOAD, TABLE, COMPRESSED_TABLE = range(3)
 
 _ENTRIES_PER_STEP = 100
 
@@ -42,13 +40,13 @@ class Slice(Struct, array_like=True, omit_defaults=True, gc=False):
     payload: bytes
     offsets: Sequence[int] | None = None
     """Where the payload's events stand in the batch, if they are not all of it."""
-    form: int = PAYLOAD
+    is_table: bool = False
     """A table holds many batches, and names their channels, origins and epochs itself."""
 
     def events(self, parse: bool) -> list[Event]:
         """Unless told to `parse`, JSON data stays `Raw`, exactly as it was written."""
-        if self.form != PAYLOAD:
-            return decode_table(self._table()).events(self.seq, self.offsets, parse)
+        if self.is_table:
+            return decode_table(self.payload).events(self.seq, self.offsets, parse)
         payload = decode_payload(self.payload)
         data: list[Any] = decode_data(payload.data) if parse else split_array(payload.data)
         count = len(data)
@@ -72,13 +70,6 @@ class Slice(Struct, array_like=True, omit_defaults=True, gc=False):
                 repeat(self.origin_name),
             )
         )
-
-    def _table(self) -> bytes:
-        if self.form == TABLE:
-            return self.payload
-        from .compression import decompress  # Importing zstd would slow down every command.
-
-        return decompress(self.payload, MAX_TABLE_BYTES)
 
     def _only_event(self, payload: Payload, data: object) -> Event:
         """Setting up the columns would take several times as long as this."""
@@ -143,11 +134,9 @@ class EventPager:
             return False
         offsets = yield from table.offsets(self._filter, self.position, until)
         if len(offsets) == run.count:
-            self.items.append(Slice("", "", run.seq, 0, run.events, None, COMPRESSED_TABLE))
+            self.items.append(Slice("", "", run.seq, 0, table.encoded, None, True))
         elif offsets:
-            self.items.append(
-                Slice("", "", run.seq, 0, table.select(offsets), list(offsets), TABLE)
-            )
+            self.items.append(Slice("", "", run.seq, 0, table.select(offsets), list(offsets), True))
         self._events_left -= len(offsets)
         self._bytes_left -= len(self.items[-1].payload) if offsets else 0
         self.position = min(run.last, until)

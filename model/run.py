@@ -10,30 +10,29 @@ A run may come from a damaged disk, so nothing in it is believed before it is ch
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import accumulate, chain, cycle, groupby, pairwise, repeat
+from itertools import accumulate, cycle, pairwise, repeat
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct, structs
 
-from .batch import PLAIN, Batch, Entry
-from .columns import MALFORMED, NodePayload, decode_node_payload, matching_types
-from .compression import compress, decompress
+from .batch import Batch, Entry
+from .columns import MALFORMED, NodePayload, matching_types
+from .compression import decompress
 from .data import has_more_items, split_array
 from .filter import Filter
 from .id_digests import DIGEST_BYTES, seq_at
 from .limits import KIB, MAX_BATCH_EVENTS, MAX_MESSAGE_BYTES, MAX_NUMBER
-from .payload import ABSENT, column_of, each
+from .payload import ABSENT, each
 from .steps import Steps, finish
 from .table import MAX_TABLE_BYTES, MAX_TABLE_EVENTS, Column, Table
 
-_RUN_BYTES = 384 * KIB
-_SMALL_BYTES, _SMALL_EVENTS = 64 * KIB, 200
+_SMALL_RUN_BYTES = 16 * KIB
 _FEW_COMMAS = 64 * KIB
 """Data that has no more is split in little memory, however many items it turns out to have."""
-_ATTRIBUTES = NodePayload.__struct_fields__[2:-1]
+ATTRIBUTES = NodePayload.__struct_fields__[2:-1]
 """A payload's columns but for `position`. Bit N of a shape says that the Nth was not shared."""
-_POSITIONED = 1 << len(_ATTRIBUTES)
+POSITIONED = 1 << len(ATTRIBUTES)
 
 
 class BadRunError(ValueError):
@@ -56,11 +55,11 @@ class Run(Struct, tag=5, array_like=True, gc=False):
     @property
     def is_small(self) -> bool:
         """Whether it is a table that a merge would join with its neighbours."""
-        is_short = self.count <= MAX_TABLE_EVENTS // 2 and len(self.events) <= _SMALL_BYTES // 4
+        is_short = self.count <= MAX_TABLE_EVENTS // 2 and len(self.events) <= _SMALL_RUN_BYTES
         return bool(self.batches) and is_short
 
 
-class _Batches(Struct, array_like=True, gc=False):
+class BatchColumns(Struct, array_like=True, gc=False):
     """Columns with a value for each batch of a table, or a single one for all."""
 
     count: Column[int]
@@ -76,7 +75,7 @@ class _Batches(Struct, array_like=True, gc=False):
     left_out: dict[int, dict[int, int]]
 
 
-class _NodeTable(Table):
+class NodeTable(Table):
     extensions: Column[Raw]  # type: ignore[assignment]
 
 
@@ -93,8 +92,8 @@ _encode = msgspec.msgpack.Encoder().encode
 _encode_json = msgspec.json.Encoder().encode
 _decode_entry = msgspec.msgpack.Decoder(Entry).decode
 _decode_labels = msgspec.msgpack.Decoder(_Labels).decode
-_decode_table = msgspec.msgpack.Decoder(_NodeTable).decode
-_decode_batches = msgspec.msgpack.Decoder(_Batches).decode
+_decode_table = msgspec.msgpack.Decoder(NodeTable).decode
+_decode_batches = msgspec.msgpack.Decoder(BatchColumns).decode
 
 
 @contextmanager
@@ -110,9 +109,6 @@ def _require(condition: object, what: str) -> None:
         raise BadRunError(what)
 
 
-# Reading
-
-
 class OpenRun:
     """Decodes no more than is asked for. Anything may raise `BadRunError`."""
 
@@ -125,22 +121,22 @@ class OpenRun:
         _require(len(run.id_digests) % DIGEST_BYTES == 0, "it has part of a digest")
 
     @cached_property
-    def _encoded(self) -> bytes:
+    def encoded(self) -> bytes:
         return decompress(self.run.events, MAX_TABLE_BYTES)
 
     @cached_property
     def labels(self) -> _Labels:
         with _checking():
-            labels: _Labels = _decode_labels(self._encoded)
+            labels: _Labels = _decode_labels(self.encoded)
         _check_lengths((labels.channel, labels.type, labels.subject), self.run.count)
         _require(all(0 <= at < self.run.count for at in labels.hidden), "it hides too much")
         return labels
 
     @cached_property
-    def table(self) -> _NodeTable:
+    def table(self) -> NodeTable:
         _ = self.labels
         with _checking():
-            table: _NodeTable = _decode_table(self._encoded)
+            table: NodeTable = _decode_table(self.encoded)
         _check_lengths(structs.astuple(table)[4:-1], self.run.count)
         return table
 
@@ -154,9 +150,9 @@ class OpenRun:
         return data
 
     @cached_property
-    def _batches(self) -> _Batches:
+    def _batches(self) -> BatchColumns:
         with _checking():
-            batches: _Batches = _decode_batches(decompress(self.run.batches, MAX_TABLE_BYTES))
+            batches: BatchColumns = _decode_batches(decompress(self.run.batches, MAX_TABLE_BYTES))
         counts = batches.count
         _require(sum(counts) == self.run.count and min(counts) > 0, "its batches do not add up")
         _check_lengths(structs.astuple(batches)[1:-2], len(counts))
@@ -243,7 +239,7 @@ class OpenRun:
 
     def _payloads(self, starts: list[int]) -> Iterable[bytes]:
         table, data, count = self.table, self._data, self.run.count
-        columns = [getattr(table, name) for name in _ATTRIBUTES]
+        columns = [getattr(table, name) for name in ATTRIBUTES]
         tokens, shapes = _picked(table.token, starts), self._batches.shape
         # A shared value may be copied for every event, so a small run could ask for gigabytes.
         shared = _encode([column for column in (table.token, *columns) if len(column) == 1])
@@ -256,7 +252,7 @@ class OpenRun:
         payloads = []
         for (start, stop), token, shape in zip(pairwise(starts), tokens, cycle(shapes)):
             own = [c[start : stop if shape >> n & 1 else start + 1] for n, c in enumerate(columns)]
-            if not shape & _POSITIONED:
+            if not shape & POSITIONED:
                 own[-1] = ABSENT
             payloads.append(_encode((token, _encode_json(data[start:stop]), *own)))
         return payloads
@@ -292,151 +288,3 @@ def _having(column: tuple[Any, ...], wanted: set[str], offsets: Sequence[int]) -
     if wanted.isdisjoint(column):
         return ()
     return offsets if wanted.issuperset(column) else [at for at in offsets if column[at] in wanted]
-
-
-# Writing
-
-
-_Small = tuple[Entry, NodePayload]
-
-
-class RunMaker:
-    """Takes entries and runs in journal order, and gives runs as they fill."""
-
-    def __init__(self) -> None:
-        self._small: list[_Small] = []
-        self._events = self._weight = 0
-
-    def add(self, entry: Entry) -> list[Run]:
-        payload, weight = _opened(entry)
-        if payload is None:
-            return [*self.flush(), _whole(entry)]
-        return self._take([(entry, payload)], weight)
-
-    def add_run(self, run: Run) -> list[Run]:
-        """Small tables are joined. None is ever split, so the index can go on pointing into it."""
-        if not run.is_small:
-            return [*self.flush(), run]
-        try:
-            opened = [(entry, *_opened(entry)) for entry in OpenRun(run).entries()]
-        except BadRunError:  # It stays what it was, for whoever reads it to report.
-            return [*self.flush(), run]
-        small = [(entry, payload) for entry, payload, _ in opened if payload]
-        if len(small) < len(opened):
-            return [*self.flush(), run]
-        return self._take(small, sum(weight for _, _, weight in opened))
-
-    def _take(self, small: list[_Small], weight: int) -> list[Run]:
-        events, runs = small[-1][0].last + 1 - small[0][0].seq, []
-        if self._small and (
-            self._events + events > MAX_TABLE_EVENTS
-            or self._weight + weight > _RUN_BYTES
-            or self._small[-1][0].last + 1 != small[0][0].seq
-        ):
-            runs = self.flush()
-        self._small += small
-        self._events, self._weight = self._events + events, self._weight + weight
-        return runs
-
-    def flush(self) -> list[Run]:
-        small, self._small, self._events, self._weight = self._small, [], 0, 0
-        return _tabled(small) if small else []
-
-
-def _opened(entry: Entry) -> tuple[NodePayload | None, int]:
-    """Its payload if it belongs in a table, and at most how many bytes it takes there."""
-    batch = entry.batch
-    weight = batch.size + 20 * len(entry.left_out)
-    if batch.codec != PLAIN or batch.count > _SMALL_EVENTS or weight > _SMALL_BYTES:
-        return None, weight
-    try:
-        payload: NodePayload = decode_node_payload(batch.payload)
-    except MALFORMED:
-        return None, weight
-    columns = payload.columns()
-    if not {*map(len, columns)} <= {1, batch.count} or (
-        payload.position != ABSENT and None in payload.position
-    ):
-        return None, weight
-    if batch.count > 1:
-        shared = [column for column in columns if len(column) == 1]
-        row = _encode((batch.channel, batch.origin_name, payload.token, entry.epoch, shared))
-        weight += len(row) * batch.count
-    return (payload if weight <= _SMALL_BYTES else None), weight
-
-
-def _whole(entry: Entry) -> Run:
-    events = compress(_encode(structs.replace(entry, id_digests=b"")))
-    return Run(entry.seq, entry.batch.count, events, b"", entry.id_digests)
-
-
-def _tabled(small: list[_Small]) -> list[Run]:
-    """Checks the invariant, and takes out the entries that break it."""
-    entries, run = [entry for entry, _ in small], _table(small)
-    try:
-        expanded = OpenRun(run).entries()
-    except BadRunError:
-        return list(map(_whole, entries))
-    if expanded == entries:
-        return [run]
-    runs: list[Run] = []
-    for is_exact, pairs in groupby(zip(small, expanded), lambda pair: pair[0][0] == pair[1]):
-        part = [one for one, _ in pairs]
-        runs += _tabled(part) if is_exact else [_whole(entry) for entry, _ in part]
-    return runs
-
-
-def _table(small: list[_Small]) -> Run:
-    entries, payloads = [entry for entry, _ in small], [payload for _, payload in small]
-    batches = [entry.batch for entry in entries]
-    counts = tuple([batch.count for batch in batches])
-    seq, total = entries[0].seq, sum(counts)
-
-    def repeated(values: list[Any]) -> tuple[Any, ...]:
-        return column_of(values if total == len(values) else [*chain(*map(repeat, values, counts))])
-
-    def joined(columns: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
-        if total > len(counts):
-            columns = (c if len(c) == count else c * count for c, count in zip(columns, counts))
-        return column_of(list(chain.from_iterable(columns)))
-
-    positions = (
-        tuple(range(n)) if p.position == ABSENT else p.position for p, n in zip(payloads, counts)
-    )
-    table = _NodeTable(
-        channel=repeated([batch.channel for batch in batches]),
-        hidden=tuple(entry.seq - seq + offset for entry in entries for offset in entry.hidden),
-        epoch=repeated([entry.epoch for entry in entries]),
-        origin_name=repeated([batch.origin_name for batch in batches]),
-        token=repeated([payload.token for payload in payloads]),
-        position=joined(positions),
-        data=b"[%b]" % b",".join([payload.data.strip()[1:-1] for payload in payloads]),
-        **{name: joined([getattr(p, name) for p in payloads]) for name in _ATTRIBUTES},
-    )
-    arrivals = [entry.arrival_ms for entry in entries]
-    rest = _Batches(
-        counts,
-        column_of(list(map(_shape, payloads, counts))),
-        column_of([batch.origin_id for batch in batches]),
-        column_of(list(_skipped(batches))),
-        column_of([later - earlier for earlier, later in pairwise([0, *arrivals])]),
-        column_of([entry.publisher for entry in entries]),
-        {number: batch.extras for number, batch in enumerate(batches) if batch.extras},
-        {number: entry.left_out for number, entry in enumerate(entries) if entry.left_out},
-    )
-    digests = b"".join([entry.id_digests for entry in entries])
-    return Run(seq, total, compress(_encode(table)), compress(_encode(rest)), digests)
-
-
-def _shape(payload: NodePayload, count: int) -> int:
-    shape = 0 if payload.position == ABSENT else _POSITIONED
-    if count > 1:
-        shape |= sum(1 << n for n, column in enumerate(payload.columns()[:-1]) if len(column) > 1)
-    return shape
-
-
-def _skipped(batches: list[Batch]) -> Iterator[int]:
-    following: dict[tuple[str, int], int] = {}
-    for batch in batches:
-        yield batch.first - following.get(key := (batch.channel, batch.origin_id), 0)
-        following[key] = batch.first + batch.count

@@ -4,7 +4,7 @@ A function that returns `Steps` is a generator. It yields after each bounded pie
 returns its result. Yielding is cheap, so when in doubt it yields.
 """
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
 from .limits import KIB
@@ -21,6 +21,14 @@ def parts(items: Sequence[T], size: int = STEP_ITEMS) -> Iterable[Sequence[T]]:
     if 0 < len(items) <= size:
         return (items,)
     return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def advance(steps: Steps[object], most: int, is_late: Callable[[], bool]) -> None:
+    """Takes at most `most` steps. Raises `StopIteration`, with the result, after the last."""
+    for _ in range(most):
+        next(steps)
+        if is_late():
+            return
 
 
 def finish(steps: Steps[T]) -> T:

@@ -22,9 +22,10 @@ from tidelog.model.files import FileName, Header, Sealed
 from tidelog.model.filter import Filter
 from tidelog.model.id_digests import fingerprints, make_digest
 from tidelog.model.limits import KIB, MAX_MESSAGE_BYTES, MIB
-from tidelog.model.paging import COMPRESSED_TABLE, TABLE, Slice
+from tidelog.model.paging import Slice
 from tidelog.model.payload import Payload
-from tidelog.model.run import BadRunError, OpenRun, RunMaker
+from tidelog.model.run import BadRunError, OpenRun
+from tidelog.model.run_maker import RunMaker
 from tidelog.model.steps import finish
 from tidelog.model.table import MAX_TABLE_BYTES, MAX_TABLE_EVENTS, Table
 
@@ -173,7 +174,7 @@ def test_events_straight_from_a_table_equal_those_from_its_entries(parse):
         entries = any_entries(random, random.choice((1, 2, 15)))
         (run,) = runs_of(entries)
         events = events_of(entries, parse)
-        whole = Slice("", "", run.seq, 0, run.events, None, COMPRESSED_TABLE)
+        whole = Slice("", "", run.seq, 0, OpenRun(run).encoded, None, True)
         assert exactly(whole.events(parse)) == exactly(events), seed
 
         subject, after = random.choice((None, "alice")), run.seq - 1 + random.randrange(run.count)
@@ -188,7 +189,7 @@ def test_events_straight_from_a_table_equal_those_from_its_entries(parse):
         offsets = finish(opened.offsets(Filter("a", ("no*",), subject), after, run.last))
         assert len(offsets) == len(due), seed
         if offsets:
-            part = Slice("", "", run.seq, 0, opened.select(offsets), list(offsets), TABLE)
+            part = Slice("", "", run.seq, 0, opened.select(offsets), list(offsets), True)
             assert exactly(part.events(parse)) == exactly(due), seed
 
 

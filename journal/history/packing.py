@@ -12,7 +12,8 @@ from ...model.batch import Entry
 from ...model.errors import JournalCorruptError, UnsupportedError
 from ...model.files import FileName, Header, Sealed
 from ...model.limits import KIB
-from ...model.run import Run, RunMaker
+from ...model.run import Run
+from ...model.run_maker import RunMaker
 from ...model.state import JournalState
 from ...model.steps import Steps
 from ..disk import Disk, staged

@@ -14,8 +14,9 @@ def small_history(seed):
         "journal.history.index._PAGE_POSTINGS": (16, 64)[seed % 2],
         "journal.state_log._SLACK_BYTES": 0,
         "model.run.MAX_TABLE_EVENTS": 8,
-        "model.run._RUN_BYTES": 4000,
-        "model.run._SMALL_EVENTS": (2, 3, 3)[seed % 3],
+        "model.run_maker.MAX_TABLE_EVENTS": 8,
+        "model.run_maker._RUN_BYTES": 4000,
+        "model.run_maker._SMALL_EVENTS": (2, 3, 3)[seed % 3],
     }
     with ExitStack() as stack:
         for name, value in constants.items():
