@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidelog.actors.link.inflow import Inflow, peek
-from tidelog.actors.link.outflow import Outflow
-from tidelog.actors.link.seats import Seats
+from tidelog.actors.link.network.inflow import Inflow, peek
+from tidelog.actors.link.network.outflow import Outflow
+from tidelog.actors.link.network.seats import Seats
 from tidelog.model.errors import NodeUnavailableError
 from tidelog.model.limits import MAX_MESSAGE_BYTES, MIB
 from tidelog.transport.messages.client import Publish

@@ -22,9 +22,9 @@ from ...transport.sockets.targets import ConnectionLostError
 from ..heartbeat import Heartbeat
 from ..process import Launch, join_broker
 from .core import Link
-from .network import Network
+from .network.connections import Network
+from .network.port import Port
 from .outbox import Outbox
-from .port import Port
 
 _TICK_S = 0.5
 _BROKER_TURN_S = 0.02

@@ -8,7 +8,7 @@ at once, and is given a *seat* before a crowd can push it out.
 from collections import Counter
 from dataclasses import dataclass
 
-from ...model.errors import NodeUnavailableError
+from ....model.errors import NodeUnavailableError
 
 KEY_SEATS = 1024
 NODE_SEATS = 4096

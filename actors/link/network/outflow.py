@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from ...model.limits import MIB
-from ...transport.sockets.fragments import FRAGMENT_BYTES, fragment_at
-from .quota import STUCK_S, Quota
+from ....model.limits import MIB
+from ....transport.sockets.fragments import FRAGMENT_BYTES, fragment_at
+from ..quota import STUCK_S, Quota
 
 _SPARE_BYTES = 8 * MIB
 """Pages leave this much for the messages that cannot be asked for again."""

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 
 import zmq
 
-from ...model.errors import NodeUnavailableError
-from ...model.grants import Peer
-from ...model.paging import NO_ITEMS
-from ...transport.directory.keys import KeyPair
-from ...transport.messages.client import Events, Publish, Status
-from ...transport.messages.envelope import Body, UnreadableError, decode, encode
-from ...transport.messages.peer import Batches, Notice
-from ...transport.sockets import zeromq
-from ...transport.sockets.descriptors import raise_limit
-from .core import Link
+from ....model.errors import NodeUnavailableError
+from ....model.grants import Peer
+from ....model.paging import NO_ITEMS
+from ....transport.directory.keys import KeyPair
+from ....transport.messages.client import Events, Publish, Status
+from ....transport.messages.envelope import Body, UnreadableError, decode, encode
+from ....transport.messages.peer import Batches, Notice
+from ....transport.sockets import zeromq
+from ....transport.sockets.descriptors import raise_limit
+from ..core import Link
 from .dialler import Dialler
 from .inflow import Inflow, Refused, peek
 from .listener import Listener

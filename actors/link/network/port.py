@@ -9,11 +9,11 @@ import os
 import socket
 from concurrent.futures import Future
 
-from ...model.audit import Audit, AuditRecord
-from ...model.limits import KIB
-from ...model.settings import join_address, split_address
-from ...transport.sockets.addresses import start_resolving
-from ...transport.sockets.targets import DIAL_TICK_S
+from ....model.audit import Audit, AuditRecord
+from ....model.limits import KIB
+from ....model.settings import join_address, split_address
+from ....transport.sockets.addresses import start_resolving
+from ....transport.sockets.targets import DIAL_TICK_S
 
 _RETRY_S = 1.0
 _LOOKUP_PATIENCE_S = 2.0

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ...model.errors import TidelogError, TooLargeError
-from ...model.units import format_size
-from ...transport.sockets import fragments
-from .quota import STUCK_S, Quota
+from ....model.errors import TidelogError, TooLargeError
+from ....model.units import format_size
+from ....transport.sockets import fragments
+from ..quota import STUCK_S, Quota
 
 _NUMBER = rb"[\x00-\x7f]|\xcc.|\xcd.{2}|\xce.{4}|\xcf.{8}"
 _HEAD = re.compile(rb".[\x93-\x9f](?:%b)(%b)[\x91-\x9f](%b)" % ((_NUMBER,) * 3), re.DOTALL)

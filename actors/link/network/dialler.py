@@ -4,11 +4,11 @@ from concurrent.futures import Future
 
 import zmq
 
-from ...model.grants import Peer
-from ...transport.directory.keys import KeyPair, format_key, parse_key
-from ...transport.sockets import zeromq
-from ...transport.sockets.addresses import start_resolving
-from ...transport.sockets.targets import DIAL_TICK_S
+from ....model.grants import Peer
+from ....transport.directory.keys import KeyPair, format_key, parse_key
+from ....transport.sockets import zeromq
+from ....transport.sockets.addresses import start_resolving
+from ....transport.sockets.targets import DIAL_TICK_S
 
 _CONNECT_MS = 3000
 _HANDSHAKE_S = 10.0

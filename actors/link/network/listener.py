@@ -17,9 +17,9 @@ from dataclasses import dataclass
 
 import zmq
 
-from ...transport.directory.keys import KeyPair
-from ...transport.sockets import zeromq
-from ...transport.sockets.gate import Gate
+from ....transport.directory.keys import KeyPair
+from ....transport.sockets import zeromq
+from ....transport.sockets.gate import Gate
 from .seats import Seats
 
 _FRAMES_PER_TURN = 256
