@@ -11,7 +11,8 @@ from typing import Any, NoReturn, TypeVar
 
 import click
 
-from .model.errors import OutcomeUnknownError, TidelogError
+from .model.errors import OutcomeUnknownError, TidelogError, TooFewCopiesError
+from .model.policies import PRIORITIES
 from .model.settings import OPTIONS
 from .model.units import parse_duration, parse_moment
 from .model.version import VERSION
@@ -184,6 +185,13 @@ def audit(follow: bool, directory: NodeDirectory) -> None:
     "--expect", metavar="CURSOR", help='Store only after this event of the subject, or "0".'
 )
 @click.option(
+    "--copies",
+    type=click.IntRange(1),
+    metavar="N",
+    default=1,
+    help="Wait until N nodes have it, this one included.",
+)
+@click.option(
     "--file",
     type=click.Path(allow_dash=True),
     help="Publish each row of a file, or of - (standard input).",
@@ -200,7 +208,12 @@ def audit(follow: bool, directory: NodeDirectory) -> None:
 @url_option
 @dir_option
 def publish(
-    channel: str, file: str | None, url: str | None, directory: NodeDirectory, **options: Any
+    channel: str,
+    copies: int,
+    file: str | None,
+    url: str | None,
+    directory: NodeDirectory,
+    **options: Any,
 ) -> None:
     """Store an event, and print its receipt. DATA is JSON if it parses, otherwise text."""
     for name in ONE_EVENT_OPTIONS if file else FILE_OPTIONS:
@@ -209,14 +222,22 @@ def publish(
             raise click.UsageError(f"{flag} {'does not go with' if file else 'needs'} --file.")
     with open_bus(directory, url) as bus:
         if file:
+            from .tools.copies import copied
             from .tools.importing import Options, import_file
 
-            print_json(import_file(bus, channel, file, Options(**options)))
+            with copied(directory, url, channel, copies):
+                print_json(import_file(bus, channel, file, Options(**options)))
         else:
             from .tools.arguments import make_event
 
             expect = options.pop("expect")
-            print_json(bus.publish(channel, make_event(**options), expect=expect))
+            try:
+                print_json(
+                    bus.publish(channel, make_event(**options), expect=expect, copies=copies)
+                )
+            except TooFewCopiesError as error:
+                print_json(error.receipts[0])
+                raise
 
 
 @tidelog.command(epilog=example("tidelog read 'orders.*' --type order.placed --follow --data"))
@@ -266,6 +287,48 @@ def read(
             output.follow(subscription, limit, timeout, data_only, commits=consumer is not None)
         else:
             output.print_events(bus.read(channel, raw=True, **selection), limit, data_only)
+
+
+@tidelog.group(cls=Commands, epilog=example("tidelog channel list"))
+def channel() -> None:
+    """See channels, and set their policies."""
+
+
+@channel.command("set", epilog=example("tidelog channel set 'alarms.*' --priority high"))
+@click.argument("pattern")
+@click.option(
+    "--priority",
+    type=click.Choice([*PRIORITIES, "none"]),
+    help="The order on links. High is held back by no backlog, linger or budget.",
+)
+@dir_option
+def channel_set(pattern: str, directory: NodeDirectory, **fields: str | None) -> None:
+    """Set a policy for the channels that match. Only the fields given change; none clears one."""
+    from .transport.directory.config import set_policy
+
+    set_policy(directory, pattern, **fields)
+    say(f"set the policy of {pattern}")
+
+
+@channel.command("list", epilog=example("tidelog channel list --json"))
+@json_option
+@dir_option
+def channel_list(as_json: bool, directory: NodeDirectory) -> None:
+    """Show each channel's events and policy."""
+    from .tools.channels import print_channels
+
+    print_channels(directory, as_json)
+
+
+@channel.command("unset", epilog=example("tidelog channel unset 'alarms.*'"))
+@click.argument("pattern")
+@dir_option
+def channel_unset(pattern: str, directory: NodeDirectory) -> None:
+    """Remove the policy that was set for exactly this pattern."""
+    from .transport.directory.config import remove_policy
+
+    remove_policy(directory, pattern)
+    say(f"removed the policy of {pattern}")
 
 
 # Consumers and the catalog
@@ -426,27 +489,33 @@ def peer() -> None:
 @patterns_option("--channel", "Both send and receive these channels.")
 @patterns_option("--send", "Let the peer have these channels.")
 @patterns_option("--receive", "Take these channels from the peer.")
+@click.option("--ping", metavar="TIME", help="How long an idle link stays silent.  [default: 3s]")
+@click.option(
+    "--linger", metavar="TIME", help="How long events wait to share a page.  [default: 0s]"
+)
+@click.option(
+    "--budget",
+    metavar="SIZE/TIME",
+    multiple=True,
+    help="The most that the link carries, as in 50MB/30d or 20kB/s. May be repeated.",
+)
 @dir_option
 def peer_add(directory: NodeDirectory, channel: tuple[str, ...], **fields: Any) -> None:
     """Add a peer, or replace the one with that name. Both sides add each other."""
-    from .transport.directory.config import add_party, make_peer
+    from .tools.peers import add_peer
+    from .transport.directory.config import make_peer
 
-    add_party(directory, make_peer(channels=channel, **fields))
-    limited = channel or fields["send"] or fields["receive"]
-    shared = "" if limited else ", sharing every channel. Use --channel to share fewer"
-    say(f"added peer {fields['name']}{shared}")
+    is_limited = bool(channel or fields["send"] or fields["receive"])
+    add_peer(directory, make_peer(channels=channel, **fields), is_limited)
 
 
 @peer.command("list", epilog=example("tidelog peer list"))
 @dir_option
 def peer_list(directory: NodeDirectory) -> None:
-    """Show each peer's key, address and grants."""
-    from .tools.tables import print_table
-    from .transport.directory.config import load_roster
+    """Show each peer's key, address, grants and link flags."""
+    from .tools.peers import print_peers
 
-    directory.require()
-    rows = [(p.name, p.address, p.send, p.receive, p.key) for p in load_roster(directory).peers]
-    print_table(("peer", "address", "send", "receive", "key"), rows)
+    print_peers(directory)
 
 
 @peer.command("remove", epilog=example("tidelog peer remove hub"))
@@ -651,7 +720,7 @@ def main() -> None:
         command = error.ctx.command_path if error.ctx else "tidelog"
         fail("usage", f"{error.format_message()} See `{command} --help`.", EXIT_USAGE)
     except TidelogError as error:
-        is_unknown = isinstance(error, OutcomeUnknownError)
+        is_unknown = isinstance(error, OutcomeUnknownError | TooFewCopiesError)
         fail(error.code, str(error), EXIT_UNKNOWN if is_unknown else EXIT_FAILED)
     except OSError as error:
         fail("io_error", f"{error}.", EXIT_FAILED)

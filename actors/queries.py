@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from typing import assert_never
 
+from msgspec import msgpack
+
 from ..journal.replay import Replay, Search
 from ..model.batch import Entry
 from ..model.columns import Selector, decode_node_payload, labels_of
-from ..model.errors import JournalCorruptError, UnsupportedError
+from ..model.errors import JournalCorruptError, TooLargeError, UnsupportedError
+from ..model.filter import Filter
 from ..model.id_digests import DIGEST_BYTES, fingerprints, make_digest
 from ..model.limits import MAX_NUMBER
 from ..model.paging import BatchPager, EventPager, Pager, decode_inventory, fill
 from ..model.payload import tokens_of
+from ..model.ranges import Inventory
 from ..model.steps import Steps
 from ..transport.messages.envelope import Body
 from ..transport.messages.internal import (
@@ -20,18 +24,21 @@ from ..transport.messages.internal import (
     FindLast,
     FindPublish,
     FindSince,
+    FindSpans,
     Found,
     IdDigests,
     LoadIds,
     Lookup,
     ReadBatches,
     ReadEvents,
+    SpansFound,
 )
 from ..transport.messages.peer import Batches
 from .counting import count_events
 
 _BLOCKS_PER_PAGE = 512
 """A page that matches little ends after this much reading, so that its reader sees progress."""
+_BLOCKS_PER_OFFER = 4096
 
 
 def answer(replay: Replay, selector: Selector, query: Lookup) -> Steps[Body]:
@@ -43,11 +50,9 @@ def answer(replay: Replay, selector: Selector, query: Lookup) -> Steps[Body]:
             )
             return EventsRead(events.encode(), len(events.items), events.position, more)
         case ReadBatches():
-            wanted = decode_inventory(query.wanted)
-            batches = BatchPager(wanted, query.after, query.max_bytes)
-            search = Search.of_batches(wanted)
-            more = yield from _fill(batches, replay, search, query.until)
-            return Batches(batches.encode(), batches.position, more)
+            return (yield from _read_batches(replay, query))
+        case FindSpans():
+            return (yield from _find_spans(replay, query))
         case CountEvents():
             return (yield from count_events(replay, query))
         case FindLast():
@@ -65,17 +70,16 @@ def answer(replay: Replay, selector: Selector, query: Lookup) -> Steps[Body]:
 
 
 def _fill(
-    pager: Pager, replay: Replay, search: Search, until: int, takes_tables: bool = False
+    pager: Pager, replay: Replay, search: Search, until: int, takes_runs: bool
 ) -> Steps[bool]:
     """Returns whether the page stops short of `until`."""
     start, blocks = pager.position, 0
     try:
-        for block in replay.blocks(start, until, search, expand=not takes_tables):
+        for block in replay.blocks(start, until, search, expand=not takes_runs):
             if isinstance(block, list):
                 has_room = yield from fill(pager, block)
             else:
-                assert isinstance(pager, EventPager)
-                has_room = yield from pager.offer_table(block, until)
+                has_room = yield from pager.offer_run(block, until)
             if not has_room:
                 return True
             blocks += pager.position > start
@@ -83,11 +87,36 @@ def _fill(
                 return True
             yield
     except (JournalCorruptError, UnsupportedError):
-        if not pager.items:
+        if not pager:
             raise
         return True  # What lies before it is served. The next page reports it.
     pager.position = until
     return False
+
+
+def _read_batches(replay: Replay, query: ReadBatches) -> Steps[Body]:
+    wanted = decode_inventory(query.wanted)
+    offered = None if query.offered is None else decode_inventory(query.offered)
+    pager, sought = BatchPager(wanted, query.after, query.max_bytes, offered), wanted
+    if offered:
+        sought = wanted.copy()
+        sought.update(offered)
+    more = yield from _fill(pager, replay, Search.of_batches(sought), query.until, query.takes_runs)
+    return Batches(pager.encode(), pager.position, more, msgpack.encode(pager.runs), pager.between)
+
+
+def _find_spans(replay: Replay, query: FindSpans) -> Steps[Body]:
+    """It may name a few from outside the stretch, which a run has beside those within."""
+    found, channels, blocks = Inventory(), set(query.channels), 0
+    search = Search.of([Filter(channel) for channel in channels])
+    for block in replay.blocks(query.bookmark.position, query.until, search, expand=False):
+        for span in [e.batch.span for e in block] if isinstance(block, list) else block.held():
+            if span[0] in channels:
+                found.add(*span)
+        if (blocks := blocks + bool(block)) > _BLOCKS_PER_OFFER:
+            raise TooLargeError("so much has come since the bookmark that a full offer is quicker.")
+        yield
+    return SpansFound(found)
 
 
 def _find_last(replay: Replay, selector: Selector, query: FindLast) -> Steps[Body]:

@@ -11,7 +11,7 @@ import time
 from typing import TypeVar
 
 from ..model.errors import NodeUnavailableError, TidelogError
-from ..transport.messages.client import Poll, Sync
+from ..transport.messages.client import AwaitCopies, Poll, Sync
 from ..transport.messages.envelope import Body
 from ..transport.sockets.targets import ConnectionLostError, Remote, Target
 from .driver import Connections, encode_request
@@ -114,6 +114,6 @@ class AsyncDriver:
 def _held_s(request: Body) -> float:
     """How long the node may hold a request because it has nothing to say yet."""
     match request:
-        case Poll(wait_s=seconds) | Sync(timeout_s=seconds):
+        case Poll(wait_s=seconds) | Sync(timeout_s=seconds) | AwaitCopies(timeout_s=seconds):
             return seconds
     return 0.0

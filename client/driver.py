@@ -20,7 +20,6 @@ AnyConnection: TypeAlias = "Connection | DirectConnection"
 
 _IDLE_CONNECTIONS = 96
 _LEAST_DIAL_S = 0.25
-_PATIENCE_PER_FRAGMENT_S = 5.0
 
 
 class Connections:
@@ -80,8 +79,8 @@ def send(connection: AnyConnection, frame: bytes) -> None:
 
 
 def is_overdue(call: Call, connection: AnyConnection) -> bool:
-    """A reply that is still arriving is waited for."""
-    return time.monotonic() > max(call.deadline, connection.fragment_at + _PATIENCE_PER_FRAGMENT_S)
+    """A request or a reply that is still crossing is waited for."""
+    return time.monotonic() > max(call.deadline, connection.next_fragment_by)
 
 
 def is_abandoned(call: Call) -> bool:

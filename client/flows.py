@@ -68,23 +68,30 @@ class Flows:
         datacontenttype: str | None = None,
         extensions: Extensions | None = None,
         expect: str | None = None,
+        copies: int = 1,
     ) -> Flow[Receipt]:
         """Returns once the event is on disk. `data` is any JSON value or bytes, or an `Event`.
 
         With `expect`, it is stored only if that cursor is the last event of this channel and
-        subject on this node, or for `"0"` if there is none.
+        subject on this node, or for `"0"` if there is none. With `copies`, it returns once that
+        many nodes have it, this one included, or else raises `TooFewCopiesError`.
         """
+        deadline = None if copies == 1 else (yield from self.conversation.prepare_copies(copies))
         event = Event(data, id, source, type, subject, time, datacontenttype, extensions or {})
         event, token = unwrap(event), self.conversation.token()
         payload = Payload.of_one(event, token, format_time(clock.time()))
         stored = yield from self.conversation.publish(channel, payload, 1, expect)
         cursor = stored.first or stored.duplicates[0]
-        return Receipt(event.id or payload.ids(1)[0], str(cursor), stored.first is None)
+        receipt = Receipt(event.id or payload.ids(1)[0], str(cursor), stored.first is None)
+        if deadline is not None:
+            yield from self.conversation.await_copies(channel, [receipt], copies, deadline)
+        return receipt
 
     def publish_many(
-        self, channel: str, events: Iterable[Event], *, expect: str | None = None
+        self, channel: str, events: Iterable[Event], *, expect: str | None = None, copies: int = 1
     ) -> Flow[list[Receipt]]:
         """Stores all of the events or none, here and on every peer."""
+        deadline = None if copies == 1 else (yield from self.conversation.prepare_copies(copies))
         events = events if isinstance(events, list) else list(events)
         if not events:
             check_channel(channel)
@@ -94,7 +101,10 @@ class Flows:
         except AttributeError:
             raise InvalidEventError("publish_many takes Events, as in Event(data).") from None
         stored = yield from self.conversation.publish(channel, payload, len(events), expect)
-        return receipts(payload.ids(len(events)), stored)
+        all_receipts = receipts(payload.ids(len(events)), stored)
+        if deadline is not None:
+            yield from self.conversation.await_copies(channel, all_receipts, copies, deadline)
+        return all_receipts
 
     def subscribe(
         self,

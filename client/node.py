@@ -14,11 +14,18 @@ import msgspec
 from ..model.errors import NodeUnavailableError
 from ..model.grants import RemoteClient
 from ..model.settings import parse_settings
-from ..transport.directory.config import add_party, load_settings, make_peer, remove_party
+from ..transport.directory.config import (
+    add_party,
+    load_settings,
+    make_peer,
+    remove_party,
+    remove_policy,
+    set_policy,
+)
 from ..transport.directory.keys import format_key, load_keys
 from ..transport.directory.launch import Orders, Report, is_supervisor
 from ..transport.directory.layout import NodeDirectory
-from .flows import PathLike
+from .flows import Duration, PathLike
 
 Patterns = str | Iterable[str]
 
@@ -135,9 +142,13 @@ class Node:
         channel: Patterns = (),
         send: Patterns = (),
         receive: Patterns = (),
+        ping: Duration | None = None,
+        linger: Duration | None = None,
+        budget: str | Iterable[str] = (),
     ) -> None:
         """Like `tidelog peer add`. With no patterns, every channel is shared."""
-        peer = make_peer(name, key, address, *map(_patterns, (channel, send, receive)))
+        grants = _several(channel), _several(send), _several(receive)
+        peer = make_peer(name, key, address, *grants, ping, linger, _several(budget))
         add_party(self._directory, peer)
 
     def remove_peer(self, name: str) -> None:
@@ -153,11 +164,18 @@ class Node:
         subject: str | None = None,
     ) -> None:
         """Like `tidelog client add`."""
-        client = RemoteClient(name, key, _patterns(read), _patterns(write), subject)
+        client = RemoteClient(name, key, _several(read), _several(write), subject)
         add_party(self._directory, client)
 
     def remove_client(self, name: str) -> None:
         remove_party(self._directory, "clients", name)
+
+    def set_channel(self, pattern: str, *, priority: str | None = None) -> None:
+        """Like `tidelog channel set`."""
+        set_policy(self._directory, pattern, priority=priority)
+
+    def unset_channel(self, pattern: str) -> None:
+        remove_policy(self._directory, pattern)
 
     def stop(self) -> None:
         """Drains the node, and returns when every process is gone."""
@@ -168,5 +186,5 @@ class Node:
             self._process.wait()
 
 
-def _patterns(given: Patterns) -> tuple[str, ...]:
+def _several(given: str | Iterable[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)

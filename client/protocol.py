@@ -14,10 +14,12 @@ from msgspec import Struct
 from ..model.cursor import OLDEST, Cursor, format_cursors
 from ..model.errors import (
     ConflictError,
+    InvalidConfigError,
     InvalidEventError,
     NodeUnavailableError,
     OutcomeUnknownError,
     TidelogError,
+    TooFewCopiesError,
     TooLargeError,
     UnsupportedError,
 )
@@ -25,16 +27,28 @@ from ..model.event import Receipt
 from ..model.filter import check_channel
 from ..model.limits import MAX_BATCH_BYTES
 from ..model.payload import Payload
-from ..model.units import format_size
+from ..model.units import counted, format_size
 from ..model.version import VERSION
-from ..transport.messages.client import Failure, Hello, Publish, Stale, Stored, Welcome
+from ..transport.messages.client import (
+    AwaitCopies,
+    Copied,
+    Failure,
+    Hello,
+    Publish,
+    Stale,
+    Stored,
+    Welcome,
+)
 from ..transport.messages.envelope import Body
+from ..transport.messages.features import COPIES
 from ..transport.sockets.targets import ConnectionLostError
 
 T = TypeVar("T")
 Reply = TypeVar("Reply", bound=Body)
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.1
+_LONGEST_WAIT_S, _ANSWER_S = 30.0, 2.0
+_MOST_COPIES = 1_000_000
 _SAME_FOR_EVERY_TRY = (InvalidEventError.code, ConflictError.code)
 
 
@@ -169,6 +183,44 @@ class Conversation:
         which = f"id {ids[0]}" if count == 1 else f"the same {count:,} ids"
         message = f"it may have been stored: {cause} Publishing {which} again is safe."
         raise OutcomeUnknownError(message, ids)
+
+    def prepare_copies(self, copies: int) -> Flow[float]:
+        """Refuses before anything is stored. Returns the publish's deadline."""
+        if type(copies) is not int or not 0 < copies <= _MOST_COPIES:
+            raise InvalidConfigError(f"copies: {copies!r} is not a count of nodes.")
+        deadline = self.clock() + self.timeout_s
+        if not (yield from self.offers(COPIES)):
+            raise UnsupportedError(f"the node's release lacks {COPIES}. Upgrade tidelog there.")
+        return deadline
+
+    def await_copies(
+        self, channel: str, receipts: Sequence[Receipt], copies: int, deadline: float
+    ) -> Flow[None]:
+        """The events are stored, so whatever goes wrong now is no rejection."""
+        cursors = [receipt.cursor for receipt in receipts]
+        first, last = Cursor.parse(min(cursors)), Cursor.parse(max(cursors))
+        found, cause = 1, "See `tidelog status`."
+        for attempt in itertools.count(1):
+            wait_s = min(max(0.0, deadline - self.clock()), _LONGEST_WAIT_S)
+            request = AwaitCopies(channel, first, last, copies, wait_s)
+            try:
+                reply = yield Call(request, self.clock() + wait_s + _ANSWER_S)
+                found = max(found, expect(Copied, reply).copies)
+            except (ConnectionLostError, NodeUnavailableError):
+                pass
+            except TidelogError as error:
+                cause = f"The wait ended with {error.code}: {error}"
+                break
+            if found >= copies:
+                return
+            if not (yield from self.pause(attempt, deadline)):
+                break
+        raise TooFewCopiesError(
+            f"it is stored, but known to be on {counted(found, 'node')} and not {copies}. "
+            f"Peers still get it when they can. {cause}",
+            receipts,
+            found,
+        )
 
 
 def expect(kind: type[Reply], reply: Body) -> Reply:

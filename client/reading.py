@@ -15,6 +15,7 @@ from ..model.errors import (
 )
 from ..model.event import Event, Page
 from ..model.filter import Filter
+from ..model.limits import MAX_MESSAGE_BYTES
 from ..model.paging import decode_slices
 from ..model.units import parse_moment
 from ..transport.messages.client import Done, Events, Locate, Located, Poll
@@ -52,6 +53,14 @@ def make_start(
     except ValueError as error:
         raise InvalidConfigError(f"since: {error}.") from None
     return Locate(filter, after, since_ms, last)
+
+
+def _slices_of(page: Events) -> bytes:
+    if not page.is_compressed:
+        return page.slices
+    from ..model.compression import decompress  # Importing zstd would slow down every command.
+
+    return decompress(page.slices, MAX_MESSAGE_BYTES)
 
 
 class Reading:
@@ -125,7 +134,7 @@ class Reading:
             self._check_open()
             raise
         self._decode()
-        self.handed, self._fetched, self._slices = self._fetched, page.cursor, page.slices
+        self.handed, self._fetched, self._slices = self._fetched, page.cursor, _slices_of(page)
         self._repairs, self.truncated = page.repairs, page.truncated
 
     def _decode(self) -> None:

@@ -35,7 +35,6 @@ T = TypeVar("T")
 P = TypeVar("P")
 
 Block = list[Entry] | OpenRun
-"""A run that is a table comes unexpanded."""
 
 _NO_ENTRIES: list[Entry] = []
 _CACHED_LISTS = 16
@@ -243,7 +242,7 @@ class Replay:
             yield block
 
     def blocks(self, after: int, until: int, search: Search, expand: bool) -> Iterator[Block]:
-        """Like `forward`. A table that is not expanded may reach past either end."""
+        """Like `forward`. A run that is not expanded may reach past either end."""
         position = max(after, self._before(search.since_ms)) if search.since_ms else after
         while position < until:
             opened, following = self._open_at(position + 1)
@@ -284,8 +283,10 @@ class Replay:
                 continue
             with pack.opened(runs, at) as run:
                 block: Block = run
-                if expand or not run.is_table:
+                if expand:
                     block = [e for e in run.entries() if e.last > after and e.seq <= until]
+                elif not run.is_table:
+                    _ = run.only_entry  # Here a fault has a place.
             yield block
         return position
 

@@ -9,6 +9,34 @@ else:
 
 _LEVEL = 3
 _WINDOW = {zstd.DecompressionParameter.window_log_max.value: 23}
+_STREAM_WINDOW = {zstd.DecompressionParameter.window_log_max.value: 14}
+_STREAM = {
+    zstd.CompressionParameter.window_log.value: 14,
+    zstd.CompressionParameter.hash_log.value: 11,
+    zstd.CompressionParameter.chain_log.value: 11,
+}
+
+
+class Stream:
+    """One context for each direction of a connection, so that a message is told as a change from
+    those before it. It is small, since a hub has one for each peer."""
+
+    def __init__(self) -> None:
+        self._compressor = zstd.ZstdCompressor(options=_STREAM)
+        self._decompressor = zstd.ZstdDecompressor(options=_STREAM_WINDOW)
+
+    def compress(self, data: bytes | memoryview) -> bytes:
+        return self._compressor.compress(data, zstd.ZstdCompressor.FLUSH_BLOCK)
+
+    def decompress(self, block: bytes, most: int) -> bytes:
+        """Raises `ValueError`, after which the stream is of no use."""
+        try:
+            data = self._decompressor.decompress(block, most + 1)
+        except (zstd.ZstdError, EOFError) as error:
+            raise ValueError(str(error)) from None
+        if len(data) > most:
+            raise ValueError(f"it holds more than {most:,} bytes")
+        return data
 
 
 def compress(data: bytes) -> bytes:

@@ -1,7 +1,10 @@
 """Every error that tidelog raises. Programs match on the class or its `code`."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from .event import Receipt
 
 
 class TidelogError(Exception):
@@ -90,6 +93,16 @@ class OutcomeUnknownError(TidelogError):
     def __init__(self, message: str, ids: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.ids = list(ids)
+
+
+class TooFewCopiesError(TidelogError):
+    """This node stored the events, and goes on offering them, but too few peers have them."""
+
+    code = "too_few_copies"
+
+    def __init__(self, message: str, receipts: Sequence["Receipt"] = (), copies: int = 1) -> None:
+        super().__init__(message)
+        self.receipts, self.copies = list(receipts), copies
 
 
 class CursorExpiredError(TidelogError):

@@ -52,6 +52,16 @@ def matches_any(patterns: Iterable[str], text: str) -> bool:
     return any(matches(pattern, text) for pattern in patterns)
 
 
+def may_overlap(one: str, other: str) -> bool:
+    """Whether some channel matches both patterns."""
+    if "*" not in one or "*" not in other:
+        return matches(one, other) or matches(other, one)
+    ours, theirs = one.split("*"), other.split("*")
+    return (ours[0].startswith(theirs[0]) or theirs[0].startswith(ours[0])) and (
+        ours[-1].endswith(theirs[-1]) or theirs[-1].endswith(ours[-1])
+    )
+
+
 class Filter(Struct, frozen=True, array_like=True, omit_defaults=True):
     """Selects events. No `types` means any type, and no `subject` any subject."""
 

@@ -5,8 +5,9 @@ from functools import cached_property
 from msgspec import Struct, structs
 
 from .errors import ForbiddenError
-from .filter import Filter, matches, matches_any
+from .filter import Filter, matches_any, may_overlap
 from .payload import Payload
+from .policies import Policy
 
 
 class Peer(Struct, frozen=True):
@@ -15,6 +16,10 @@ class Peer(Struct, frozen=True):
     address: str | None = None
     send: tuple[str, ...] = ()
     receive: tuple[str, ...] = ()
+    ping: str | float | None = None
+    linger: str | float | None = None
+    budget: tuple[str, ...] = ()
+    """These three are as they were typed. `Terms` has what they mean."""
 
 
 class RemoteClient(Struct, frozen=True):
@@ -26,7 +31,7 @@ class RemoteClient(Struct, frozen=True):
 
     def narrow(self, filter: Filter) -> Filter:
         """`filter`, cut down to what this client may read."""
-        if not any(_may_overlap(filter.channel, granted) for granted in self.read):
+        if not any(may_overlap(filter.channel, granted) for granted in self.read):
             raise self._forbidden(f"read {filter.channel}", "--read")
         if self.subject is not None and filter.subject not in (None, self.subject):
             raise self._forbidden(f"read subject {filter.subject!r}", "--subject")
@@ -47,21 +52,12 @@ class RemoteClient(Struct, frozen=True):
         )
 
 
-def _may_overlap(one: str, other: str) -> bool:
-    """Whether some channel matches both patterns."""
-    if "*" not in one or "*" not in other:
-        return matches(one, other) or matches(other, one)
-    ours, theirs = one.split("*"), other.split("*")
-    return (ours[0].startswith(theirs[0]) or theirs[0].startswith(ours[0])) and (
-        ours[-1].endswith(theirs[-1]) or theirs[-1].endswith(ours[-1])
-    )
-
-
 class Roster(Struct, frozen=True, dict=True):
-    """Every listed key."""
+    """What the settings file lists: every key, and the policies of channels."""
 
     peers: tuple[Peer, ...] = ()
     clients: tuple[RemoteClient, ...] = ()
+    policies: tuple[Policy, ...] = ()
 
     def peer(self, key: str) -> Peer | None:
         return self._peers_by_key.get(key)

@@ -16,6 +16,7 @@ MAX_ATTRIBUTE_LENGTH = 4096
 MAX_NAME_LENGTH = 200
 MAX_JSON_DEPTH = 200
 MAX_PATTERNS = 256
+MAX_POLICIES = 1024
 MAX_EXTRAS_BYTES = 64 * KIB
 MAX_NUMBER = 1 << 62
 """No event's number, and no count of events, is larger."""

@@ -19,7 +19,7 @@ from .ranges import Inventory
 from .table import decode_table
 
 if TYPE_CHECKING:
-    from .run import OpenRun
+    from .run import OpenRun, Run
 from .steps import STEP_BYTES, Steps
 
 PAGE_BYTES = MIB
@@ -105,6 +105,9 @@ class EventPager:
         self._events_left = max_events
         self._bytes_left = PAGE_BYTES
 
+    def __bool__(self) -> bool:
+        return bool(self.items)
+
     def offer(self, entry: Entry) -> Steps[bool]:
         """False if `entry` has events for this reader, and they must wait for the next page."""
         batch = entry.batch
@@ -127,9 +130,11 @@ class EventPager:
         self._bytes_left -= len(item.payload)
         return True
 
-    def offer_table(self, table: "OpenRun", until: int) -> Steps[bool]:
+    def offer_run(self, table: "OpenRun", until: int) -> Steps[bool]:
         """Like `offer`, and moves the position. A table that is wanted whole goes as it is."""
         run = table.run
+        if not table.is_table:
+            return (yield from fill(self, table.entries()))
         if self.items and (self._events_left <= 0 or self._bytes_left <= 0):
             return False
         offsets = yield from table.offsets(self._filter, self.position, until)
@@ -149,22 +154,47 @@ class EventPager:
 class BatchPager:
     """Like `EventPager`, for the whole batches that a peer wants."""
 
-    def __init__(self, wanted: Inventory, after: int, max_bytes: int) -> None:
+    def __init__(
+        self, wanted: Inventory, after: int, max_bytes: int, offered: Inventory | None = None
+    ) -> None:
+        """With `offered` it fills a push, which has no room for a batch that is too large."""
         self.position = after
         self.items: list[Batch] = []
-        self._wanted = wanted
+        self.runs: list[Run] = []
+        """They come before the items."""
+        self.between: list[tuple[int, str, int, int, int]] = []
+        self._wanted, self._offered = wanted, offered
         self._bytes_left = max_bytes
+
+    def __bool__(self) -> bool:
+        return bool(self.items or self.runs)
 
     def offer(self, entry: Entry) -> Steps[bool]:
         batch = entry.batch
         if self._wanted.has_any(*batch.span):
             size = batch.size
-            if self.items and size > self._bytes_left:
+            if size > self._bytes_left and (self or self._offered is not None):
                 return False
             self.items.append(batch)
             self._bytes_left -= size
             if size > STEP_BYTES:
                 yield
+        elif self._offered and self._offered.has_any(*batch.span):
+            self.between.append((len(self.items), *batch.span))
+        return True
+
+    def offer_run(self, opened: "OpenRun", until: int) -> Steps[bool]:
+        """A run that is wanted whole goes as it is stored."""
+        run = opened.run
+        is_within = self.position < run.seq and run.last <= until
+        if not (is_within and all(map(self._wanted.has_all, opened.held()))):
+            within = [e for e in opened.entries() if e.last > self.position and e.seq <= until]
+            return (yield from fill(self, within))
+        size = opened.size()
+        if self.items or (self.runs and size > self._bytes_left):
+            return False
+        self.runs.append(msgspec.structs.replace(run, id_digests=b""))
+        self.position, self._bytes_left = run.last, self._bytes_left - size
         return True
 
     def encode(self) -> bytes:

@@ -1,13 +1,46 @@
 """What a node keeps in its journal about a peer, as a control record.
 
-Backfill does not depend on it. It lets `status` say when a peer was last seen, and the audit say
-what retention removed before the peer had taken it, even after a restart.
+No event depends on it. Without it a reconnect costs a full offer, and the peer says what is spent.
 """
 
+from typing import Annotated
+
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from .cursor import Cursor
+from .limits import MAX_NUMBER
+from .terms import Terms
 
 PEERS = "peers"
+
+_Count = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
+
+
+class Bookmark(Struct, frozen=True, array_like=True):
+    """This node holds, or has as a hole, all that the peer could send it up to `position`."""
+
+    position: _Count
+    witness: Cursor
+    """At or after the position. A journal that has it is the one that the position is in."""
+    grants: _Count
+    """A checksum of the patterns that decided what the peer could send."""
+
+
+class Spending(Struct, frozen=True, array_like=True):
+    """What a link's budgets have been charged, by the link's own clock."""
+
+    clock_s: Annotated[float, Meta(ge=0, le=1e11)] = 0.0
+    slots: Annotated[tuple[tuple[float, _Count, _Count], ...], Meta(max_length=1024)] = ()
+    """A budget's period, the number of a slot of time, and the bytes in it."""
+
+
+class MeterState(Struct, frozen=True, array_like=True):
+    sent: int = 0
+    received: int = 0
+    spending: Spending = Spending()
+    boot: bytes = b""
+    uptime_s: float = 0.0
 
 
 class PeerRecord(Struct, frozen=True, array_like=True):
@@ -17,6 +50,11 @@ class PeerRecord(Struct, frozen=True, array_like=True):
     audited: int = 0
     """Retention has been checked against `taken` up to this sequence number."""
     last_seen: float | None = None
+    bookmark: Bookmark | None = None
+    repairs: int = 0
+    """How many this node had had at the bookmark. Another may have taken what that vouches for."""
+    their_terms: Terms = Terms()
+    meter: MeterState = MeterState()
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

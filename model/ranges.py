@@ -1,7 +1,7 @@
 """Which events a node has, as ranges of each origin's numbers."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, pairwise
 
 from msgspec import Struct
@@ -41,6 +41,10 @@ class RangeSet(Struct, array_like=True, gc=False):
         left = bisect_right(self.bounds, start)
         return left % 2 == 1 or left < bisect_left(self.bounds, stop)
 
+    def covers(self, start: int, stop: int) -> bool:
+        left = bisect_right(self.bounds, start)
+        return left % 2 == 1 and stop <= self.bounds[left]
+
     def __iter__(self) -> Iterator[tuple[int, int]]:
         bounds = iter(self.bounds.copy())
         return zip(bounds, bounds)
@@ -54,6 +58,13 @@ class Inventory(Struct, array_like=True):
     """A set of events, by channel and origin. It never holds an empty entry."""
 
     channels: dict[str, dict[int, RangeSet]] = {}
+
+    @classmethod
+    def of(cls, spans: Iterable[Span]) -> "Inventory":
+        inventory = cls()
+        for span in spans:
+            inventory.add(*span)
+        return inventory
 
     def __bool__(self) -> bool:
         return bool(self.channels)
@@ -89,6 +100,10 @@ class Inventory(Struct, array_like=True):
         ranges = self.ranges(channel, origin_id)
         return ranges is not None and ranges.overlaps(start, stop)
 
+    def has_all(self, span: Span) -> bool:
+        ranges = self.ranges(span[0], span[1])
+        return ranges is not None and ranges.covers(span[2], span[3])
+
     def overlaps(self, other: "Inventory") -> bool:
         return any(other.has_any(*span) for span in self)
 
@@ -117,6 +132,10 @@ class Inventory(Struct, array_like=True):
                         rest.discard(channel, origin_id, start, stop)
         return rest
 
+    def shared_with(self, other: "Inventory") -> "Inventory":
+        """Takes time in proportion to `self`."""
+        return self.minus(self.minus(other))
+
     def copy(self) -> "Inventory":
         return Inventory({channel: _copy(origins) for channel, origins in self.channels.items()})
 
@@ -133,10 +152,7 @@ class Inventory(Struct, array_like=True):
             for start, stop in ranges
         )
         while part := list(islice(spans, STEP_ITEMS)):
-            page = Inventory()
-            for span in part:
-                page.add(*span)
-            yield page
+            yield Inventory.of(part)
 
     def count(self) -> int:
         return min(sum(stop - start for _, _, start, stop in self), MAX_NUMBER)

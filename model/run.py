@@ -24,10 +24,13 @@ from .filter import Filter
 from .id_digests import DIGEST_BYTES, seq_at
 from .limits import KIB, MAX_BATCH_EVENTS, MAX_MESSAGE_BYTES, MAX_NUMBER
 from .payload import ABSENT, each
+from .ranges import Inventory
 from .steps import Steps, finish
 from .table import MAX_TABLE_BYTES, MAX_TABLE_EVENTS, Column, Table
 
 _SMALL_RUN_BYTES = 16 * KIB
+_BATCH_BYTES = 100
+"""What a batch takes beside its share of a table."""
 _FEW_COMMAS = 64 * KIB
 """Data that has no more is split in little memory, however many items it turns out to have."""
 ATTRIBUTES = NodePayload.__struct_fields__[2:-1]
@@ -199,15 +202,31 @@ class OpenRun:
             following[key] = first + count
             yield *key, first, first + count
 
-    def entries(self) -> list[Entry]:
-        run = self.run
+    def held(self) -> Inventory:
         if not self.is_table:
-            with _checking():
-                entry: Entry = _decode_entry(decompress(run.events, MAX_MESSAGE_BYTES))
-            _require((entry.seq, entry.last) == (run.seq, run.last), "it holds other events")
-            entry.id_digests = run.id_digests
-            return [entry]
-        table, batches = self.table, self._batches
+            return Inventory.of([self.only_entry.batch.span])
+        return Inventory.of(self.spans())
+
+    def size(self) -> int:
+        """About as many bytes as its batches take."""
+        if not self.is_table:
+            return self.only_entry.batch.size
+        return len(self.encoded) + _BATCH_BYTES * len(self._batches.count)
+
+    @cached_property
+    def only_entry(self) -> Entry:
+        """Of a run that is no table."""
+        run = self.run
+        with _checking():
+            entry: Entry = _decode_entry(decompress(run.events, MAX_MESSAGE_BYTES))
+        _require((entry.seq, entry.last) == (run.seq, run.last), "it holds other events")
+        entry.id_digests = run.id_digests
+        return entry
+
+    def entries(self) -> list[Entry]:
+        if not self.is_table:
+            return [self.only_entry]
+        run, table, batches = self.run, self.table, self._batches
         starts = list(accumulate(batches.count, initial=0))
         arrivals = list(accumulate(each(batches.arrival_ms, len(batches.count))))
         _require(max(map(abs, arrivals)) < MAX_NUMBER, "a time is out of range")

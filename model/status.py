@@ -39,6 +39,10 @@ class PeerStatus(Struct):
     events_received: int = 0
     key_in_use_twice: bool = False
     problem: str | None = None
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    budget_left_bytes: int | None = None
+    held_by_budget: bool = False
 
 
 class WaitStatus(Struct):

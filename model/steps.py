@@ -23,7 +23,7 @@ def parts(items: Sequence[T], size: int = STEP_ITEMS) -> Iterable[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def advance(steps: Steps[object], most: int, is_late: Callable[[], bool]) -> None:
+def advance(steps: Steps[object], most: int, is_late: Callable[[], bool] = lambda: False) -> None:
     """Takes at most `most` steps. Raises `StopIteration`, with the result, after the last."""
     for _ in range(most):
         next(steps)

@@ -45,6 +45,11 @@ def format_size(size: float) -> str:
     return f"{size:.4g} TiB"
 
 
+def format_duration(seconds: float) -> str:
+    unit = next((unit for unit in "dhms" if seconds >= _SECONDS[unit]), "ms" if seconds else "s")
+    return f"{round(seconds / _SECONDS[unit], 1):g}{unit}"
+
+
 def format_time(timestamp: float) -> str:
     """RFC 3339 in UTC, to the microsecond."""
     seconds, micros = divmod(int(timestamp * 1e6), 1_000_000)

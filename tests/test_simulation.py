@@ -12,15 +12,18 @@ from simulation import mesh, one_node, promises, upgrade
 from simulation.clients import TIME, Client, Follower, history, publish, publisher
 from simulation.disk import failure
 from simulation.journals import check_history, events_of, packs_of
+from simulation.links import Line, LinkedNode, connect
 from simulation.node import Node
 from simulation.sabotage import SABOTAGE
 from simulation.scale import small_history
 from simulation.world import World
+from tidelog.actors.link.pushes import Pushes
 from tidelog.client.protocol import Call
 from tidelog.model.batch import Batch, Entry
 from tidelog.model.event import Event
 from tidelog.model.paging import BatchPager
 from tidelog.model.payload import Payload
+from tidelog.model.ranges import Inventory
 from tidelog.model.settings import Settings
 from tidelog.transport.messages.client import Hello, Publish
 
@@ -199,12 +202,32 @@ def test_mesh_simulation_notices_pages_out_of_order_on_channels_that_have_holes(
         mesh.check(outcome)
 
 
+def test_mesh_simulation_notices_a_push_that_does_not_wait_for_what_came_before_it():
+    with (
+        mock.patch.object(Pushes, "take", take_without_waiting(Pushes.take)),
+        pytest.raises(AssertionError, match=r"order was lost|reply came before"),
+    ):
+        for seed in range(10):
+            mesh.run(seed, forgetful=0)
+
+
+def take_without_waiting(take):
+    def sabotaged(pushes, now):
+        stretches = pushes._stretches
+        if len(stretches) > 1 or stretches[0].batches:
+            stretches.append(type(stretches[0])(now, stretches[0].offered, [], stretches[-1].head))
+            stretches[0].offered, stretches[0].head = Inventory(), 0
+        return take(pushes, now)
+
+    return sabotaged
+
+
 def test_event_is_excused_only_where_it_filled_a_hole_and_downstream_of_there():
     entry = Entry(
         1, 1, 0, Batch("c", 1, "a", 1, 1, Payload.of([Event(["a:0"])], "t", TIME).encode())
     )
     world = World(1)
-    source, filled, relay, far, aside = (mesh.MeshNode(world, Settings()) for _ in range(5))
+    source, filled, relay, far, aside = (LinkedNode(world, Settings()) for _ in range(5))
     span = entry.batch.span
     source.served[span], filled.served[span], relay.served[span] = {filled, aside}, {relay}, {far}
     late = mesh.find_late({filled: [entry], source: [], relay: [], far: [], aside: []})
@@ -228,17 +251,16 @@ def test_late_event_excuses_no_other(data, complaint):
 
 def test_peers_with_the_same_events_take_turns_by_page():
     world = World(1)
-    a, b, late = nodes = [mesh.MeshNode(world, Settings(name=name)) for name in "abc"]
+    a, b, late = nodes = [LinkedNode(world, Settings(name=name)) for name in "abc"]
     for one, other in ((a, b), (late, a), (late, b)):
-        mesh.connect(one, other)
+        connect(one, other, Line(delay_s=0.025, is_up=one is not late))
     for node in nodes:
-        node.latency, node.side = 0.05, node is late
         node.start()
     for _ in range(200):
         client = Client(a, timeout_s=5)
         client.finish(publish(client, [], "p", "c", [Event(bytes(100_000))]))
     world.run(10)
-    late.side = a.side
+    late.lines[a].is_up = late.lines[b].is_up = True
     world.run(20)
     pages = late.actors["peer-link"].core.mesh.book.peers
     shares = [pages[name].status.events_received for name in "ab"]

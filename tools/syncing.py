@@ -1,6 +1,5 @@
-"""`tidelog sync`, with a bar that shows how much is still to cross."""
+"""`tidelog sync`, with a bar that shows how much is still to cross, and for how long."""
 
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,14 +8,13 @@ from ..client import Bus, TidelogError
 from ..model.units import counted
 from .terminal import progress_bar, say
 
-_REFRESH_S = 0.25
+_REFRESH_S = 0.5
 
 
 def sync(bus: Bus, peer: str | None, timeout_s: float) -> None:
     done = threading.Event()
     with progress_bar("syncing") as show:
-        if sys.stderr.isatty():
-            threading.Thread(target=_watch, args=(bus, peer, show, done), daemon=True).start()
+        threading.Thread(target=_watch, args=(bus, peer, show, done), daemon=True).start()
         try:
             outcome = bus.sync(peer, timeout_s)
         finally:
@@ -24,7 +22,7 @@ def sync(bus: Bus, peer: str | None, timeout_s: float) -> None:
     say(f"level with {', '.join(outcome['level'])}")
     if outcome["unshared"]:
         say(f"warning: not shared, so not copied: {', '.join(outcome['unshared'])}")
-    if missing := sum(hole["events"] for hole in bus.status()["holes"]):
+    if missing := sum(hole["events"] for hole in bus.status(channels=False)["holes"]):
         say(
             f"warning: no peer that was reached still has {counted(missing, 'event')}. "
             "See `tidelog status`."
@@ -37,10 +35,15 @@ def _watch(
     show: Callable[[float, float | None, str], None],
     done: threading.Event,
 ) -> None:
-    most = 0
+    most, told = 0, set[str]()
     while not done.wait(_REFRESH_S):
         with suppress(TidelogError):
-            peers = [peer for peer in bus.status()["peers"] if name in (None, peer["name"])]
+            listed = bus.status(channels=False)["peers"]
+            peers = [peer for peer in listed if name in (None, peer["name"])]
+            for peer in peers:
+                if peer["held_by_budget"] and peer["name"] not in told:
+                    told.add(peer["name"])
+                    say(f"waiting for {peer['name']}: {peer['problem']}")
             left = sum((peer["behind"] or 0) + (peer["unsent"] or 0) for peer in peers)
             away = ", ".join(peer["name"] for peer in peers if not peer["connected"])
             most = max(most, left)

@@ -79,6 +79,9 @@ def _sections(status: dict[str, Any]) -> list[tuple[Sequence[str], list[Sequence
             "connected" if peer["connected"] else "away",
             peer["behind"],
             peer["unsent"],
+            format_size(peer["bytes_sent"]),
+            format_size(peer["bytes_received"]),
+            None if peer["budget_left_bytes"] is None else format_size(peer["budget_left_bytes"]),
             peer["last_seen"] and peer["last_seen"][:19] + "Z",
             peer["problem"],
         )
@@ -87,7 +90,7 @@ def _sections(status: dict[str, Any]) -> list[tuple[Sequence[str], list[Sequence
     return [
         (("actor", "state", "pid", "restarts", "memory"), actors),
         (("channel", "events"), [(c["name"], c["events"]) for c in status["channels"]]),
-        (("peer", "link", "behind", "unsent", "last seen", "note"), peers),
+        (("peer", "link", "behind", "unsent", "out", "in", "budget", "last seen", "note"), peers),
         (
             ("request", "waiting for", "how many", "longest"),
             [

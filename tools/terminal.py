@@ -64,6 +64,8 @@ def progress_bar(label: str) -> Iterator[Callable[[float, float | None, str], No
 
     note = TextColumn("{task.fields[note]}", markup=False)
     columns = label, BarColumn(), note, TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    console = Console(stderr=True)
+    # On a thin link, minutes can pass between two steps.
+    with Progress(*columns, console=console, transient=True, speed_estimate_period=600) as bar:
         task = bar.add_task(label, total=None, note="")
         yield lambda done, total, note: bar.update(task, completed=done, total=total, note=note)

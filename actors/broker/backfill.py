@@ -6,17 +6,19 @@ from typing import ClassVar
 
 from ...model.batch import Change, Holes
 from ...model.columns import decode_node_payload
+from ...model.errors import CursorExpiredError, InvalidCursorError
 from ...model.id_digests import Fingerprints, fingerprints
 from ...model.limits import KIB, MAX_NUMBER, MIB
 from ...model.paging import NO_ITEMS, BatchPager, decode_inventory
 from ...model.payload import ABSENT
+from ...model.ranges import Inventory
 from ...model.settings import Settings
-from ...model.state import JournalState
+from ...model.state import JournalState, Tally
 from ...model.steps import Steps, parts
 from ...model.units import counted
 from ...transport.messages.client import Done
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import Feed, Follow, ReadBatches, Store
+from ...transport.messages.internal import Feed, FindSpans, Follow, ReadBatches, SpansFound, Store
 from ...transport.messages.peer import Batches
 from .committed import Committed
 from .dedup import GivenIds
@@ -29,6 +31,7 @@ from .write_path import WritePath
 
 _MAX_PAGE_BYTES = 4 * MIB
 _SMALL_ASK_BYTES = 16 * KIB
+_NEAR_ENTRIES = 1000
 _BATCHES_PER_STEP = 100
 _HOLES_AUDITED = 10
 _PATIENCE = 10
@@ -96,7 +99,7 @@ class Backfill:
 
     def follow(self, request: Follow) -> Work[Feed]:
         if self._news is None:
-            self._news = News(self._committed)
+            self._news = News(self._committed, self._path.epoch)
         news = self._news
         while request.wait and not news:
             yield from self._has_news.wait()
@@ -143,15 +146,37 @@ class Backfill:
         self._path.submit(Write(proposal, [caller], PEERS, now, self._timeout_s))
 
     def serve(self, ask: ReadBatches) -> Work[Batches]:
-        committed = self._committed
+        committed, is_push = self._committed, ask.offered is not None
+        if is_push and ask.after < committed.retention.floor:
+            return Batches(NO_ITEMS, ask.after, True)
         ask.until = min(ask.until, committed.state.head)
         ask.after = min(max(ask.after, committed.retention.floor), ask.until)
         ask.max_bytes = min(ask.max_bytes, _MAX_PAGE_BYTES)
-        wanted = decode_inventory(ask.wanted) if len(ask.wanted) <= _SMALL_ASK_BYTES else None
+        is_small = len(ask.wanted) + len(ask.offered or b"") <= _SMALL_ASK_BYTES
+        wanted = decode_inventory(ask.wanted) if is_small else None
         if ask.after == ask.until or (wanted is not None and not wanted):
             return Batches(NO_ITEMS, ask.until, False)
-        if wanted is None or ask.after < committed.window.reach:
+        window = committed.window
+        # A push cannot stop short, as a page from the window does. And runs are only on the disk.
+        is_far = (is_push or ask.takes_runs) and window.count_after(ask.after) > _NEAR_ENTRIES
+        if wanted is None or ask.after < window.reach or is_far:
             return (yield from committed.read(ask, Batches, PEERS))
-        pager = BatchPager(wanted, ask.after, ask.max_bytes)
-        more = yield from committed.window.fill(pager, ask.until)
-        return Batches(pager.encode(), pager.position, more)
+        offered = None if ask.offered is None else decode_inventory(ask.offered)
+        pager = BatchPager(wanted, ask.after, ask.max_bytes, offered)
+        more = yield from window.fill(pager, ask.until)
+        return Batches(pager.encode(), pager.position, more, between=pager.between)
+
+    def find_spans(self, request: FindSpans) -> Work[SpansFound]:
+        committed, bookmark = self._committed, request.bookmark
+        if bookmark.position > bookmark.witness.seq or not committed.state.knows(bookmark.witness):
+            raise InvalidCursorError("the bookmark is from another history.")
+        tallies, none, changed = committed.state.channels, Tally(), list[str]()
+        for names in parts(request.channels):
+            changed += [name for name in names if tallies.get(name, none).last > bookmark.position]
+            yield None
+        if not changed:
+            return SpansFound(Inventory())
+        if bookmark.position < committed.retention.floor:
+            raise CursorExpiredError("retention has passed the bookmark.")
+        request.channels = changed
+        return (yield from committed.read(request, SpansFound, PEERS))

@@ -11,6 +11,7 @@ from ...model.state import End, JournalState
 from ...model.status import NodeStatus
 from ...model.version import VERSION
 from ...transport.messages.client import (
+    Copied,
     Done,
     Failure,
     GetStatus,
@@ -38,6 +39,7 @@ from ...transport.messages.internal import (
     PageTaken,
     Progress,
     RemovedPage,
+    SpansFound,
     StatePage,
     TermOpened,
     WriteFailed,
@@ -68,6 +70,8 @@ _REPLIES = (
     | FloorMoved
     | Status
     | Synced
+    | Copied
+    | SpansFound
 )
 
 

@@ -12,16 +12,16 @@ from ...model.peer_record import PEERS
 from ...model.ranges import Inventory
 from ...model.state import JournalState
 from ...model.steps import STEP_ITEMS
-from ...transport.messages.internal import Feed
+from ...transport.messages.internal import Feed, Past
 from .committed import Committed
 
 
 class News:
     """For one link, from its first request on."""
 
-    def __init__(self, committed: Committed) -> None:
+    def __init__(self, committed: Committed, epoch: int) -> None:
         self._state = committed.state
-        self._pages: deque[Iterator[Feed]] = deque([_everything(committed)])
+        self._pages: deque[Iterator[Feed]] = deque([_everything(committed, epoch)])
         self._held, self._spans = Inventory(), 0
 
     def __bool__(self) -> bool:
@@ -52,10 +52,11 @@ class News:
         return Feed(self._state.head, held)
 
 
-def _everything(committed: Committed) -> Iterator[Feed]:
+def _everything(committed: Committed, epoch: int) -> Iterator[Feed]:
     """What commits while these pages cross follows them as news."""
     state = committed.state
     yield from (Feed(0, page) for page in state.held.pages())
     yield from (Feed(0, holes=page) for page in state.holes.pages())
     yield from (Feed(0, removed=page) for page in committed.retention.removed.pages())
-    yield Feed(0, peers=dict(state.controls.get(PEERS, {})))
+    peers = dict(state.controls.get(PEERS, {}))
+    yield Feed(0, past=Past(peers, state.repairs(), committed.head(), epoch))

@@ -6,11 +6,21 @@ from ...model.settings import Settings
 from ...model.state import End
 from ...model.units import counted
 from ...transport.messages.catalog import GetCatalog, PageCatalog, SetType
-from ...transport.messages.client import GetPeers, Locate, Poll, Publish, Sync, Trim
+from ...transport.messages.client import (
+    AwaitCopies,
+    Copied,
+    GetPeers,
+    Locate,
+    Poll,
+    Publish,
+    Sync,
+    Trim,
+)
 from ...transport.messages.consumers import ConsumerChange, GetConsumers, PageConsumers
 from ...transport.messages.envelope import Body, refuse
 from ...transport.messages.internal import (
     CommittedEnd,
+    FindSpans,
     Follow,
     GetCommittedEnd,
     ReadBatches,
@@ -80,6 +90,12 @@ class Services:
                 self.backfill.store(caller, body, now)
             case ReadBatches() if is_link:
                 serve(caller, "backfill", self.backfill.serve(body))
+            case FindSpans() if is_link:
+                serve(caller, "backfill", self.backfill.find_spans(body))
+            case AwaitCopies():
+                if client:
+                    client.check_write(body.channel)
+                serve(caller, "copies", self._await_copies(caller, body))
             case GetConsumers() | PageConsumers():
                 after = body.after if isinstance(body, PageConsumers) else None
                 serve(caller, "consumers", list_consumers(self.committed, self._delivery, after))
@@ -105,6 +121,14 @@ class Services:
     def _locate(self, caller: Caller, request: Locate) -> Work[Body]:
         yield from self._catalog.check_filter(request.filter)
         return (yield from self._delivery.locate(caller, request))
+
+    def _await_copies(self, caller: Caller, request: AwaitCopies) -> Work[Body]:
+        """A peer's position passes what this node could no longer serve it, so that is no copy."""
+        state, first, last = self.committed.state, request.first.seq, request.last.seq
+        state.resolve(str(request.last))
+        reply = yield from self._questions.ask("peer-link", request, caller.key, request.timeout_s)
+        is_damaged = any(gap.first <= last and first <= gap.last for gap in state.gaps)
+        return Copied(0) if is_damaged or first <= self.committed.retention.floor else reply
 
     def _change(self, caller: Caller, change: ControlWrite | Body, now: float) -> None:
         if isinstance(change, ControlWrite):

@@ -87,7 +87,7 @@ class WritePath:
         self.queue = WriterQueue(settings.queue_size)
         self.counters = Counters()
         self.rejections = Rejections(settings, self.counters, outbox)
-        self.term = 0
+        self.epoch, self.term = epoch, 0
         self._state = State.OPENING
         self._last_group = epoch
         self._group = _Group()

@@ -1,35 +1,36 @@
-"""The half of a session that asks.
+"""The half of a lane that asks.
 
 Invariant: this node holds, or has named as a hole, all that the peer offered up to `position` in
-the peer's journal. Pages come in that journal's order and are stored in it, which keeps each
-origin's order and keeps a reply after what it answers.
+the peer's journal. Pages and pushes come in that journal's order and are stored in it, which keeps
+each origin's order and keeps a reply after what it answers.
 """
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import msgspec
+from msgspec.structs import replace
 
 from ...model.batch import Batch
-from ...model.errors import TidelogError
 from ...model.limits import KIB, MAX_NUMBER, MIB
-from ...model.paging import decode_batches
-from ...model.ranges import Inventory
-from ...model.steps import Steps
-from ...model.validation import check_batch
-from ...transport.messages.peer import Ask, Batches
+from ...model.ranges import Inventory, Span
+from ...model.steps import Steps, advance, finish
+from ...transport.messages.peer import Ask, Batches, Crossing
+from .pages import MAX_OPENED_BYTES, find_fault, open_page
+from .pushes import PUSH_BYTES, Pushes
 
 TURN_S = 1.0
 """A peer that takes longer than this for a page no longer makes others wait."""
 
 ASK_RETRY_S = 1.0
+LARGEST_PAGE = 2 * MIB
 
 _STORE_RETRY_S = 0.2
 _STEPS_PER_TURN = 200
 _REASK_S = 60.0
 _OVERDUE_S = 90.0
-_SMALLEST_PAGE, _FIRST_PAGE, _LARGEST_PAGE = 32 * KIB, 128 * KIB, 2 * MIB
+_SMALLEST_PAGE, _FIRST_PAGE = 32 * KIB, 128 * KIB
+_NEVER = float("inf")
 
 
 @dataclass(slots=True)
@@ -39,111 +40,234 @@ class OpenAsk:
     id: int
     ask: Ask
     asked_at: float
-    page: Batches | None = None
+    answer: Batches | Crossing | None = None
+    """Says where the page ends, which may be known long before it is all here."""
     batches: list[Batch] | None = None
     """The page's good batches, once it has been checked."""
     checking: Steps[list[str]] | None = None
     is_storing: bool = False
 
 
+@dataclass(slots=True)
+class _Pushed:
+    batches: list[Batch]
+    head: int
+    admitted_at: float
+    is_storing: bool = False
+
+
 class Backfill:
     """Others read its fields. Only its own methods change them, or an `OpenAsk`."""
 
-    def __init__(self, receives: Callable[[str], bool]) -> None:
-        self.receives = receives
+    def __init__(self, receives: Callable[[str], bool], ping_s: float | None) -> None:
+        """`ping_s` is None for a peer of release 1."""
+        self.receives, self._ping_s = receives, ping_s
         self.wanted = Inventory()
+        self.pushes = Pushes()
         self.seen: int | None = None
-        self.their_head = 0
         self.position = 0
         self.asks: deque[OpenAsk] = deque()
         """In order. The next page of a catch-up crosses while the one before it is stored."""
         self.is_slow = False
-        self.asked_at = float("-inf")
+        self.asked_at = -_NEVER
+        self._due_since: float | None = None
         self.retry_at = 0.0
         self.problem: str | None = None
+        self._their_head = 0
+        self._covered = 0
+        """What the peer has up to here is held, a hole, wanted or refused."""
+        self._pushed: _Pushed | None = None
         self._refused = Inventory()
         """What is wanted on channels that had a bad batch. It waits, so other channels need not."""
         self._resume = 0
-        self._reask_at = 0.0
+        self._unfinished: Ask | None = None
+        """The last ask, if its page stopped short."""
+        self._reask_at = self._arrived_at = 0.0
+        self._retry_s = ASK_RETRY_S
         self._page_bytes = _FIRST_PAGE
         self._last_id = 0
 
     def lacking(self) -> int:
-        return min(self.wanted.count() + self._refused.count(), MAX_NUMBER)
+        lacking = self.wanted, self._refused, self.pushes.lacking
+        return min(sum(inventory.count() for inventory in lacking), MAX_NUMBER)
 
-    def on_offer(self, offered: Inventory, head: int, held: Inventory) -> None:
-        self.seen = min((self.seen or 0) + offered.count(), MAX_NUMBER)
-        self.their_head = head
-        for span in offered.minus(held).on(self.receives) if offered else ():
+    def not_offered(self, committed: Inventory) -> Inventory:
+        """Of what has just been committed: what the peer has not shown to have."""
+        rest = committed.minus(self.wanted)
+        return rest.minus(self.pushes.lacking) if self.pushes.lacking else rest
+
+    # Offers
+
+    def start_at(self, position: int) -> None:
+        self.position = self._resume = self._covered = position
+
+    def on_offer(self, offered: Inventory, head: int, held: Inventory, now: float) -> None:
+        self._note_offer(offered.count(), head)
+        lacking = offered.minus(held).on(self.receives) if offered else offered
+        if self.pushes or self._pushed:
+            self._line_up(list(lacking), now)
+        else:
+            self._want(lacking)
+            self._covered = head
+            self._settle()
+
+    def on_push(self, push: Batches, head: int, held: Inventory, now: float) -> None:
+        """Raises `ValueError` unless its spans can be told. A bad batch counts as offered."""
+        batches = finish(open_page(push, PUSH_BYTES))
+        has_room = self.pushes.has_room(batches)
+        placed: list[tuple[int, bool, Span | Batch]] = [
+            (gap[0], False, gap[1:]) for gap in push.between
+        ]
+        for number, batch in enumerate(batches):
+            is_kept = has_room and not finish(find_fault(batch, self.receives))
+            placed.append((number, True, batch if is_kept else batch.span))
+        lacking, count = list[Span | Batch](), 0
+        for _, _, item in sorted(placed, key=lambda place: place[:2]):
+            channel, _, start, stop = span = item.span if isinstance(item, Batch) else item
+            if not 0 < start < stop <= MAX_NUMBER:
+                raise ValueError("a number is out of range")
+            count += stop - start
+            if self.receives(channel) and not held.has_all(span):
+                lacking.append(item)
+        self._note_offer(count, head)
+        self._line_up(lacking, now)
+
+    def _note_offer(self, count: int, head: int) -> None:
+        self.seen, self._their_head = min((self.seen or 0) + count, MAX_NUMBER), head
+
+    def _line_up(self, items: list[Span | Batch], now: float) -> None:
+        self.pushes.add(items, self._their_head, now)
+        if not self.pushes and self._pushed:
+            self._pushed.head = self._their_head
+        elif not self.pushes:
+            self._covered = self._their_head
+            self._settle()
+
+    def _want(self, lacking: Inventory) -> None:
+        for span in lacking:
             (self._refused if span[0] in self._refused.channels else self.wanted).add(*span)
-        self._settle()
 
     def on_commit(self, committed: Inventory) -> None:
-        self.wanted.subtract(committed)
-        self._refused.subtract(committed)
+        for lacking in (self.wanted, self._refused, self.pushes.lacking):
+            lacking.subtract(committed)
         self._settle()
 
     def _settle(self) -> None:
         if not self.wanted:
-            self._resume = self.their_head
+            self._resume, self._unfinished, self._due_since = self._covered, None, None
         if not self._refused:
             self.position = self._resume
 
+    def pushed_since(self, wanted: Inventory) -> float | None:
+        """When a push came that makes asking another peer for `wanted` needless, for now."""
+        if not self.pushes.lacking.overlaps(wanted):
+            return None
+        pushed = self._pushed
+        if pushed and any(wanted.has_any(*batch.span) for batch in pushed.batches):
+            return pushed.admitted_at
+        return self.pushes.arrived_at(wanted)
+
+    def admit_pushes(self, now: float) -> None:
+        """Once all that came before them is stored."""
+        while self.pushes and not (self.wanted or self._pushed):
+            wanted, batches, head = self.pushes.take(now)
+            refused = [batch.span for batch in batches if batch.channel in self._refused.channels]
+            if batches:
+                self.pushes.lacking.subtract(Inventory.of(refused))
+                self._want(Inventory.of(refused))
+                good = [batch for batch in batches if batch.channel not in self._refused.channels]
+                self._pushed = _Pushed(good, head, now)
+                return
+            self._covered = head or self._covered
+            self._settle()
+            if not wanted:
+                return
+            self._want(wanted)
+
+    # Asks
+
     @property
     def awaited(self) -> OpenAsk | None:
-        return self.asks[-1] if self.asks and self.asks[-1].page is None else None
+        return self.asks[-1] if self.asks and self.asks[-1].answer is None else None
+
+    def wake_at(self, now: float) -> float:
+        if now < self.retry_at:
+            return self.retry_at
+        is_next = self.pushes and not (self.wanted or self._pushed)
+        reask_at = self._reask_at if self._reask_at > now else _NEVER
+        return min(self.pushes.wake_at if is_next else _NEVER, reask_at)
 
     def is_due(self, now: float) -> bool:
-        """It asks on every connect and on a slow timer, even if nothing seems to be missing."""
+        """It asks on every connect, even if nothing seems to be missing."""
         if self.seen is None or now < self.retry_at:
             return False
         if self.asks:
-            page = self.asks[0].page
-            return len(self.asks) == 1 and page is not None and page.truncated
+            answer = self.asks[0].answer
+            return len(self.asks) == 1 and answer is not None and answer.truncated
         return bool(self.wanted) or now >= self._reask_at
 
-    def ask(self, now: float) -> OpenAsk:
-        after = self.asks[0].page.position if self.asks and self.asks[0].page else None
-        if after is None and now >= self._reask_at:
-            self._reask_at = now + _REASK_S
+    def due_since(self, now: float) -> float:
+        """When it began to wait for its turn."""
+        self._due_since = now if self._due_since is None else self._due_since
+        return self._due_since
+
+    def ask(self, now: float, is_alone: bool, begun: Crossing | None) -> tuple[int, Ask]:
+        """`is_alone` if no other peer can bring any of it, so that the last ask still holds."""
+        ahead = self.asks[0].answer if self.asks else None
+        if ahead is None and now >= self._reask_at:
+            self._reask_at = _NEVER if self._ping_s else now + _REASK_S
             if self._refused:
                 self.wanted.update(self._refused)
-                self._refused, self._resume = Inventory(), self.position
-        self._last_id += 1
-        self.asked_at = now
-        after = self._resume if after is None else after
-        ask = Ask(self.wanted.copy(), after, self.their_head, self._page_bytes)
+                self._refused, self._resume, self._unfinished = Inventory(), self.position, None
+        self._last_id, self.asked_at, self._due_since = self._last_id + 1, now, None
+        after = ahead.position if ahead else self._resume
+        last, self._unfinished = self._unfinished, None
+        if last and is_alone and self._ping_s and after < last.until:
+            ask = Ask(last.wanted, after, last.until, self._page_bytes)
+            sent = replace(ask, wanted=Inventory(), goes_on=True)
+        else:
+            sent = ask = Ask(self.wanted.copy(), after, self._their_head, self._page_bytes)
+            ask.begun = begun if begun and after < begun.position <= ask.until else None
         self.asks.append(OpenAsk(self._last_id, ask, now))
-        return self.asks[-1]
+        return self._last_id, sent
 
     def on_refusal(self, reason: str, now: float) -> None:
         """The peer could not answer the last ask. The page before it is good, and is stored."""
         self.asks.pop()
-        self.problem, self.retry_at = f"it cannot serve backfill: {reason:.500}", now + ASK_RETRY_S
+        self._retry_later(f"it cannot serve backfill: {reason:.500}", now)
 
-    def on_page(self, asked: OpenAsk, page: Batches, now: float) -> list[str]:
+    def _retry_later(self, problem: str, now: float) -> None:
+        self.problem, self.retry_at, self._unfinished = problem, now + self._retry_s, None
+        self._retry_s = min(2 * self._retry_s, max(ASK_RETRY_S, self._ping_s or 0))
+
+    def on_answer(self, asked: OpenAsk, answer: Batches | Crossing, now: float) -> list[str]:
         """Returns what was wrong with it."""
-        if not asked.ask.after + page.truncated <= page.position <= asked.ask.until:
-            return self._refuse_page("its position does not move towards the end", now)
-        self._adapt(now - asked.asked_at, page.truncated)
-        asked.page, asked.checking = page, self._check(asked, page)
+        if not asked.ask.after + answer.truncated <= answer.position <= asked.ask.until:
+            return self.refuse_page("its position does not move towards the end", now)
+        asked.answer, self._unfinished = answer, asked.ask if answer.truncated else None
+        if isinstance(answer, Batches):
+            self.on_page(asked, answer, now)
         return []
 
-    def begin_storing(self) -> list[Batch] | None:
-        """The first page, if it is checked. Say how it went with `on_stored` or `on_not_stored`."""
-        if not self.asks or (first := self.asks[0]).batches is None or first.is_storing:
-            return None
-        first.is_storing = True
-        return first.batches
+    def on_page(self, asked: OpenAsk, page: Batches, now: float) -> None:
+        assert asked.answer
+        self._adapt(now - max(asked.asked_at, self._arrived_at), asked.answer.truncated)
+        asked.checking, self._arrived_at = self._check(asked, page, now), now
+
+    def _adapt(self, took_s: float, was_full: bool) -> None:
+        self.is_slow = took_s > TURN_S
+        if took_s > 4 * TURN_S:
+            self._page_bytes = max(self._page_bytes // 2, _SMALLEST_PAGE)
+        elif was_full and took_s < TURN_S:
+            self._page_bytes = min(self._page_bytes * 2, LARGEST_PAGE)
 
     def check_some(self, now: float) -> list[str] | None:
         """Goes on checking a page. Returns what is wrong with it so far, or None if none waits."""
-        asked = next((asked for asked in self.asks if asked.checking), None)
+        asked = next((asked for asked in self.asks if asked.batches is None), None)
         if asked is None or asked.checking is None:
             return None
         try:
-            for _ in range(_STEPS_PER_TURN):
-                next(asked.checking)
+            advance(asked.checking, _STEPS_PER_TURN)
         except StopIteration as finished:
             asked.checking = None
             faults: list[str] = finished.value
@@ -151,23 +275,22 @@ class Backfill:
                 self.problem = f"a page was refused: {faults[-1]}"
             return faults
         except ValueError as error:
-            return self._refuse_page(str(error), now)
+            return self.refuse_page(str(error), now)
         return []
 
-    def _check(self, asked: OpenAsk, page: Batches) -> Steps[list[str]]:
+    def _check(self, asked: OpenAsk, page: Batches, now: float) -> Steps[list[str]]:
         """Leaves the page's good batches in `asked`. Returns what was wrong with the others, or
         raises `ValueError` if all of it is bad."""
-        try:
-            batches = decode_batches(page.batches)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise ValueError(f"it is malformed: {error}") from None
-        if len(batches) > 1 and sum([batch.size for batch in batches]) > asked.ask.max_bytes:
-            raise ValueError("it is larger than was asked for")
+        # How large a stored run is when opened, its sender can only estimate.
+        most_bytes = MAX_OPENED_BYTES if self._ping_s else asked.ask.max_bytes
         good = []
         faults: dict[str, str] = {}
-        for batch in batches:
+        for batch in (yield from open_page(page, most_bytes)):
             if batch.channel not in faults and batch.channel not in self._refused.channels:
-                if fault := (yield from self._fault(batch, asked.ask.wanted)):
+                fault = yield from find_fault(batch, self.receives)
+                if not fault and not asked.ask.wanted.has_any(*batch.span):
+                    fault = "was not asked for"
+                if fault:
                     faults[batch.channel] = f"a batch on {batch.channel!r:.220} {fault}"
                 else:
                     good.append(batch)
@@ -176,55 +299,62 @@ class Backfill:
             refused = self.wanted.on(faults.__contains__)
             self.wanted.subtract(refused)
             self._refused.update(refused)
+            self._reask_at = min(self._reask_at, now + max(_REASK_S, self._ping_s or 0))
         asked.batches = good
         return list(faults.values())
 
-    def _fault(self, batch: Batch, wanted: Inventory) -> Steps[str | None]:
-        if not self.receives(batch.channel):
-            return "is on a channel that was not granted"
-        if not wanted.has_any(*batch.span):
-            return "was not asked for"
-        try:
-            yield from check_batch(batch)
-        except TidelogError as error:
-            return f"is refused as {error.code}: {error}"
-        return None
-
-    def _refuse_page(self, fault: str, now: float) -> list[str]:
-        self._give_up(f"a page was refused: {fault}", now + ASK_RETRY_S)
+    def refuse_page(self, fault: str, now: float) -> list[str]:
+        self._give_up(f"a page was refused: {fault}", now)
         return [fault]
 
-    def _adapt(self, took_s: float, was_full: bool) -> None:
-        self.is_slow = took_s > TURN_S
-        if took_s > 4 * TURN_S:
-            self._page_bytes = max(self._page_bytes // 2, _SMALLEST_PAGE)
-        elif was_full and took_s < TURN_S:
-            self._page_bytes = min(self._page_bytes * 2, _LARGEST_PAGE)
-
-    def on_not_stored(self, now: float) -> None:
-        self.asks[0].is_storing, self.retry_at = False, now + _STORE_RETRY_S
-
-    def on_stored(self) -> Inventory:
-        """Returns what the peer turned out not to have any more."""
-        asked = self.asks.popleft()
-        assert asked.page
-        self._resume = max(self._resume, asked.page.position)
-        lost = Inventory()
-        if not asked.page.truncated and self.wanted:
-            lost = asked.ask.wanted.minus(asked.ask.wanted.minus(self.wanted))
-            self.wanted.subtract(lost)
-        if not self._refused:
-            self.problem = None
-        self._settle()
-        return lost
-
     def check_overdue(self, now: float) -> None:
-        """Call it on a notice, which would have queued behind a page that was merely slow."""
+        """For release 1. Call it on a notice, which would have queued behind a slow page."""
         if (asked := self.awaited) and now > asked.asked_at + _OVERDUE_S:
             self._give_up("it did not answer an ask", now)
 
-    def _give_up(self, problem: str, retry_at: float) -> None:
+    def _give_up(self, problem: str, now: float) -> None:
         """Gives up every ask but one that the broker already has."""
         self.asks = deque(asked for asked in self.asks if asked.is_storing)
-        self.problem, self.retry_at = problem, retry_at
-        self._reask_at = min(self._reask_at, retry_at)
+        self._retry_later(problem, now)
+        self._reask_at = min(self._reask_at, self.retry_at)
+
+    # Storing
+
+    def begin_storing(self) -> list[Batch] | None:
+        """What is next, if it is ready. Say how it went with `on_stored` or `on_not_stored`."""
+        first = self.asks[0] if self.asks else None
+        if any(own and own.is_storing for own in (self._pushed, first)):
+            return None
+        ready = self._pushed or first
+        if ready is None or ready.batches is None:
+            return None
+        ready.is_storing = True
+        return ready.batches
+
+    def on_not_stored(self, now: float) -> None:
+        self.retry_at = now + _STORE_RETRY_S
+        if self._pushed and self._pushed.is_storing:
+            self._pushed.is_storing = False
+        else:
+            self.asks[0].is_storing = False
+
+    def on_stored(self) -> Inventory:
+        """Returns what the peer turned out not to have any more."""
+        lost = Inventory()
+        if (pushed := self._pushed) and pushed.is_storing:
+            # The broker passes over a batch of which it holds a part.
+            passed = Inventory.of(b.span for b in pushed.batches).shared_with(self.pushes.lacking)
+            self.pushes.lacking.subtract(passed)
+            self._want(passed)
+            self._pushed, self._covered = None, pushed.head or self._covered
+        else:
+            asked = self.asks.popleft()
+            assert asked.answer
+            self._resume = max(self._resume, min(asked.answer.position, self._covered))
+            if not asked.answer.truncated and self.wanted:
+                lost = asked.ask.wanted.shared_with(self.wanted)
+                self.wanted.subtract(lost)
+        if not self._refused:
+            self.problem, self._retry_s = None, ASK_RETRY_S
+        self._settle()
+        return lost

@@ -10,28 +10,31 @@ from dataclasses import dataclass
 from ...model.errors import ForbiddenError, NodeUnavailableError, TidelogError
 from ...model.grants import Peer, Roster
 from ...model.limits import MAX_MESSAGE_BYTES, MAX_PATTERNS
+from ...model.status import NodeStatus
+from ...model.terms import DEFAULT_PING_S, Terms
 from ...model.version import VERSION
-from ...transport.messages.client import Failure, GetPeers, Status, Sync
+from ...transport.messages.client import AwaitCopies, Failure, GetPeers, Status, Sync
 from ...transport.messages.envelope import Body
 from ...transport.messages.features import FEATURES
 from ...transport.messages.internal import Cancel
 from ...transport.messages.peer import Bye, Greet, PeerMessage
+from .copies import Copies
 from .gateway import MAX_REQUEST_BYTES, Gateway
 from .mesh import Mesh
 from .outbox import Outbox
-from .session import SILENCE_S
+from .pipe.pipe import FIRST_PATIENCE_S
+from .report import describe
 from .syncs import Syncs
 
 KEY_SESSIONS = 8
 """Two nodes that dial each other have two, and a restart leaves as many behind for a while."""
 
-_SWEEP_S = 1.0
-
 
 @dataclass(slots=True)
 class _Party:
     key: str
-    heard_at: float
+    has_dialled: bool
+    """Whether this node did."""
     greeted: Peer | None = None
     """The peer that we took it for when we greeted it."""
 
@@ -46,19 +49,25 @@ class Link:
     ) -> None:
         """`problems` gives what the shell has to add to `status`."""
         self._instance, self._outbox, self._problems = instance, outbox, problems
-        self.mesh = Mesh(outbox)
+        self.mesh = Mesh(outbox, self._hang_up)
         self._syncs = Syncs(self.mesh, outbox)
+        self._copies = Copies(self.mesh, outbox)
         self._gateway = Gateway(outbox)
         self._parties: dict[int, _Party] = {}
-        self._sweep_at = 0.0
+        self._greeted_at: dict[int, float] = {}
+        """For each connection that has not greeted back, oldest first."""
         self.configure(roster)
 
     def configure(self, roster: Roster) -> None:
         self._roster = roster
         for connection, party in list(self._parties.items()):
-            if party.greeted and roster.peer(party.key) != party.greeted:
+            if (peer := party.greeted) is None:
+                continue
+            if roster.peer(party.key) != peer:
                 self._hang_up(connection, "its grants were changed")
-        self.mesh.book.configure(roster.peers, self.mesh.holdings.removed)
+            elif Terms.of(peer, roster.policies) != self.mesh.book.peers[peer.name].terms:
+                self._hang_up(connection, "its priorities were changed")
+        self.mesh.book.configure(roster)
         self._gateway.configure(roster)
 
     def admits(self, key: str, host: str) -> bool:
@@ -75,23 +84,31 @@ class Link:
     # Connections
 
     def opened(self, connection: int, key: str, dialled: bool) -> None:
-        self._parties[connection] = _Party(key, self._outbox.clock())
+        self._parties[connection] = _Party(key, dialled)
         if dialled and (peer := self._roster.peer(key)):
+            self._greeted_at[connection] = self._outbox.clock()
             self._greet(connection, peer)
 
-    def heard(self, connection: int) -> None:
-        """Part of a message arrived."""
-        if party := self._parties.get(connection):
-            party.heard_at = self._outbox.clock()
-            if session := self.mesh.sessions.get(connection):
-                session.heard_at = party.heard_at
+    def heard(self, connection: int, size: int) -> None:
+        """A frame or a fragment arrived."""
+        if session := self.mesh.sessions.get(connection):
+            session.heard(size)
 
     def closed(self, connection: int, reason: str) -> None:
         party = self._parties.pop(connection, None)
+        self._greeted_at.pop(connection, None)
         self.mesh.close(connection)
         self._gateway.closed(connection)
         if party and party.greeted:
             self.unreachable(party.greeted.name, reason)
+
+    def is_working(self, connection: int) -> bool:
+        session = self.mesh.sessions.get(connection)
+        return session is not None and any(lane.their_last for lane in session.lanes.values())
+
+    def ping_s(self, name: str) -> float:
+        known = self.mesh.book.peers.get(name)
+        return known.agreement.ping_s if known else DEFAULT_PING_S
 
     def unreachable(self, name: str, reason: str) -> None:
         if known := self.mesh.book.peers.get(name):
@@ -105,9 +122,9 @@ class Link:
 
     def _greet(self, connection: int, peer: Peer) -> None:
         self._parties[connection].greeted = peer
-        self._outbox.send(
-            connection, 0, Greet(VERSION, self._instance, peer.send, peer.receive, FEATURES)
-        )
+        opening = self.mesh.book.opening(peer)
+        greet = Greet(VERSION, self._instance, peer.send, peer.receive, FEATURES, opening)
+        self._outbox.send(connection, 0, greet)
 
     def _hang_up(self, connection: int, reason: str) -> None:
         self._outbox.send(connection, 0, Bye(reason))
@@ -124,6 +141,15 @@ class Link:
         is_bulk = is_publish or connection in self.mesh.sessions
         return MAX_MESSAGE_BYTES if is_bulk else MAX_REQUEST_BYTES
 
+    def has_pipe(self, connection: int) -> bool:
+        return connection in self.mesh.sessions and self.mesh.sessions[connection].pipe is not None
+
+    def frame_received(self, connection: int, frame: bytes) -> None:
+        try:
+            self.mesh.on_frame(self.mesh.sessions[connection], frame)
+        except TidelogError as error:
+            self.refused(connection, 0, error)
+
     def received(self, connection: int, id: int, body: Body, size: int = 0) -> None:
         party = self._parties.get(connection)
         if party is None:
@@ -131,7 +157,7 @@ class Link:
         if isinstance(body, Bye):
             self._drop(connection, f"it hung up: {body.reason:.300}")
         elif session := self.mesh.sessions.get(connection):
-            self.mesh.handle(session, id, body)
+            self.mesh.handle(session, session.lanes["normal"], id, body)
         elif isinstance(body, Greet):
             self._on_greet(connection, party, body)
         elif isinstance(body, PeerMessage) or party.greeted:
@@ -151,14 +177,15 @@ class Link:
             self._hang_up(connection, f"it refused this key. {remedy}")
         elif len(greet.send) + len(greet.receive) > MAX_PATTERNS:
             self._hang_up(connection, "the greeting has too many patterns")
-        elif sum(s.peer.key == peer.key for s in self.mesh.sessions.values()) >= KEY_SESSIONS:
+        elif len(self.mesh.book.peers[peer.name].sessions) >= KEY_SESSIONS:
             cause = f"this key is at its limit of {KEY_SESSIONS} connections as a peer."
             self.refused(connection, 0, NodeUnavailableError(cause))
         else:
             if not party.greeted:
                 self._greet(connection, peer)
             if connection in self._parties:
-                self.mesh.open(connection, peer, greet)
+                self._greeted_at.pop(connection, None)
+                self.mesh.open(connection, peer, greet, party.has_dialled)
 
     def refused(self, connection: int, id: int, error: TidelogError) -> None:
         """A message could not be taken. `id` is 0 unless it can be answered."""
@@ -169,8 +196,8 @@ class Link:
             self._outbox.audit_limit(error, party.key)
         else:
             self._outbox.audit_rarely("message_refused", f"refused: {error}", key=party.key)
-        is_awaited = session and (asked := session.backfill.awaited) and asked.id == id
-        if id and not is_awaited:
+        asked = session and session.lanes["normal"].backfill.awaited
+        if id and not (asked and asked.id == id):
             self._outbox.send(connection, id, Failure.of(error))
         else:  # It may have been news that we cannot do without.
             self._hang_up(connection, str(error))
@@ -178,7 +205,10 @@ class Link:
     def from_broker(self, id: int, body: Body) -> None:
         if isinstance(body, Sync):
             self._syncs.begin(id, body)
+        elif isinstance(body, AwaitCopies):
+            self._copies.begin(id, body)
         elif isinstance(body, Cancel):
+            self._copies.cancel(body.id)
             self._syncs.cancel(body.id)
         elif isinstance(body, GetPeers):
             self.mesh.holdings.catch_up(lambda: self._report(id))
@@ -186,15 +216,18 @@ class Link:
             self._outbox.broker_answered(id, body)
 
     def _report(self, id: int) -> None:
-        status = self.mesh.book.report(list(self.mesh.sessions.values()))
-        status.problems += self._problems()
+        book = self.mesh.book
+        peers = [describe(book, known) for known in book.peers.values()]
+        status = NodeStatus(problems=self._problems(), peers=peers)
         self._outbox.answer_broker(id, Status(status))
 
     def tick(self, now: float) -> float:
         """Call after every message. Returns when to call again, if none comes first."""
-        if now >= self._sweep_at:
-            self._sweep_at = now + _SWEEP_S
-            for connection, party in list(self._parties.items()):
-                if party.greeted and now - party.heard_at > SILENCE_S:
-                    self._hang_up(connection, f"nothing was heard for {SILENCE_S:g} seconds")
-        return min(self._syncs.tick(now), self.mesh.tick(now), self._sweep_at)
+        give_up_at = float("inf")
+        while self._greeted_at:
+            connection, greeted_at = next(iter(self._greeted_at.items()))
+            if now < greeted_at + FIRST_PATIENCE_S:
+                give_up_at = greeted_at + FIRST_PATIENCE_S
+                break
+            self._hang_up(connection, f"nothing was heard for {FIRST_PATIENCE_S:g} seconds")
+        return min(self._syncs.tick(now), self._copies.tick(now), self.mesh.tick(now), give_up_at)

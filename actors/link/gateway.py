@@ -8,12 +8,24 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
+from ...model.compression import compress
 from ...model.errors import ForbiddenError, NodeUnavailableError, OutcomeUnknownError
 from ...model.grants import RemoteClient, Roster
 from ...model.limits import MIB
 from ...model.paging import NO_ITEMS
 from ...model.version import VERSION
-from ...transport.messages.client import Events, Failure, GetStatus, Hello, Locate, Poll, Publish
+from ...transport.messages.client import (
+    AwaitCopies,
+    Events,
+    Failure,
+    GetStatus,
+    Hello,
+    Locate,
+    Poll,
+    Publish,
+)
 from ...transport.messages.consumers import Commit, Hold, OpenConsumer
 from ...transport.messages.envelope import Body
 from .outbox import Outbox
@@ -25,8 +37,9 @@ KEY_REQUESTS = 1024
 NODE_REQUESTS = 2048
 """Well below what the socket to the broker holds, so that no reply on it is ever dropped."""
 
-_ALLOWED = (Hello, Publish, Locate, Poll, GetStatus, OpenConsumer, Commit, Hold)
+_ALLOWED = (Hello, Publish, AwaitCopies, Locate, Poll, GetStatus, OpenConsumer, Commit, Hold)
 _WAITED_S = 1.0
+_WORTH_COMPRESSING = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -39,7 +52,17 @@ class _Request:
     asked_at: float
     empty_page: Events | None = None
     """For a poll, the answer that makes its client ask for the same again."""
+    takes_compressed: bool = False
     broker_id: int = 0
+
+
+def _compressed(page: Events) -> Events:
+    if len(page.slices) < _WORTH_COMPRESSING:
+        return page
+    slices = compress(page.slices)
+    return (
+        replace(page, slices=slices, is_compressed=True) if len(slices) < len(page.slices) else page
+    )
 
 
 class Gateway:
@@ -65,6 +88,7 @@ class Gateway:
             request = _Request(connection, id, client, size, is_write, self._outbox.clock())
             if isinstance(body, Poll):
                 request.empty_page = Events(NO_ITEMS, body.after, True, body.repairs)
+                request.takes_compressed = body.takes_tables
             self._open.setdefault(connection, {})[request] = None
             self._count += 1
             self._count_by_key[client.key] += 1
@@ -92,6 +116,8 @@ class Gateway:
             # A client counts the wait against its timeout, and would not retry after a refusal.
             has_waited = self._outbox.clock() - request.asked_at >= _WAITED_S
             instead = request.empty_page if has_waited else None
+            if request.takes_compressed and isinstance(reply, Events):
+                reply = _compressed(reply)
             self._outbox.send(request.connection, request.id, reply, instead)
 
     def _release(self, request: _Request) -> None:

@@ -1,183 +1,233 @@
-"""Backfill with every peer at once: who is asked for what, and when.
+"""Backfill with every peer at once.
 
-Each side offers what it holds, and the other asks for what it lacks of that. Live traffic and
-catch-up are the same exchange. Peers that offer the same events take turns, so an event crosses
-to a node about once; peers that offer different ones are asked side by side.
+Each side offers what it holds, and the other asks for what it lacks of that. A message, a commit
+or a timer wakes the sessions that it concerns, and a tick tends only those.
 """
 
-from itertools import chain
-
-from msgspec import msgpack
+from collections.abc import Callable
+from itertools import islice
 
 from ...model.batch import Batch
-from ...model.errors import NodeUnavailableError
+from ...model.errors import UnsupportedError
 from ...model.grants import Peer
 from ...model.ranges import Inventory
 from ...transport.messages.client import Failure
-from ...transport.messages.envelope import Body, refuse
-from ...transport.messages.internal import Feed, ReadBatches, Store
-from ...transport.messages.peer import Ask, Batches, Greet, Notice
-from .backfill import ASK_RETRY_S, TURN_S, OpenAsk
+from ...transport.messages.envelope import Body, decode, refuse
+from ...transport.messages.internal import Feed, Store
+from ...transport.messages.peer import Ask, Batches, Crossing, Greet, Notice
+from . import turns
+from .agenda import Agenda
+from .backfill import Backfill
 from .holdings import Holdings
+from .lane import Lane
 from .outbox import Outbox
+from .pages import decode_page
 from .peer_book import PeerBook
+from .pipe.crossings import Arrivals
+from .pipe.pipe import Piece
+from .recorder import Recorder
+from .routes import Routes
+from .serving import Serving
 from .session import Session
 
 _FEED_PAUSE_S = 0.01
 _LONELY_FEED_PAUSE_S = 1.0
-_RECORD_INTERVAL_S = 5.0
-_LONGEST_WAIT_S = 5 * TURN_S
-_MAX_ASKS_SERVED = 4
-_MAX_HOLES = 200_000
-
-
-def _is_waiting_on(holder: Session, other: Session) -> bool:
-    backfill = other.backfill
-    return not (backfill.asks or backfill.is_slow) and backfill.wanted.overlaps(
-        holder.backfill.wanted
-    )
+_CHANNELS_COMPARED = 100
+_MOST_MESSAGES = 64
+"""In a lane. Only answers to a peer that does not take them come to that."""
 
 
 class Mesh:
-    def __init__(self, outbox: Outbox) -> None:
-        self._outbox = outbox
+    def __init__(self, outbox: Outbox, hang_up: Callable[[int, str], None]) -> None:
+        self._outbox, self._hang_up = outbox, hang_up
         self.sessions: dict[int, Session] = {}
+        self.routes = Routes[Session]()
         self.holdings = Holdings(outbox, self._on_feed)
-        self.book = PeerBook(outbox)
-        self.new_holes = Inventory()
-        """Holes that are not in the journal yet."""
-        self._is_recording = False
-        self._record_at = self._holes_at = 0.0
-        self._due_since: dict[int, float] = {}
+        self.book = PeerBook(outbox, self.holdings)
+        self.recorder = Recorder(outbox, self.holdings, self.book)
+        self.notices = 0
+        """How many have come, so that those who wait on peers can tell when to look again."""
+        self._serving = Serving(outbox, self.holdings, self.wake)
+        self._arrivals = Arrivals()
+        self._agenda = Agenda()
 
-    def open(self, connection: int, peer: Peer, greet: Greet) -> None:
-        session = self.sessions[connection] = Session(connection, peer, greet, self._outbox.clock())
-        self.book.peers[peer.name].status.problem = None
-        self.holdings.catch_up(lambda: session.start(self.holdings, self._outbox.clock()))
+    def wake(self, session: Session) -> None:
+        self._agenda.add(session.connection, 0.0)
 
-    def close(self, connection: int) -> Session | None:
-        self._due_since.pop(connection, None)
+    # Connections
+
+    def open(self, connection: int, peer: Peer, greet: Greet, has_dialled: bool) -> None:
+        known = self.book.peers[peer.name]
+        session = Session(
+            connection, peer, known.terms, greet, has_dialled, known.meter, self._outbox
+        )
+        for other in list(known.sessions):
+            if (other.instance, other.has_dialled) == (session.instance, has_dialled):
+                self._hang_up(other.connection, "a newer connection has replaced this one")
+            elif other.pipe:
+                other.pipe.ping(self._outbox.clock())
+                self.wake(other)
+        self.sessions[connection] = session
+        self.routes.add(session, session.patterns)
+        self.book.opened(session, greet)
+        self.wake(session)
+        self.holdings.catch_up(lambda: self._start(session))
+
+    def _start(self, session: Session) -> None:
+        if session.connection in self.sessions:
+            self._serving.start(session)
+
+    def close(self, connection: int) -> None:
         if session := self.sessions.pop(connection, None):
-            self.book.note(session)
+            self.routes.remove(session, session.patterns)
+            self.book.closed(session, not self.recorder.new_holes)
+            self._arrivals.closed(connection)
             for id in session.serving:
                 self._outbox.cancel(id)
-        return session
+            if session.pipe:
+                session.pipe.discard()
 
-    def handle(self, session: Session, id: int, body: Body) -> None:
+    # From the peer
+
+    def on_frame(self, session: Session, frame: bytes) -> None:
+        """Raises `TidelogError` if the connection cannot go on."""
+        assert session.pipe
+        self.wake(session)
+        try:
+            if piece := session.pipe.receive(frame, self._outbox.clock()):
+                self._on_piece(session, piece)
+        except ValueError as error:
+            raise UnsupportedError(f"a frame is malformed: {error!s:.200}.") from None
+
+    def _on_piece(self, session: Session, piece: Piece) -> None:
+        assert session.pipe
+        lane = session.lanes.get(piece.priority)
+        if lane is None or session.pipe.waiting_messages(piece.priority) > _MOST_MESSAGES:
+            raise ValueError("it is in no lane that was agreed on, or the peer takes no answers")
+        if not (whole := self._arrivals.add(session.connection, session.peer.key, piece)):
+            return
+        id, data = whole
+        if not piece.is_part:
+            envelope = decode(data or b"")
+            self.handle(session, lane, envelope.id, envelope.body)
+        elif asked := next((asked for asked in lane.backfill.asks if asked.id == id), None):
+            if data is None:
+                fault = "its parts do not add up"
+                self._audit(session, lane.backfill.refuse_page(fault, self._outbox.clock()))
+            elif asked.answer and asked.checking is None and asked.batches is None:
+                lane.backfill.on_page(asked, decode_page(data), self._outbox.clock())
+
+    def handle(self, session: Session, lane: Lane, id: int, body: Body) -> None:
+        self.wake(session)
         if isinstance(body, Notice):
-            self._on_notice(session, body)
+            self._on_notice(session, lane, body)
         elif isinstance(body, Ask):
-            self._serve(session, id, body)
-        elif not isinstance(body, Batches | Failure):
-            self._outbox.send(session.connection, id, refuse(body))
-        elif (asked := session.backfill.awaited) and asked.id == id:
-            self._on_answer(session, asked, body)
+            is_served = self._serving.serve(session, lane, id, body)
+            self.book.peers[session.peer.name].status.backfill_answers += is_served
+        elif isinstance(body, Batches | Failure) or (session.pipe and isinstance(body, Crossing)):
+            self._on_answer(session, lane, id, body)
+        else:
+            session.send(lane, id, refuse(body))
 
-    def _on_feed(self, feed: Feed, relayed: bool) -> None:
-        now = self._outbox.clock()
-        for session in self.sessions.values():
-            session.on_feed(feed, relayed, now)
-        if feed.removed:
-            if feed.peers is not None:
-                self.book.load(feed.peers, feed.removed)
-            for session in self.sessions.values():
-                self.book.note(session)
-            self.book.audit_retention(feed.removed)
-
-    def _on_notice(self, session: Session, notice: Notice) -> None:
+    def _on_notice(self, session: Session, lane: Lane, notice: Notice) -> None:
         holdings, clock = self.holdings, self._outbox.clock
+        number, wants_all = notice.flush, notice.wants_all and bool(session.pipe)
+
+        def flush() -> None:
+            lane.flushed(number, wants_all, holdings, clock())
+            self.wake(session)
+
+        self.notices += 1
         if notice.gone:
-            self._found_holes(notice.gone.on(session.backfill.receives))
-        if notice.flush > session.flush_asked:
-            number = session.flush_asked = notice.flush
-            holdings.catch_up(lambda: session.flushed(number, clock()))
-        session.on_notice(notice, holdings.held, clock())
+            self.recorder.found_holes(notice.gone.on(lane.backfill.receives))
+        if number > lane.flush_asked:
+            lane.flush_asked = number
+            holdings.catch_up(flush)
+        lane.on_notice(notice, holdings.held, clock())
 
-    def _found_holes(self, missing: Inventory) -> None:
-        if not (holes := missing.minus(self.holdings.held).minus(self.holdings.holes)):
-            return
-        # The state holds every hole, so no peer may add them without end.
-        if sum(1 for _ in chain(holes, self.new_holes, self.holdings.holes)) > _MAX_HOLES:
-            self._outbox.audit_rarely("hole", "there are more holes than can be recorded")
-        else:
-            self.new_holes.update(holes)
-
-    # Answering
-
-    def _serve(self, session: Session, id: int, ask: Ask) -> None:
-        def answered(reply: Body) -> None:
-            session.serving.remove(request)
-            self._outbox.send(session.connection, id, reply)
-
-        if len(session.serving) >= _MAX_ASKS_SERVED:
-            busy = NodeUnavailableError("too many asks at once.")
-            self._outbox.send(session.connection, id, Failure.of(busy))
-            return
-        self.book.peers[session.peer.name].status.backfill_answers += 1
-        wanted = msgpack.encode(ask.wanted.on(session.sends))
-        query = ReadBatches(wanted, ask.after, ask.until, ask.max_bytes)
-        session.serving.add(request := self._outbox.ask_broker(query, answered))
-
-    # Asking
-
-    def _ask_in_turn(self, now: float) -> float:
-        due = [s for s in self.sessions.values() if s.is_started and s.backfill.is_due(now)]
-        self._due_since = {s.connection: self._due_since.get(s.connection, now) for s in due}
-        wake_at = float("inf")
-        for session in sorted(due, key=lambda s: (s.backfill.is_slow, s.backfill.asked_at)):
-            if session.backfill.asks and any(_is_waiting_on(session, other) for other in due):
-                continue  # Asking ahead would keep the turn for ever.
-            turn_at = min(
-                self._turn_at(session), self._due_since[session.connection] + _LONGEST_WAIT_S
-            )
-            if turn_at > now:
-                wake_at = min(wake_at, turn_at)
-                continue
-            asked = session.backfill.ask(now)
-            self.book.peers[session.peer.name].status.backfill_requests += 1
-            self._outbox.send(session.connection, asked.id, asked.ask)
-        return wake_at
-
-    def _turn_at(self, session: Session) -> float:
-        """When every other peer's claim on what `session` would bring will have lapsed."""
-        claims = (
-            asked.asked_at + TURN_S
-            for other in self.sessions.values()
-            if other is not session and not other.backfill.is_slow
-            for asked in other.backfill.asks
-            if asked.ask.wanted.overlaps(session.backfill.wanted)
-        )
-        return max(claims, default=0.0)
-
-    def _on_answer(self, session: Session, asked: OpenAsk, answer: Batches | Failure) -> None:
-        if isinstance(answer, Failure):
-            session.backfill.on_refusal(answer.message, self._outbox.clock())
-        else:
-            self._audit(session, session.backfill.on_page(asked, answer, self._outbox.clock()))
+    def _on_answer(
+        self, session: Session, lane: Lane, id: int, answer: Batches | Crossing | Failure
+    ) -> None:
+        backfill, now = lane.backfill, self._outbox.clock()
+        if isinstance(answer, Crossing):
+            self._arrivals.announce(session.connection, session.peer.key, lane.priority, id, answer)
+        if (asked := backfill.awaited) and asked.id == id:
+            if isinstance(answer, Failure):
+                backfill.on_refusal(answer.message, now)
+            else:
+                self._audit(session, backfill.on_answer(asked, answer, now))
 
     def _audit(self, session: Session, faults: list[str]) -> None:
         for fault in faults:
             message = f"refused a page from {session.peer.name}: {fault}"
             self._outbox.audit_rarely("page_refused", message, peer=session.peer.name)
 
-    def _advance(self, session: Session, now: float) -> bool:
-        """Stores the first page, or meanwhile checks the next. Returns whether there was work."""
-        if (batches := session.backfill.begin_storing()) is not None:
-            self._store(session, batches)
-            return True
-        faults = session.backfill.check_some(now)
-        self._audit(session, faults or [])
-        return faults is not None
+    # From the broker
 
-    def _store(self, session: Session, batches: list[Batch]) -> None:
+    def _on_feed(self, feed: Feed, after: int) -> None:
+        now = self._outbox.clock()
+        for (session, lane), committed in self._by_lane(feed.held).items():
+            lane.on_commit(committed, after, self.book.is_standby(session), now)
+            self.wake(session)
+        for (session, lane), holes in self._by_lane(feed.holes).items():
+            lane.on_holes(holes, now)
+            self.wake(session)
+        if feed.past:
+            self.book.load(feed.past)
+        else:
+            self.book.dial_for_urgent(feed.held.channels)
+        if feed.removed:
+            self.book.audit_retention(feed.removed)
+
+    def _by_lane(self, inventory: Inventory) -> dict[tuple[Session, Lane], Inventory]:
+        """The parts share their ranges with the whole."""
+        parts: dict[tuple[Session, Lane], Inventory] = {}
+        for channel, origins in inventory.channels.items() if self.sessions else ():
+            for session in self.routes.near(channel):
+                lane = session.lane_of(channel)
+                if lane.sends(channel) or lane.backfill.receives(channel):
+                    parts.setdefault((session, lane), Inventory()).channels[channel] = origins
+        return parts
+
+    # Asking and storing
+
+    def _rivals(self, lane: Lane) -> list[Backfill]:
+        channels = islice(lane.backfill.wanted.channels, _CHANNELS_COMPARED)
+        near = (session.lane_of(name) for name in channels for session in self.routes.near(name))
+        return [other.backfill for other in dict.fromkeys(near) if other is not lane]
+
+    def _ask_in_turn(self, session: Session, lane: Lane, now: float) -> None:
+        backfill, rivals = lane.backfill, self._rivals(lane)
+        if turns.must_give_way(backfill, rivals, now):
+            return
+        at = min(turns.turn_at(backfill, rivals), backfill.due_since(now) + turns.LONGEST_WAIT_S)
+        if at > now:
+            self._agenda.add(session.connection, at)
+            return
+        is_alone = not any(rival.wanted.overlaps(backfill.wanted) for rival in rivals)
+        begun = self._arrivals.begun(session.connection, session.peer.key, lane.priority)
+        session.send(lane, *backfill.ask(now, is_alone, begun if session.pipe else None))
+        self.book.peers[session.peer.name].status.backfill_requests += 1
+
+    def _advance(self, session: Session, lane: Lane, now: float) -> None:
+        """Stores what is next, or meanwhile checks a page."""
+        if (batches := lane.backfill.begin_storing()) is not None:
+            self._store(session, lane, batches)
+            self.wake(session)
+        elif (faults := lane.backfill.check_some(now)) is not None:
+            self._audit(session, faults)
+            self.wake(session)
+
+    def _store(self, session: Session, lane: Lane, batches: list[Batch]) -> None:
         def stored(committed: bool) -> None:
+            self.wake(session)
             if not committed:
-                session.backfill.on_not_stored(self._outbox.clock())
+                lane.backfill.on_not_stored(self._outbox.clock())
                 return
             if known := self.book.peers.get(session.peer.name):
-                known.status.events_received += sum(batch.count for batch in batches)
-            self._found_holes(session.backfill.on_stored())
-            session.note_progress(self._outbox.clock())
+                known.status.events_received += sum([batch.count for batch in batches])
+            self.recorder.found_holes(lane.backfill.on_stored())
+            lane.note_progress(self._outbox.clock(), sum([len(b.payload) for b in batches]))
 
         if batches:
             self.holdings.store(Store(batches), stored)
@@ -188,42 +238,30 @@ class Mesh:
 
     def tick(self, now: float) -> float:
         """Sends whatever is due. Returns when to call again, if no message comes first."""
-        if not self.book.peers and self.holdings.is_known and now < self._record_at:
-            return self._record_at
-        pause_s = _FEED_PAUSE_S if self.sessions else _LONELY_FEED_PAUSE_S
-        wake_at = self.holdings.tick(now, pause_s)
-        for session in self.sessions.values():
-            if now >= session.notice_at:
-                self._outbox.send(session.connection, 0, session.notice(self.holdings.head, now))
-        wake_at = min(wake_at, self._ask_in_turn(now))
-        for session in self.sessions.values():
-            backfill = session.backfill
-            if now < backfill.retry_at:
-                wake_at = min(wake_at, backfill.retry_at)
-            elif self._advance(session, now):
-                wake_at = now
-            wake_at = min(wake_at, session.notice_at)
-        if self.holdings.is_known and not self._is_recording:
-            self._record(now)
-        return wake_at
-
-    def _record(self, now: float) -> None:
-        """Journals new holes at once, and what is known of each peer now and then."""
-        if now < self._record_at and not (self.new_holes and now >= self._holes_at):
-            return
-        self._record_at = now + _RECORD_INTERVAL_S
-        for session in self.sessions.values():
-            self.book.note(session)
-        request = Store([], next(self.new_holes.pages(), Inventory()), self.book.changes())
-
-        def stored(committed: bool) -> None:
-            self._is_recording = False
-            if committed:
-                self.new_holes.subtract(request.holes)
-                self.book.stored(request.controls)
-            else:
-                self._holes_at = self._outbox.clock() + ASK_RETRY_S
-
-        if request.holes or request.controls:
-            self._is_recording = True
-            self.holdings.store(request, stored)
+        if not self.book.peers and self.holdings.is_known and now < self.recorder.wake_at:
+            return self.recorder.wake_at
+        is_awaited = self.sessions or self.book.has_urgent_channels
+        follow_at = self.holdings.tick(now, _FEED_PAUSE_S if is_awaited else _LONELY_FEED_PAUSE_S)
+        for connection in (due := self._agenda.take_due(now)):
+            if connection in self.sessions and (why := self.sessions[connection].silence(now)):
+                self._hang_up(connection, why)
+        sessions = [self.sessions[connection] for connection in due if connection in self.sessions]
+        lanes = [(session, lane) for session in sessions for lane in session.lanes.values()]
+        for _, lane in lanes:
+            if lane.backfill.pushes:
+                lane.backfill.admit_pushes(now)
+                lane.note_progress(now)
+        for session in sessions:
+            self._serving.send_notices(session, now)
+        asking = [pair for pair in lanes if pair[1].is_started and pair[1].backfill.is_due(now)]
+        for pair in sorted(asking, key=lambda p: (p[1].backfill.is_slow, p[1].backfill.asked_at)):
+            self._ask_in_turn(*pair, now)
+        for session in sessions:
+            session.pump(now)
+        for session, lane in lanes:
+            if now >= lane.backfill.retry_at:
+                self._advance(session, lane, now)
+        for session in sessions:
+            self._agenda.add(session.connection, session.wake_at(now))
+            self.recorder.on_traffic(session, now)
+        return min(follow_at, self.recorder.tick(now), max(self._agenda.next_at, now))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from ...journal.clock import Uptime
 from ...model.audit import AuditRecord, Detail
 from ...model.errors import NodeUnavailableError, TooLargeError
 from ...model.grants import RemoteClient
@@ -18,11 +19,17 @@ _AUDITS_PER_INTERVAL = 100
 class Wires(Protocol):
     """Connections are numbered by the shell, and a number is never used twice."""
 
-    def send(self, connection: int, id: int, body: Body) -> None:
-        """Delivers in order, or else reports the connection as closed.
+    def send(self, connection: int, id: int, body: Body) -> int:
+        """Delivers in order, or else reports the connection as closed. Returns the size.
 
         Raises `NodeUnavailableError` for a page that there is no room for, and sends none of it.
         """
+
+    def put(self, connection: int, frame: bytes) -> None:
+        """Like `send`, for a pipe's frame."""
+
+    def redial(self, name: str) -> None:
+        """Ends the pause before this peer is next dialled, if there is one."""
 
     def key_of(self, connection: int) -> str: ...
     def close(self, connection: int) -> None: ...
@@ -33,21 +40,24 @@ class Wires(Protocol):
 
 
 class Outbox:
-    def __init__(self, wires: Wires, clock: Callable[[], float], wall: Callable[[], float]) -> None:
-        self.close, self.clock, self.wall = wires.close, clock, wall
+    def __init__(
+        self, wires: Wires, clock: Callable[[], float], wall: Callable[[], float], uptime: Uptime
+    ) -> None:
+        self.put, self.redial, self.close = wires.put, wires.redial, wires.close
+        self.clock, self.wall, self.uptime = clock, wall, uptime
         self._wires = wires
         self._requests: dict[int, Callable[[Body], None]] = {}
         self._last_id = 0
         self._audited: set[tuple[str, str]] = set()
         self._forget_at = 0.0
 
-    def send(self, connection: int, id: int, body: Body, instead: Body | None = None) -> None:
+    def send(self, connection: int, id: int, body: Body, instead: Body | None = None) -> int:
         """A page that finds no room is replaced with `instead`, or else with the refusal."""
         try:
-            self._wires.send(connection, id, body)
+            return self._wires.send(connection, id, body)
         except NodeUnavailableError as error:
             self.audit_limit(error, self._wires.key_of(connection))
-            self._wires.send(connection, id, instead or Failure.of(error))
+            return self._wires.send(connection, id, instead or Failure.of(error))
 
     def ask_broker(
         self, body: Body, then: Callable[[Body], None], client: RemoteClient | None = None

@@ -1,130 +1,209 @@
 """What the link knows about each listed peer, whether or not it is connected."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import islice, permutations
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
 
 from msgspec.structs import replace
 
 from ...model.batch import Control
-from ...model.filter import matches_any
-from ...model.grants import Peer
-from ...model.peer_record import PEERS, PeerRecord, decode_peer_record
+from ...model.filter import matches_any, may_overlap
+from ...model.grants import Peer, Roster
+from ...model.peer_record import PEERS, MeterState, PeerRecord, decode_peer_record
 from ...model.state import JournalState
-from ...model.status import NodeStatus, PeerStatus
-from ...model.units import format_time
+from ...model.status import PeerStatus
+from ...model.terms import Agreement, Terms
+from ...transport.messages.internal import Past
+from ...transport.messages.peer import Greet, Opening
+from .holdings import Holdings
 from .outbox import Outbox
-from .session import Session
+from .pipe.meter import HANDSHAKE_BYTES, Meter
+from .routes import Routes
+from .session import Session, opening_of
 
 _LAST_SEEN_PRECISION_S = 600.0
 _CHANNELS_NAMED = 50
+_RECORDS_PER_WRITE = 1000
+_BUDGET_AUDIT_S = 3600.0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class KnownPeer:
     peer: Peer
+    terms: Terms
+    """Ours."""
     status: PeerStatus
     record: PeerRecord
+    meter: Meter
+    sessions: list[Session] = field(default_factory=list)
+    """Oldest first."""
+    audit_budget_at: float = 0.0
+
+    @property
+    def agreement(self) -> Agreement:
+        """As of the last greeting, so that it also binds a side that cannot reach the other."""
+        return Agreement(self.terms, self.record.their_terms)
 
 
 class PeerBook:
-    def __init__(self, outbox: Outbox) -> None:
-        self._outbox = outbox
+    def __init__(self, outbox: Outbox, holdings: Holdings) -> None:
+        self._outbox, self._holdings = outbox, holdings
         self.peers: dict[str, KnownPeer] = {}
+        self.has_urgent_channels = False
+        """Whether a commit can be a reason to dial."""
         self._stored: dict[str, PeerRecord] = {}
+        self._changed: dict[str, None] = {}
+        """The names whose records may differ from the journal's."""
+        self._dialled = Routes[KnownPeer]()
 
-    def load(self, stored: dict[str, bytes], removed: JournalState) -> None:
-        self._stored = {name: decode_peer_record(record) for name, record in stored.items()}
+    def configure(self, roster: Roster) -> None:
+        before, self.peers, self._dialled = self.peers, {}, Routes()
+        for peer in roster.peers:
+            known, terms = before.get(peer.name), Terms.of(peer, roster.policies)
+            if known is None or known.peer.key != peer.key:
+                record = PeerRecord(peer.key, 0, self._holdings.removed.head)
+                meter = Meter(self._outbox.uptime)
+                known = KnownPeer(peer, terms, PeerStatus(peer.name), record, meter)
+            known.peer, known.terms, self.peers[peer.name] = peer, terms, known
+            self._agree(known)
+            if peer.address:
+                self._dialled.add(known, peer.send)
+        self._changed |= dict.fromkeys([*before, *self.peers])
+
+    def _agree(self, known: KnownPeer) -> None:
+        agreement = known.agreement
+        known.meter.set_budgets(agreement.budgets)
+        self.has_urgent_channels |= bool(known.peer.address) and "high" in agreement.priorities
+
+    def load(self, past: Past) -> None:
+        self._stored = {name: decode_peer_record(record) for name, record in past.peers.items()}
+        self._changed |= dict.fromkeys([*self._stored, *self.peers])
         for name, known in self.peers.items():
             record = self._stored.get(name)
-            is_same = record and record.key == known.peer.key
+            if record is None or record.key != known.peer.key:
+                known.record = replace(known.record, audited=self._holdings.removed.head)
+                continue
             known.record = (
-                record if record and is_same else PeerRecord(known.peer.key, 0, removed.head)
+                record if record.repairs == past.repairs else replace(record, bookmark=None)
             )
+            self._agree(known)
+            known.meter.restore(record.meter)
 
-    def configure(self, peers: Sequence[Peer], removed: JournalState) -> None:
-        before, self.peers = self.peers, {}
-        for peer in peers:
-            known = before.get(peer.name)
-            if known is None or known.peer.key != peer.key:
-                known = KnownPeer(
-                    peer, PeerStatus(peer.name), PeerRecord(peer.key, 0, removed.head)
-                )
-            known.peer = peer
-            self.peers[peer.name] = known
+    # Sessions
 
-    def note(self, session: Session) -> None:
-        known = self.peers.get(session.peer.name)
-        if known and known.peer.key == session.peer.key and session.unsent() is not None:
-            seen = self._outbox.wall() - (self._outbox.clock() - session.heard_at)
-            known.record = replace(known.record, taken=session.taken, last_seen=seen)
+    def opening(self, peer: Peer) -> Opening:
+        known = self.peers[peer.name]
+        is_only_source = not any(
+            may_overlap(ours, theirs)
+            for other in self.peers.values()
+            if other is not known
+            for ours in peer.receive
+            for theirs in other.peer.receive
+        )
+        return Opening(known.terms, known.meter.spending(), known.record.bookmark, is_only_source)
+
+    def opened(self, session: Session, greet: Greet) -> None:
+        known, opening = self.peers[session.peer.name], opening_of(greet) or Opening()
+        known.sessions.append(session)
+        known.status.problem, known.record = None, replace(known.record, their_terms=opening.terms)
+        self._agree(known)
+        known.meter.merge(opening.spending)
+        known.meter.count(HANDSHAKE_BYTES, HANDSHAKE_BYTES)
+
+    def closed(self, session: Session, has_all_holes: bool) -> None:
+        known = self.peers[session.peer.name]
+        self.note(known, has_all_holes)
+        known.sessions.remove(session)
+
+    def is_standby(self, session: Session) -> bool:
+        """Two nodes that dial each other have two sessions, and only the newer pushes."""
+        newest = self.peers[session.peer.name].sessions[-1]
+        return newest is not session and newest.instance == session.instance and bool(newest.pipe)
+
+    def on_traffic(self, session: Session) -> bool:
+        """Returns whether the peer's record should be journalled soon."""
+        known, now = self.peers[name := session.peer.name], self._outbox.clock()
+        self._changed[name] = None
+        if session.pipe and now >= known.audit_budget_at and (budget := known.meter.spent()):
+            known.audit_budget_at = now + max(_BUDGET_AUDIT_S, budget.period_s / 30)
+            message = f"the link to {name} has spent its budget of {budget}"
+            self._outbox.audit("budget_spent", f"{message}. Only high priority passes", peer=name)
+        stored = self._stored.get(name)
+        return known.meter.has_much_since(stored.meter if stored else MeterState())
+
+    def dial_for_urgent(self, channels: Iterable[str]) -> None:
+        for channel in channels if self.has_urgent_channels else ():
+            for known in self.away(channel):
+                if known.agreement.priority(channel) == "high":
+                    self._outbox.redial(known.peer.name)
+
+    def away(self, channel: str) -> list[KnownPeer]:
+        """Those that this node dials and sends the channel to, and that are not connected."""
+        near = self._dialled.near(channel)
+        return [own for own in near if not own.sessions and matches_any(own.peer.send, channel)]
+
+    # Records
+
+    def note(self, known: KnownPeer, has_all_holes: bool = False) -> None:
+        """Brings the record up to date. A session that has not got anywhere changes nothing."""
+        if not (sessions := [own for own in known.sessions if own.unsent() is not None]):
+            return
+        latest, record = max(sessions, key=lambda session: session.heard_at), known.record
+        seen = self._outbox.wall() - (self._outbox.clock() - latest.heard_at)
+        taken = max(session.taken(self._holdings.head) for session in sessions)
+        known.record = replace(record, taken=taken or record.taken, last_seen=seen)
+        if has_all_holes and (bookmark := sessions[-1].bookmark()):
+            repairs = self._holdings.past.repairs
+            known.record = replace(known.record, bookmark=bookmark, repairs=repairs)
+        self._changed[known.peer.name] = None
 
     def audit_retention(self, removed: JournalState) -> None:
         """`removed` is what retention has removed since the last call."""
         newest_first = sorted(removed.channels.items(), key=lambda item: -item[1].last)
         ages = [-tally.last for _, tally in newest_first]
         for name, known in self.peers.items():
+            self.note(known)
             safe = max(known.record.taken, known.record.audited)
             untaken = islice(newest_first, bisect_left(ages, -safe))
             shared = (channel for channel, _ in untaken if matches_any(known.peer.send, channel))
             if channels := ", ".join(sorted(islice(shared, _CHANNELS_NAMED))):
                 message = f"retention removed events that {name} had not taken: {channels:.500}"
                 self._outbox.audit("expired_unsent", message, peer=name)
-                known.record = replace(known.record, audited=removed.head)
+                known.record, self._changed[name] = (
+                    replace(known.record, audited=removed.head),
+                    None,
+                )
 
-    def changes(self) -> list[Control]:
+    def changes(self, has_all_holes: bool) -> list[Control]:
         """The records that differ enough from the journal's to be worth a write."""
-        changes = [Control(PEERS, name, None) for name in self._stored if name not in self.peers]
-        for name, known in self.peers.items():
-            record, stored = known.record, self._stored.get(name)
-            if (
-                stored is None
-                or replace(stored, last_seen=record.last_seen) != record
-                or abs((record.last_seen or 0) - (stored.last_seen or 0)) > _LAST_SEEN_PRECISION_S
-            ):
-                changes.append(Control(PEERS, name, record.encode()))
+        changes = []
+        for name in list(islice(self._changed, _RECORDS_PER_WRITE)):
+            known, stored = self.peers.get(name), self._stored.get(name)
+            if known:
+                self.note(known, has_all_holes)
+                if stored is None or _differs(known, stored):
+                    record = replace(known.record, meter=known.meter.state())
+                    changes.append(Control(PEERS, name, record.encode()))
+            elif stored:
+                changes.append(Control(PEERS, name, None))
+            del self._changed[name]
         return changes
 
-    def stored(self, changes: list[Control]) -> None:
+    def stored(self, changes: list[Control], has_committed: bool) -> None:
         for change in changes:
-            if change.value is None:
+            if not has_committed:
+                self._changed[change.key] = None
+            elif change.value is None:
                 self._stored.pop(change.key, None)
             else:
                 self._stored[change.key] = decode_peer_record(change.value)
 
-    def report(self, sessions: Sequence[Session]) -> NodeStatus:
-        report = NodeStatus()
-        for session in sessions:
-            self.note(session)
-        for name, known in self.peers.items():
-            status = _describe(
-                known, [session for session in sessions if session.peer.name == name]
-            )
-            report.peers.append(status)
-        return report
 
-
-def _describe(known: KnownPeer, sessions: list[Session]) -> PeerStatus:
-    status = replace(known.status)
-    if known.record.last_seen is not None:
-        status.last_seen = format_time(known.record.last_seen)
-    if not sessions:
-        status.problem = status.problem or (None if known.peer.address else "it has not dialled in")
-        return status
-    # A session that a restarted peer left behind falls silent when the new one opens.
-    status.key_in_use_twice = any(
-        one.instance != other.instance and one.heard_at > other.opened_at >= one.opened_at
-        for one, other in permutations(sessions, 2)
+def _differs(known: KnownPeer, stored: PeerRecord) -> bool:
+    record = known.record
+    return (
+        replace(stored, last_seen=record.last_seen, meter=record.meter) != record
+        or abs((record.last_seen or 0) - (stored.last_seen or 0)) > _LAST_SEEN_PRECISION_S
+        or known.meter.has_much_since(stored.meter)
     )
-    latest = max(sessions, key=lambda session: session.heard_at)
-    current = [s for s in sessions if status.key_in_use_twice or s.instance == latest.instance]
-    status.connected, status.problem = True, latest.backfill.problem
-    if status.key_in_use_twice:
-        status.problem = "two nodes use this key. Run `tidelog key --new` on one of them"
-    unsent = [count for session in current if (count := session.unsent()) is not None]
-    if len(unsent) == len(current):
-        status.unsent = max(unsent)
-    if all(session.is_started and session.their_last for session in current):
-        status.behind = max(session.backfill.lacking() for session in current)
-    return status

@@ -1,139 +1,166 @@
-"""One connection to a peer: what each side has offered the other, and how far each has taken it.
+"""One connection to a peer, and its lanes. Which lane a channel is in never changes in a session.
 
-A session keeps nothing that matters once it ends. The next one starts by offering everything again.
+A session keeps nothing that matters once it ends. The next one offers everything again, or all
+that came after the peer's bookmark.
 """
 
 from collections.abc import Callable
 from functools import lru_cache
+from zlib import crc32
 
+from msgspec import msgpack
+
+from ...model.cursor import Cursor
 from ...model.filter import is_name, matches_any
 from ...model.grants import Peer
-from ...model.ranges import Inventory
-from ...transport.messages.features import FEATURES
-from ...transport.messages.internal import Feed
-from ...transport.messages.peer import Greet, Notice
-from .backfill import Backfill
-from .holdings import Holdings
+from ...model.peer_record import Bookmark
+from ...model.policies import Priority
+from ...model.terms import Agreement, Terms
+from ...transport.messages.envelope import Body, encode
+from ...transport.messages.features import FEATURES, LANES
+from ...transport.messages.peer import Greet, Opening
+from .lane import Lane, Pace
+from .outbox import Outbox
+from .pipe.meter import Meter, cost
+from .pipe.pipe import Pipe
 
-PING_S = 3.0
-SILENCE_S = 10.0
+OLD_SILENCE_S = 10.0
 
-_RELAY_DELAY_S = 0.1
-"""In a mesh the origin's own offer usually comes first, and makes this one needless."""
-_PROGRESS_DELAY_S = 0.25
+_NEVER = float("inf")
 
 
-def _both(ours: tuple[str, ...], theirs: tuple[str, ...]) -> Callable[[str], bool]:
-    return lru_cache(4096)(
-        lambda name: is_name(name) and matches_any(ours, name) and matches_any(theirs, name)
-    )
+def _checksum(receive: tuple[str, ...], send: tuple[str, ...]) -> int:
+    return crc32(msgpack.encode((receive, send)))
+
+
+def opening_of(greet: Greet) -> Opening | None:
+    return greet.opening if LANES in greet.features and LANES in FEATURES else None
 
 
 class Session:
-    def __init__(self, connection: int, peer: Peer, greet: Greet, now: float) -> None:
+    def __init__(
+        self,
+        connection: int,
+        peer: Peer,
+        terms: Terms,
+        greet: Greet,
+        has_dialled: bool,
+        meter: Meter,
+        outbox: Outbox,
+    ) -> None:
         self.connection, self.peer, self.instance = connection, peer, greet.instance
+        self.has_dialled, self._meter, self._outbox = has_dialled, meter, outbox
         self.features = frozenset(FEATURES).intersection(greet.features)
         """Those that both sides have."""
-        self.sends = _both(peer.send, greet.receive)
-        self.backfill = Backfill(_both(peer.receive, greet.send))
-        self.opened_at = self.heard_at = now
-        self.is_started = False
-        self.notice_at = float("inf")
+        self.opened_at = self.heard_at = now = outbox.clock()
         self.serving: set[int] = set()
         """The requests to the broker that its asks have become."""
-        self.their_last: Notice | None = None
-        self._offer = Inventory()
-        self._gone = Inventory()
-        self._ours_alone = Inventory()
-        """On channels that only flow this way: what we hold, and the peer has not shown to."""
-        self._shown = Inventory()
-        """What the peer offered before this session had started."""
-        self._offered = 0
-        self._flush = self.flush_asked = self._flushed = 0
-        self._sync_head = 0
-        """The peer waits to hear that we have come this far."""
-        self._told: tuple[int, int | None] | None = None
+        ours, theirs = peer.send + peer.receive, greet.send + greet.receive
+        self.patterns = theirs if "*" in ours else ours
+        """Every channel that flows either way matches one."""
+        self._grants = _checksum(peer.receive, greet.send)
+        self.their_bookmark: Bookmark | None = None
+        self.pipe: Pipe | None = None
+        """None for release 1."""
+        paces: dict[Priority, Pace] = {"normal": Pace()}
+        agreement = Agreement(Terms(), Terms())
+        if opening := opening_of(greet):
+            agreement = Agreement(terms, opening.terms)
+            self.pipe = Pipe(meter, agreement.ping_s, has_dialled, now)
+            paces = {
+                own: Pace(
+                    agreement.ping_s, agreement.linger_s * (own != "high"), opening.is_only_source
+                )
+                for own in agreement.priorities
+            }
+            if opening.bookmark and opening.bookmark.grants == _checksum(greet.receive, peer.send):
+                self.their_bookmark = opening.bookmark
+        self._priority = priority_of = lru_cache(4096)(agreement.priority)
 
-    @property
-    def taken(self) -> int:
-        """The peer holds all that it may have from this journal, up to this sequence number."""
-        return self.their_last.position if self.their_last else 0
+        def flows(
+            own: Priority, one: tuple[str, ...], other: tuple[str, ...]
+        ) -> Callable[[str], bool]:
+            return lru_cache(4096)(
+                lambda name: (
+                    matches_any(one, name)
+                    and matches_any(other, name)
+                    and is_name(name)
+                    and priority_of(name) == own
+                )
+            )
+
+        self.lanes = {
+            own: Lane(
+                own,
+                flows(own, peer.send, greet.receive),
+                flows(own, peer.receive, greet.send),
+                pace,
+            )
+            for own, pace in paces.items()
+        }
+
+    def lane_of(self, channel: str) -> Lane:
+        return self.lanes[self._priority(channel)]
+
+    # Sending
+
+    def send(
+        self, lane: Lane, id: int, body: Body, is_dense: bool = False, is_news: bool = True
+    ) -> None:
+        if self.pipe:
+            self.pipe.send(lane.priority, encode(id, body), is_dense, is_news)
+        else:
+            self._meter.count(sent=cost(self._outbox.send(self.connection, id, body)))
+
+    def is_clear(self, lane: Lane) -> bool:
+        """Until the last message has left, news gathers for the next."""
+        return not (self.pipe and self.pipe.waiting_messages(lane.priority))
+
+    def pump(self, now: float) -> None:
+        for frame in self.pipe.frames(now) if self.pipe else ():
+            self._outbox.put(self.connection, frame)
+
+    def heard(self, size: int) -> None:
+        self.heard_at = self._outbox.clock()
+        self._meter.count(received=cost(size))
+
+    # Time
+
+    def silence(self, now: float) -> str | None:
+        """Why the connection must be taken for dead, if it must."""
+        if self.pipe is None:
+            is_dead, seconds = now >= self.heard_at + OLD_SILENCE_S, OLD_SILENCE_S
+        else:
+            is_dead, seconds = now >= self.pipe.dead_at, self.pipe.patience_s
+        return f"nothing was heard for {seconds:.0f} seconds" if is_dead else None
+
+    def wake_at(self, now: float) -> float:
+        times = [self.pipe.wake_at if self.pipe else self.heard_at + OLD_SILENCE_S]
+        for lane in self.lanes.values():
+            times += lane.backfill.wake_at(now), lane.notice_at if self.is_clear(lane) else _NEVER
+        return min(times)
+
+    # All lanes together
+
+    def taken(self, head: int) -> int:
+        return min(lane.taken(head) for lane in self.lanes.values())
 
     def unsent(self) -> int | None:
-        last = self.their_last
-        if last is None or last.seen is None:
+        counts = [lane.unsent() for lane in self.lanes.values()]
+        return None if None in counts else sum(filter(None, counts))
+
+    def behind(self) -> int | None:
+        if not all(lane.is_started and lane.their_last for lane in self.lanes.values()):
             return None
-        return max(0, last.lacking + self._offered - last.seen) + self._offer.count()
+        return sum(lane.backfill.lacking() for lane in self.lanes.values())
 
-    def has_all_of(self, channel: str) -> bool:
-        """Whether being level means that the peer has all that we have on `channel`."""
-        if self.sends(channel):
-            return True
-        return self.backfill.receives(channel) and channel not in self._ours_alone.channels
+    def problem(self) -> str | None:
+        return next(filter(None, (lane.backfill.problem for lane in self.lanes.values())), None)
 
-    def _only_receives(self, channel: str) -> bool:
-        return self.backfill.receives(channel) and not self.sends(channel)
-
-    def start(self, holdings: Holdings, now: float) -> None:
-        expired = holdings.removed.held.on(self.sends)
-        self._offer = holdings.held.on(self.sends).minus(expired)
-        self._gone = holdings.holes.on(self.sends)
-        self._gone.update(expired)
-        self._ours_alone = holdings.held.on(self._only_receives).minus(self._shown)
-        self.is_started, self._shown = True, Inventory()
-        self.hurry(now)
-
-    def on_feed(self, feed: Feed, relayed: bool, now: float) -> None:
-        if self.is_started:
-            # What we wanted from this peer, it has.
-            if news := feed.held.on(self.sends).minus(self.backfill.wanted):
-                self._offer.update(news)
-                self.hurry(now + _RELAY_DELAY_S * relayed)
-            self._ours_alone.update(feed.held.on(self._only_receives).minus(self.backfill.wanted))
-            if feed.holes:
-                self._gone.update(feed.holes.on(self.sends))
-                self.hurry(now + _RELAY_DELAY_S)
-        self.backfill.on_commit(feed.held)
-        self.note_progress(now)
-
-    def on_notice(self, notice: Notice, held: Inventory, now: float) -> None:
-        self._offer.subtract(notice.offered)
-        for theirs in (notice.offered, notice.gone):
-            if self.is_started:
-                self._ours_alone.subtract(theirs)
-            else:
-                self._shown.update(theirs)
-        self.backfill.check_overdue(now)
-        self.backfill.on_offer(notice.offered, notice.head, held)
-        notice.offered = notice.gone = Inventory()
-        if self.their_last is None or notice.flush > self.their_last.flush:
-            self._sync_head = notice.head
-        self.their_last = notice
-        self.note_progress(now)
-
-    def note_progress(self, now: float) -> None:
-        if self._told != (self.backfill.position, self.backfill.seen):
-            is_awaited = self._told is not None and self._told[0] < self._sync_head
-            self.hurry(now if is_awaited else now + _PROGRESS_DELAY_S)
-
-    def request_flush(self, now: float) -> int:
-        """Once the peer's `flushed` reaches the number returned, it has offered all it had."""
-        self._flush += 1
-        self.hurry(now)
-        return self._flush
-
-    def flushed(self, number: int, now: float) -> None:
-        self._flushed = max(self._flushed, number)
-        self.hurry(now)
-
-    def hurry(self, at: float) -> None:
-        if self.is_started:
-            self.notice_at = min(self.notice_at, at)
-
-    def notice(self, head: int, now: float) -> Notice:
-        backfill, offer, gone = self.backfill, self._offer, self._gone
-        self._offer, self._gone = Inventory(), Inventory()
-        self._offered += offer.count()
-        self._told, self.notice_at = (backfill.position, backfill.seen), now + PING_S
-        progress = backfill.position, backfill.seen, backfill.lacking()
-        return Notice(head, *progress, offer, gone, self._flush, self._flushed)
+    def bookmark(self) -> Bookmark | None:
+        start = self.lanes["normal"].their_start
+        position = min(lane.backfill.position for lane in self.lanes.values())
+        if start is None or not position:
+            return None
+        witness = start.head if position <= start.head.seq else Cursor(position, start.epoch)
+        return Bookmark(position, witness, self._grants)

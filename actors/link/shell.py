@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import zmq
 
+from ...journal.clock import Uptime
 from ...model.audit import AuditRecord
 from ...model.errors import InvalidConfigError, TooLargeError
 from ...model.grants import RemoteClient, Roster
@@ -14,7 +15,7 @@ from ...model.units import format_size
 from ...transport.directory.config import load_roster
 from ...transport.directory.keys import load_keys
 from ...transport.directory.layout import NodeDirectory
-from ...transport.messages.client import GetPeers, Sync
+from ...transport.messages.client import AwaitCopies, GetPeers, Sync
 from ...transport.messages.envelope import Body, encode
 from ...transport.sockets import zeromq
 from ...transport.sockets.connection import Connection
@@ -59,6 +60,7 @@ class _RosterFile:
 class _Wires:
     def __init__(self, network: Network, broker: Connection, heartbeat: Heartbeat) -> None:
         self.send, self.key_of, self.close = network.send, network.key_of, network.close
+        self.put, self.redial = network.put, network.redial
         self._broker, self._heartbeat = broker, heartbeat
         self.is_broken = False
 
@@ -87,7 +89,7 @@ class _Shell:
         link = network.link = Link(
             self._roster.roster,
             self._launch.instance,
-            Outbox(wires, time.monotonic, time.time),
+            Outbox(wires, time.monotonic, time.time, Uptime.of_this_machine()),
             lambda: [*filter(None, [self._roster.problem]), *network.problems()],
         )
         network.dial(self._roster.roster.peers)
@@ -100,9 +102,12 @@ class _Shell:
                     reload_at = now + _TICK_S
                     self._reload(network, is_retry_due=True)
                 self._receive(network, broker)
-                wake_at = min(link.tick(time.monotonic()), network.tend(), reload_at)
-                if link.mesh.holdings.is_known and self._port.is_settled:
-                    heartbeat.ready(self._port.address)
+                wake_at = min(link.tick(time.monotonic()), reload_at)
+                # A greeting needs what the journal says of the peer, so the network waits for that.
+                if link.mesh.holdings.is_known:
+                    wake_at = min(wake_at, network.tend())
+                    if self._port.is_settled:
+                        heartbeat.ready(self._port.address)
                 poller.poll(max(0, math.ceil((wake_at - time.monotonic()) * 1000)))
         link.shut_down("it is stopping" if heartbeat.stopping else "its broker is restarting")
         network.shut_down()
@@ -115,12 +120,13 @@ class _Shell:
                     raise ConnectionLostError
                 break
             if envelope := broker.receive():
-                if isinstance(envelope.body, GetPeers | Sync):
+                if isinstance(envelope.body, GetPeers | Sync | AwaitCopies):
                     self._reload(network)  # Whoever just edited the roster expects it to count.
                 network.link.from_broker(envelope.id, envelope.body)
         if network.has_knock():
             self._reload(network)
-        network.receive()
+        if network.link.mesh.holdings.is_known:
+            network.receive()
 
     def _reload(self, network: Network, is_retry_due: bool = False) -> None:
         with self._heartbeat:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from ...model.errors import InvalidConfigError
 from ...model.filter import matches_any
 from ...transport.messages.client import Failure, Sync, Synced
+from .lane import Lane
 from .mesh import Mesh
 from .outbox import Outbox
+from .report import describe
 from .session import Session
 
 
@@ -16,8 +18,8 @@ class _Wait:
     names: list[str]
     deadline: float
     our_head: int | None = None
-    flushes: dict[int, int] = field(default_factory=dict)
-    their_heads: dict[int, int] = field(default_factory=dict)
+    flushes: dict[Lane, int] = field(default_factory=dict)
+    their_heads: dict[Lane, int] = field(default_factory=dict)
     level: dict[str, Session] = field(default_factory=dict)
 
 
@@ -37,44 +39,51 @@ class Syncs:
         wait = _Wait(id, names, self._outbox.clock() + request.timeout_s)
         self._waits.append(wait)
         holdings.catch_up(lambda: setattr(wait, "our_head", holdings.head))
+        for name in names:
+            self._outbox.redial(name)
 
     def cancel(self, id: int) -> None:
         self._waits = [wait for wait in self._waits if wait.id != id]
 
     def tick(self, now: float) -> float:
         for wait in list(self._waits):
-            for session in self._mesh.sessions.values():
-                name = session.peer.name
-                if name in wait.names and self._is_level(wait, session, now):
-                    wait.level[name] = session
+            for name in wait.names:
+                known = None if name in wait.level else self._mesh.book.peers.get(name)
+                for session in known.sessions if known else ():
+                    lanes = session.lanes.values()
+                    # Each is looked at, since that is what asks for its flush.
+                    if sum(self._is_level(wait, session, lane, now) for lane in lanes) == len(
+                        lanes
+                    ):
+                        wait.level[name] = session
             if len(wait.level) == len(wait.names) or now >= wait.deadline:
                 self._waits.remove(wait)
                 self._outbox.answer_broker(wait.id, self._outcome(wait))
         return min((wait.deadline for wait in self._waits), default=float("inf"))
 
-    def _is_level(self, wait: _Wait, session: Session, now: float) -> bool:
-        connection, last = session.connection, session.their_last
-        if wait.our_head is None or not session.is_started:
+    def _is_level(self, wait: _Wait, session: Session, lane: Lane, now: float) -> bool:
+        mesh, last = self._mesh, lane.their_last
+        if wait.our_head is None or not lane.is_started:
             return False
-        if connection not in wait.flushes:
-            wait.flushes[connection] = session.request_flush(now)
-        if last is None or last.flushed < wait.flushes[connection] or last.seen is None:
+        if lane not in wait.flushes:
+            wait.flushes[lane] = lane.request_flush(now, for_sync=True)
+            mesh.wake(session)
+        if last is None or last.flushed < wait.flushes[lane] or last.seen is None:
             return False
-        their_head = wait.their_heads.setdefault(connection, last.head)
         return (
-            session.backfill.position >= their_head
-            and session.taken >= wait.our_head
-            and not self._mesh.new_holes
+            lane.backfill.position >= wait.their_heads.setdefault(lane, last.head)
+            and lane.taken(mesh.holdings.head) >= wait.our_head
+            and not mesh.recorder.new_holes
         )
 
     def _outcome(self, wait: _Wait) -> Synced:
         mesh = self._mesh
-        statuses = {s.name: s for s in mesh.book.report(list(mesh.sessions.values())).peers}
         unreached = {}
         for name in wait.names:
-            status = statuses.get(name)
             if name in wait.level:
                 continue
+            known = mesh.book.peers.get(name)
+            status = describe(mesh.book, known) if known else None
             if status is None:
                 unreached[name] = "it is no longer listed"
             elif status.problem or status.behind is None or status.unsent is None:
@@ -85,7 +94,7 @@ class Syncs:
         unshared = [
             channel
             for channel in sorted(mesh.holdings.held.minus(mesh.holdings.removed.held).channels)
-            if not any(session.has_all_of(channel) for session in wait.level.values())
+            if not any(s.lane_of(channel).has_all_of(channel) for s in wait.level.values())
             and not any(matches_any(peer.send + peer.receive, channel) for peer in waiting)
         ]
         return Synced(list(wait.level), unreached, unshared)

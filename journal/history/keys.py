@@ -20,25 +20,21 @@ _MOST_KEYS = 1024
 
 
 def keys_of(run: OpenRun) -> set[str]:
-    spans: Iterable[Span]
     if run.is_table:
-        table, spans = run.table, run.spans()
+        table = run.table
         channels, types, subjects, tokens = table.channel, table.type, table.subject, table.token
     else:
         (entry,) = run.entries()
-        labels, spans = labels_of(entry.batch), [entry.batch.span]
+        labels = labels_of(entry.batch)
         channels, types, subjects = (entry.batch.channel,), labels.type, labels.subject
         tokens = (labels.token,)
-    held = Inventory()
-    for span in spans:
-        held.add(*span)
     keys = {f"s{subject}" for subject in set(subjects) if subject is not None}
     keys.update(token_keys(tokens))
     for kind, names in (("c", channels), ("t", types)):
         for name in set(names):
             keys.add(kind + name)
             keys.update(_prefix_keys(kind, name))
-    for span in held:
+    for span in run.held():
         keys.update(_span_keys(span, _FINE_BITS), _span_keys(span, _COARSE_BITS))
     return keys
 

@@ -1,125 +1,27 @@
 """Many nodes on random links, with partitions, restarts and retention: promise P7."""
 
-import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from simulation.clients import Client, Follower, history, publish
 from simulation.journals import changes_of, check_history, events_in
-from simulation.node import Member, Node
+from simulation.links import Line, LinkedNode, connect
 from simulation.scale import small_history
-from simulation.world import End, World, join
-from tidelog.actors.link.core import Link
-from tidelog.actors.link.outbox import Outbox
+from simulation.world import World
 from tidelog.client.protocol import Pause
 from tidelog.model.batch import Entry
 from tidelog.model.event import Event
-from tidelog.model.grants import Peer, Roster
-from tidelog.model.paging import decode_batches
 from tidelog.model.settings import Settings
 from tidelog.model.state import JournalState
-from tidelog.transport.messages.peer import Batches
 
 CHANNELS = ("a", "b")
 
 
-class LinkShell(Member):
-    role = "peer-link"
-
-    def __init__(self, node):
-        super().__init__(node)
-        self.core = None
-        self.wires, self._numbers, self._dialled = {}, itertools.count(1), {}
-        self._tick_at = float("inf")
-        self.audit = node.audit.append
-        self.after(0.1, self._dial)
-
-    def on_join(self):
-        peers = tuple(Peer(n.name, n.name, None, ("*",), ("*",)) for n in self.node.neighbours)
-        outbox = Outbox(self, self.world.clock, lambda: self.world.now + self.node.clock_error)
-        self.core = Link(Roster(peers), self.node.boots, outbox)
-        self._tick()
-
-    def on_lost(self):
-        self.core.shut_down("its broker is restarting")
-        self.core = None
-
-    def on_message(self, envelope):
-        self.core.from_broker(envelope.id, envelope.body)
-        self._tick()
-
-    def to_broker(self, id, body, client):
-        Member.send(self, id, body, client)
-
-    def send(self, connection, id, body):
-        if end := self.wires.get(connection):
-            end.send(id, body)
-
-    def close(self, connection):
-        if end := self.wires.pop(connection, None):
-            end.close()
-
-    def _tick(self, planned=None):
-        if planned is not None and planned != self._tick_at:
-            return
-        if self.core:
-            at = max(self.core.tick(self.world.now), self.world.now + 0.001)
-            if planned is not None or not self.world.now < self._tick_at <= at:
-                self._tick_at = at
-                self.world.at(at, self.run, self._tick, at)
-
-    def _dial(self):
-        self.after(1.0, self._dial)
-        for other in self.node.dials:
-            far = other.actors["peer-link"]
-            is_up = self._dialled.get(other) in self.wires
-            if self.core and far.alive and far.core and not is_up and self.node.side == other.side:
-                self._dialled[other], near_end = self._attach(other)
-                number, far_end = far._attach(self.node)
-                join(near_end, far_end)
-                far.core.opened(number, self.node.name, dialled=False)
-                self.core.opened(self._dialled[other], other.name, dialled=True)
-
-    def _attach(self, other):
-        number = next(self._numbers)
-
-        def on_message(envelope):
-            if isinstance(envelope.body, Batches):
-                for batch in decode_batches(envelope.body.batches):
-                    other.served[batch.span].add(self.node)
-            if self.core:
-                self.core.heard(number)
-                self.core.received(number, envelope.id, envelope.body)
-                self._tick()
-
-        def on_close():
-            if self.wires.pop(number, None) and self.core:
-                self.core.closed(number, "closed")
-
-        end = self.wires[number] = End(self, on_message, on_close, self.node.latency)
-        end.far = other
-        return number, end
-
-
-class MeshNode(Node):
-    shells = Node.shells | {"peer-link": LinkShell}
-
-    def __init__(self, world, settings):
-        super().__init__(world, settings)
-        self.neighbours, self.dials = [], []
-        self.served = defaultdict(set)
-        """For a batch's span, the nodes that had it from this one."""
-        self.side = 0
-        self.latency = world.random.choice((0.002, 0.05, 0.3))
-        self.clock_error = world.random.choice((0, 1.7e9, 1.9e9))
-
-
-def connect(one, other):
-    if one is not other and other not in one.dials:
-        one.dials.append(other)
-        for near, far in ((one, other), (other, one)):
-            if far not in near.neighbours:
-                near.neighbours.append(far)
+def join(one, other):
+    random = one.world.random
+    line = Line(random.choice((1e8, 1e8, 20_000, 1200)), random.choice((0.001, 0.025, 0.15, 1)))
+    flags = {"ping": random.choice((None, None, 20)), "linger": random.choice((None, None, 2))}
+    connect(one, other, line, budget=random.choice(((), (), ("4kB/s",))), **flags)
 
 
 def talker(client, ledger, seen, count):
@@ -149,7 +51,7 @@ def play_in(world, size, forgetful):
     if forgetful is None:
         forgetful = random.choice((0, size // 4))
     nodes = [
-        MeshNode(
+        LinkedNode(
             world,
             Settings(
                 name=f"n{number}",
@@ -158,15 +60,19 @@ def play_in(world, size, forgetful):
                 segment_size=random.choice((5000, 20_000)),
                 retention_size=4000 if number >= size - forgetful else None,
             ),
+            is_old=world.chance(0.15),
         )
         for number in range(size)
     ]
     keepers = nodes[: size - forgetful]
     for number, node in enumerate(nodes[1:], 1):  # Those that keep everything stay connected.
-        connect(*random.sample((node, random.choice(keepers[:number])), 2))
+        join(*random.sample((node, random.choice(keepers[:number])), 2))
     for _ in range(size // 2):
-        connect(random.choice(nodes), random.choice(nodes))
+        join(random.choice(nodes), random.choice(nodes))
     for node in nodes:
+        node.clock_error = random.choice((0, 1.7e9, 1.9e9))
+        if world.chance(0.2):
+            change_priority(random, node)
         node.start()
 
     ledger, live, talkers = [], {}, []
@@ -179,8 +85,10 @@ def play_in(world, size, forgetful):
         world.run(random.random() * 2)
         strike(random, nodes)
     for node in nodes:
-        node.side = 0
-    world.run(25)  # Long enough for a silent connection to be given up and replaced.
+        for line in node.lines.values():
+            line.is_up = True
+    # Long enough for a silent connection to be given up and replaced, and for thin lines to clear.
+    world.run(130)
 
     histories = {}
     for node in nodes:
@@ -191,16 +99,27 @@ def play_in(world, size, forgetful):
 
 
 def strike(random, nodes):
-    if random.random() < 0.7:
-        for node in random.sample(nodes, len(nodes) // 10 + 1):
+    kind, some = random.random(), random.sample(nodes, len(nodes) // 10 + 1)
+    if kind < 0.55:
+        for node in some:
             node.crash(random.choice(("power", "all", *node.shells)))
-        return
-    sides = random.choice((1, 2, 3))
-    for node in nodes:
-        node.side = random.randrange(sides)
-    for node in nodes:
-        for end in node.actors["peer-link"].wires.values():
-            end.silent |= end.far.side != node.side
+    elif kind < 0.65:
+        change_priority(random, some[0])
+    elif kind < 0.8:
+        for line in some[0].lines.values():
+            line.cut()
+    else:
+        count = random.choice((1, 2, 3))
+        sides = {node: random.randrange(count) for node in nodes}
+        for node in nodes:
+            for other, line in node.lines.items():
+                line.is_up = sides[node] == sides[other]
+                if not line.is_up:
+                    line.forget()
+
+
+def change_priority(random, node):
+    node.set_priority(random.choice(CHANNELS), random.choice(("high", "low", None)))
 
 
 class Kept:

@@ -10,6 +10,11 @@ def small_history(seed):
     constants = {
         "actors.background._SLICE_STEPS": (3, 200)[seed % 2],
         "actors.broker.upkeep._INTERVAL_S": 0.25,
+        "actors.link.backfill._FIRST_PAGE": (400, 128_000)[seed % 2],
+        "actors.link.backfill._SMALLEST_PAGE": 400,
+        "actors.link.lane._STALE_EVENTS": 5,
+        "actors.link.pages._ROWS_BYTES": (100, 300, 2048)[seed % 3],
+        "actors.link.serving._FEW_SPANS": (0, 0, 0, 8)[seed % 4],
         "actors.packing._RETRY_S": 0.3,
         "journal.history.index._PAGE_POSTINGS": (16, 64)[seed % 2],
         "journal.state_log._SLACK_BYTES": 0,

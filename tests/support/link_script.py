@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tidelog.actors.link.core import Link
 from tidelog.actors.link.outbox import Outbox
+from tidelog.journal.clock import Uptime
 from tidelog.model.errors import NodeUnavailableError
 from tidelog.model.grants import Peer, RemoteClient, Roster
 from tidelog.transport.messages.client import Events
@@ -19,6 +20,17 @@ class Sent:
     connection: int
     id: int
     body: Body
+
+
+@dataclass(frozen=True)
+class Put:
+    connection: int
+    frame: bytes
+
+
+@dataclass(frozen=True)
+class Redialled:
+    name: str
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,13 @@ class RecordingWires:
         if isinstance(body, Events | Batches) and len(encode(id, body)) > self.largest_page:
             raise NodeUnavailableError(NO_ROOM)
         self.effects.append(Sent(connection, id, _copy(body)))
+        return len(encode(id, body))
+
+    def put(self, connection, frame):
+        self.effects.append(Put(connection, frame))
+
+    def redial(self, name):
+        self.effects.append(Redialled(name))
 
     def key_of(self, connection):
         return self.keys[connection]
@@ -77,7 +96,8 @@ class LinkScript:
 
     def __init__(self, *parties):
         self.now, self.problems, self.wires = 0.0, [], RecordingWires()
-        outbox = Outbox(self.wires, lambda: self.now, lambda: 1e9 + self.now)
+        uptime = Uptime(bytes(16), lambda: self.now)
+        outbox = Outbox(self.wires, lambda: self.now, lambda: 1e9 + self.now, uptime)
         self.link = Link(roster(*parties), INSTANCE, outbox, lambda: self.problems)
 
     def effects(self):
@@ -94,7 +114,7 @@ class LinkScript:
         return self.effects()
 
     def receive(self, connection, id, body, size=0):
-        self.link.heard(connection)
+        self.link.heard(connection, size)
         self.link.received(connection, id, _copy(body), size)
         return self.effects()
 

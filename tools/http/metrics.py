@@ -33,6 +33,11 @@ _PEER_GAUGES = {
     "connected": "1 while the peer is connected.",
     "behind": "Events that the peer has and this node lacks.",
     "unsent": "Events that this node has and the peer lacks.",
+    "budget_left_bytes": "What the tightest of the link's budgets has left.",
+}
+_PEER_COUNTERS = {
+    "bytes_sent": "Bytes to the peer, with an estimate for headers.",
+    "bytes_received": "Bytes from the peer, with an estimate for headers.",
 }
 
 
@@ -66,6 +71,11 @@ class Snapshot(Collector):
             yield _by(
                 "peer", name, help, ((peer.name, getattr(peer, name)) for peer in status.peers)
             )
+        for name, help in _PEER_COUNTERS.items():
+            traffic = CounterMetricFamily(f"tidelog_peer_{name}", help, labels=["peer"])
+            for peer in status.peers:
+                traffic.add_metric([peer.name], getattr(peer, name))
+            yield traffic
         lags = ((consumer["name"], consumer["lag"]) for consumer in self.consumers)
         yield _by("consumer", "lag", "Events that wait for the consumer.", lags)
 

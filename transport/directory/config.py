@@ -1,17 +1,18 @@
-"""`tidelog.toml`: the settings, and the keys that may connect. Edits keep the owner's comments."""
+"""`tidelog.toml`: settings, policies, and the keys that may connect. Edits keep comments."""
 
 import os
 import socket
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
 from ...model.errors import InvalidConfigError
 from ...model.filter import NAME_RULE, is_channel_pattern, is_name
 from ...model.grants import Peer, RemoteClient, Roster
-from ...model.limits import MAX_PATTERNS
+from ...model.limits import MAX_PATTERNS, MAX_POLICIES
+from ...model.policies import PRIORITIES, Policy
 from ...model.settings import (
     Settings,
     check_known,
@@ -19,11 +20,12 @@ from ...model.settings import (
     settings_from_environment,
     split_address,
 )
+from ...model.terms import Terms
 from .keys import ensure_keys, format_key, parse_key
 from .layout import NodeDirectory, replace_file
 
 Party = TypeVar("Party", Peer, RemoteClient)
-Table = Literal["peers", "clients"]
+Table = Literal["peers", "clients", "channels"]
 
 
 def load_settings(directory: NodeDirectory, flags: Mapping[str, object]) -> Settings:
@@ -31,7 +33,7 @@ def load_settings(directory: NodeDirectory, flags: Mapping[str, object]) -> Sett
     overrides = settings_from_environment(os.environ) | parse_settings(flags, "as given")
     document = _parse(directory, _read(directory))
     _roster(directory, document)
-    in_file = {key: value for key, value in document.items() if key not in ("peers", "clients")}
+    in_file = {key: value for key, value in document.items() if key not in get_args(Table)}
     values = parse_settings(in_file, f"in {directory.config_file}")
     values.setdefault("name", socket.gethostname() or "node")
     return Settings(**values | overrides)
@@ -53,12 +55,14 @@ def make_peer(
     channels: Sequence[str],
     send: Sequence[str],
     receive: Sequence[str],
+    ping: str | float | None = None,
+    linger: str | float | None = None,
+    budget: Sequence[str] = (),
 ) -> Peer:
     """With no pattern of any kind, every channel is shared."""
     both = channels if channels or send or receive else ["*"]
-    return Peer(
-        name, key, address, *(tuple(dict.fromkeys([*both, *own])) for own in (send, receive))
-    )
+    sent, received = (tuple(dict.fromkeys([*both, *own])) for own in (send, receive))
+    return Peer(name, key, address, sent, received, ping, linger, tuple(budget))
 
 
 def add_party(directory: NodeDirectory, party: Party) -> None:
@@ -82,6 +86,38 @@ def add_party(directory: NodeDirectory, party: Party) -> None:
 
         document.setdefault(table, tomlkit.table(is_super_table=True))[party.name] = fields
 
+    _edit(directory, change)
+
+
+def set_policy(directory: NodeDirectory, pattern: str, **fields: str | None) -> None:
+    """Changes only the fields that are given. `none` clears one."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    if not given:
+        raise InvalidConfigError(f"channel {pattern}: say what to set, such as its priority.")
+    _policy(pattern, {name: value for name, value in given.items() if value != "none"}, "as given")
+    directory.create()
+    ensure_keys(directory)
+
+    def change(document: Any) -> None:
+        import tomlkit
+
+        policies = document.setdefault("channels", tomlkit.table(is_super_table=True))
+        merged = {**policies.get(pattern, {}), **given}
+        if kept := {name: value for name, value in merged.items() if value != "none"}:
+            policies[pattern] = kept
+        else:
+            policies.pop(pattern, None)
+
+    _edit(directory, change)
+
+
+def remove_policy(directory: NodeDirectory, pattern: str) -> None:
+    def change(document: Any) -> None:
+        if pattern not in document.get("channels", ()):
+            raise InvalidConfigError(f"no policy is set for {pattern}. See `tidelog channel list`.")
+        del document["channels"][pattern]
+
+    directory.require()
     _edit(directory, change)
 
 
@@ -137,12 +173,15 @@ def _parse(directory: NodeDirectory, text: str) -> dict[str, Any]:
 def _roster(directory: NodeDirectory, document: dict[str, Any]) -> Roster:
     where = f"in {directory.config_file}"
 
-    def parties(kind: type[Party], table: Table) -> tuple[Party, ...]:
-        listed = document.get(table, {})
-        if not isinstance(listed, dict) or not all(isinstance(f, dict) for f in listed.values()):
+    def listed(table: Table) -> dict[str, dict[str, Any]]:
+        tables = document.get(table, {})
+        if not isinstance(tables, dict) or not all(isinstance(f, dict) for f in tables.values()):
             raise InvalidConfigError(f"{table} ({where}) must be tables, as in [{table}.NAME].")
+        return tables
+
+    def parties(kind: type[Party], table: Table) -> tuple[Party, ...]:
         by_key: dict[str, Party] = {}
-        for name, fields in listed.items():
+        for name, fields in listed(table).items():
             party = _party(kind, name, fields, where)
             if (other := by_key.setdefault(party.key, party)) is not party:
                 raise InvalidConfigError(
@@ -151,7 +190,24 @@ def _roster(directory: NodeDirectory, document: dict[str, Any]) -> Roster:
                 )
         return tuple(by_key.values())
 
-    return Roster(parties(Peer, "peers"), parties(RemoteClient, "clients"))
+    if len(listed("channels")) > MAX_POLICIES:
+        raise InvalidConfigError(f"channels ({where}): at most {MAX_POLICIES:,} have a policy.")
+    policies = tuple(_policy(*item, where) for item in listed("channels").items())
+    return Roster(parties(Peer, "peers"), parties(RemoteClient, "clients"), policies)
+
+
+def _policy(pattern: str, fields: dict[str, Any], where: str) -> Policy:
+    label = f"channel {pattern} ({where})"
+    for field, value in fields.items():
+        if isinstance(value, dict):
+            example = f'[channels."{pattern}.{field}"]'
+            raise InvalidConfigError(f"{label}: a name with a dot needs quotes, as in {example}.")
+        check_known(field, Policy.__struct_fields__[1:], f"of channel {pattern}, {where}")
+    if not is_channel_pattern(pattern):
+        raise InvalidConfigError(f"{label}: a pattern is {NAME_RULE}, and '*'.")
+    if fields.get("priority", "normal") not in PRIORITIES:
+        raise InvalidConfigError(f"{label}: its priority must be high, normal or low.")
+    return Policy(pattern, **fields)
 
 
 def _party(kind: type[Party], name: str, fields: dict[str, Any], where: str) -> Party:
@@ -161,9 +217,12 @@ def _party(kind: type[Party], name: str, fields: dict[str, Any], where: str) -> 
     try:
         if not is_name(name):
             raise ValueError(f"a name is {NAME_RULE}")
+        if isinstance(fields.get("budget"), str):
+            fields = fields | {"budget": [fields["budget"]]}
         party = msgspec.convert(fields | {"name": name}, kind)
         if isinstance(party, Peer):
             patterns = party.send + party.receive
+            Terms.of(party)
             if party.address is not None:
                 _check_dialable(party.address)
         else:

@@ -13,6 +13,7 @@ from ...model.errors import (
 )
 from ...model.filter import Filter
 from ...model.status import NodeStatus
+from .features import COPIES
 
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
@@ -114,7 +115,7 @@ class Poll(Message, tag=9):
     repairs: Count = 0
     until: Count | None = None
     takes_tables: bool = False
-    """A hint that the page may hold tables, as packs have them."""
+    """A hint that the page may hold tables, and over a network may be compressed."""
 
 
 class Events(Message, tag=10):
@@ -122,6 +123,7 @@ class Events(Message, tag=10):
     cursor: str
     truncated: bool
     repairs: Count = 0
+    is_compressed: bool = False
 
 
 class GetStatus(Message, tag=11):
@@ -154,6 +156,22 @@ class Synced(Message, tag=15):
     """Channels that hold events, and flow to none of these peers."""
 
 
+class AwaitCopies(Message, tag=82):
+    """Answered once `copies` nodes have the events between two cursors, or else at the timeout."""
+
+    feature = COPIES
+
+    channel: str
+    first: Cursor
+    last: Cursor
+    copies: Count
+    timeout_s: Seconds
+
+
+class Copied(Message, tag=83):
+    copies: int
+
+
 class Trim(Message, tag=16):
     before_ms: int
 
@@ -183,6 +201,8 @@ ClientMessage = (
     | GetPeers
     | Sync
     | Synced
+    | AwaitCopies
+    | Copied
     | Trim
     | GetAudit
     | AuditLines

@@ -8,4 +8,10 @@ and never changes what a message means.
 PAGES = "pages"
 """Consumers and the catalog can be listed a page at a time."""
 
-FEATURES = (PAGES,)
+LANES = "lanes"
+"""After the greetings, two peers speak through a pipe, in lanes, and push what is new."""
+
+COPIES = "copies"
+"""A client can wait until peers have its events."""
+
+FEATURES = (PAGES, LANES, COPIES)

@@ -6,8 +6,10 @@ import msgspec
 
 from ...model.audit import AuditRecord
 from ...model.batch import Batch, Change, Control
+from ...model.cursor import Cursor
 from ...model.files import FileName, Sealed
 from ...model.filter import Filter
+from ...model.peer_record import Bookmark
 from ...model.ranges import Inventory
 from ...model.state import End, JournalState
 from .client import Failure, Message
@@ -140,6 +142,22 @@ class ReadBatches(Message, tag=77):
     after: int
     until: int
     max_bytes: int
+    takes_runs: bool = False
+    offered: bytes | None = None
+    """For a push: an encoded inventory of what is to be named between the batches. The page is
+    then all or nothing."""
+
+
+class FindSpans(Message, tag=84):
+    """What came on these channels after a peer's bookmark. Fails if that cannot be told."""
+
+    channels: list[str]
+    bookmark: Bookmark
+    until: int
+
+
+class SpansFound(Message, tag=85):
+    spans: Inventory
 
 
 class CountEvents(Message, tag=67):
@@ -221,6 +239,7 @@ Lookup = (
     ReadEvents
     | CountEvents
     | ReadBatches
+    | FindSpans
     | FindLast
     | FindSince
     | FindPublish
@@ -247,6 +266,17 @@ class Follow(Message, tag=61):
     wait: bool
 
 
+class Past(msgspec.Struct, array_like=True):
+    """How a link finds the journal."""
+
+    peers: dict[str, bytes] = {}
+    """What was last recorded about each."""
+    repairs: int = 0
+    head: Cursor = Cursor(0, 0)
+    epoch: int = 0
+    """This broker's, and so the origin of what is published here from now on."""
+
+
 class Feed(Message, tag=62):
     """What was committed since the last feed. A link's first feed has everything.
 
@@ -258,8 +288,8 @@ class Feed(Message, tag=62):
     holes: Inventory = msgspec.field(default_factory=Inventory)
     removed: JournalState | None = None
     """What retention has removed since."""
-    peers: dict[str, bytes] | None = None
-    """In the first feed: what was last recorded about each peer."""
+    past: Past | None = None
+    """In the first feed."""
     more: bool = False
 
 
@@ -315,6 +345,8 @@ InternalMessage = (
     | RemovedPage
     | NextPage
     | ReadBatches
+    | FindSpans
+    | SpansFound
     | TermOpened
     | Append
     | Appended

@@ -1,9 +1,26 @@
-"""What two nodes say to each other. Both sides speak the same messages, whichever dialled."""
+"""What two nodes say to each other. Both sides speak the same messages, whichever dialled.
+
+Release 1 has the fields up to the first that says otherwise. The rest mean something only if both
+sides listed `lanes`.
+"""
 
 import msgspec
+from msgspec import Struct
 
+from ...model.cursor import Cursor
+from ...model.paging import NO_ITEMS
+from ...model.peer_record import Bookmark, Spending
 from ...model.ranges import Inventory
+from ...model.terms import Terms
 from .client import Count, Message
+
+
+class Opening(Struct, array_like=True):
+    terms: Terms = Terms()
+    spending: Spending = Spending()
+    bookmark: Bookmark | None = None
+    is_only_source: bool = False
+    """The sender has no other peer for these channels, so relayed events are pushed too."""
 
 
 class Greet(Message, tag=30):
@@ -13,10 +30,32 @@ class Greet(Message, tag=30):
     send: tuple[str, ...]
     receive: tuple[str, ...]
     features: tuple[str, ...] = ()
+    """Not in release 1."""
+    opening: Opening | None = None
+
+
+class Batches(Message, tag=33):
+    """A page."""
+
+    batches: bytes
+    position: Count
+    truncated: bool
+    runs: bytes = NO_ITEMS
+    """Not in release 1. Their batches come before the others."""
+    between: list[tuple[Count, str, int, Count, Count]] = []
+    """In a push: each span that is only offered, after how many of the batches it stands."""
+
+
+class Start(Struct, array_like=True):
+    position: Count
+    """What lies up to here is not offered, because the receiver's bookmark covers it."""
+    head: Cursor
+    epoch: int
+    """Of every event after `head`."""
 
 
 class Notice(Message, tag=31):
-    """What changed since the last notice. The first says everything; an empty one is a ping."""
+    """What changed in a lane since the last notice. To release 1, an empty one is a ping."""
 
     head: Count
     """With this notice, the sender has offered all that it holds up to this place."""
@@ -32,6 +71,22 @@ class Notice(Message, tag=31):
     flush: Count = 0
     """Asks for a notice that covers all that the receiver has committed by now."""
     flushed: Count = 0
+    push: Batches | None = None
+    """Not in release 1. The answer to the standing ask: an offer with its batches."""
+    start: Start | None = None
+    """In a lane's first notice."""
+    wants_all: bool = False
+    """With a flush: offer all on the channels that flow one way, whatever the bookmark said."""
+
+
+class Crossing(Message, tag=86):
+    """Answers an ask with a page whose bytes follow in parts."""
+
+    position: Count
+    truncated: bool
+    digest: bytes
+    skipped: Count
+    """The parts start after this many bytes, which the receiver has."""
 
 
 class Ask(Message, tag=32):
@@ -41,16 +96,14 @@ class Ask(Message, tag=32):
     after: Count
     until: Count
     max_bytes: Count
-
-
-class Batches(Message, tag=33):
-    batches: bytes
-    position: Count
-    truncated: bool
+    goes_on: bool = False
+    """Not in release 1. `wanted` is empty, and stands for that of the lane's last ask."""
+    begun: Crossing | None = None
+    """A page that a cut interrupted, with as much `skipped` as has arrived."""
 
 
 class Bye(Message, tag=34):
     reason: str
 
 
-PeerMessage = Greet | Notice | Ask | Batches | Bye
+PeerMessage = Greet | Notice | Ask | Batches | Crossing | Bye

@@ -13,7 +13,7 @@ from ...model.errors import ForbiddenError, NodeUnavailableError
 from ..directory.keys import format_key
 from ..messages.envelope import Body, Envelope, UnreadableError, decode
 from . import fragments, zeromq
-from .addresses import start_resolving
+from .addresses import start_probing, start_resolving
 from .targets import (
     DIAL_TICK_S,
     LOCAL_DIAL_S,
@@ -25,7 +25,7 @@ from .targets import (
     cannot_open,
 )
 
-_REMOTE_DIAL_S = 10.0
+_FRAGMENT_PATIENCE_S, _LONGEST_FRAGMENT_S = 10.0, 120.0
 _REMOTE_IDLE_S = 30.0
 _ADDRESS_PATIENCE_S = 3.0
 """How long a silent address may keep a host's next one waiting."""
@@ -54,8 +54,9 @@ class Connection:
         self._joiner = fragments.Joiner() if isinstance(target, Remote) else None
         with _opening_sockets():
             self.socket = self._open()
-        self.fragment_at = float("-inf")
-        """When the last part of an incomplete message arrived."""
+        self.next_fragment_by = float("-inf")
+        """While a message is arriving."""
+        self._arriving_since: float | None = None
         self._used_at = time.monotonic()
 
     def _open(self) -> zeromq.Socket:
@@ -98,7 +99,7 @@ class Connection:
 
     def _dial_remote(self, target: Remote, deadline: float) -> Iterator[None]:
         """Tries each of the host's addresses, until one leads to the node."""
-        deadline = min(deadline, time.monotonic() + _REMOTE_DIAL_S)
+        deadline = min(deadline, time.monotonic() + zeromq.HANDSHAKE_S)
         addresses = yield from _resolving(target.address, deadline)
         telling = "unreachable"
         while True:
@@ -121,6 +122,11 @@ class Connection:
                 f"no socket could be opened to {target.address}. Either more files are open than "
                 "`ulimit -n` allows, or this machine lacks that kind of address."
             )
+        if telling == "handshake":
+            probe = start_probing(address)
+            while not probe.done():
+                yield
+            telling = telling if probe.result() else "no node"
         key = format_key(target.keys.public)
         reason = zeromq.explain_ending(telling, target.address, key, "client")
         raise ForbiddenError(reason) if telling == "refused" else NodeUnavailableError(reason)
@@ -163,8 +169,13 @@ class Connection:
             return None
         if self._joiner and frame is not None:
             frame = self._joiner.add(frame)
-            self._used_at = time.monotonic()
-            self.fragment_at = self._used_at if frame is None else float("-inf")
+            self._used_at = now = time.monotonic()
+            if frame is None:
+                self._arriving_since = self._arriving_since or now
+                waited_s = min(now - self._arriving_since, _LONGEST_FRAGMENT_S)
+                self.next_fragment_by = now + _FRAGMENT_PATIENCE_S + waited_s
+            else:
+                self._arriving_since, self.next_fragment_by = None, float("-inf")
         return None if frame is None else decode(frame)
 
     def arrivals(self) -> Iterator[Envelope]:

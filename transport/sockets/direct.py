@@ -32,7 +32,7 @@ class DirectConnection:
     signals and which gevent can step into. An event loop waits for `fileno` instead.
     """
 
-    fragment_at = float("-inf")
+    next_fragment_by = float("-inf")
 
     def __init__(self, target: Local) -> None:
         self._target = target

@@ -1,22 +1,29 @@
 """Messages cross the network in small frames.
 
 Every frame that arrives is a sign of life, so a large batch on a slow link is not taken for a dead
-connection. It also lets a socket's limit on frames bound its memory.
+connection. None is more than half of what came before it, so on any link that takes no longer
+than the wait so far. Frames also let a socket's limit on them bound its memory.
 """
 
 from ...model.limits import KIB, MAX_MESSAGE_BYTES
 from ..messages.envelope import UnreadableError
 
-FRAGMENT_BYTES = 32 * KIB
+FIRST_BYTES, FRAGMENT_BYTES = 2 * KIB, 32 * KIB
 _LAST, _MORE = b"\0", b"\1"
+SIGN_OF_LIFE = _MORE
+"""Adds nothing to any message. It tells a client that its request is still arriving."""
 
 
 def split(message: bytes) -> list[bytes]:
-    return [fragment_at(message, start) for start in range(0, len(message), FRAGMENT_BYTES)]
+    fragments, start = [], 0
+    while start < len(message):
+        fragments.append(fragment_at(message, start))
+        start += len(fragments[-1]) - 1
+    return fragments
 
 
 def fragment_at(message: bytes, start: int) -> bytes:
-    end = start + FRAGMENT_BYTES
+    end = start + min(max(start // 2, FIRST_BYTES), FRAGMENT_BYTES)
     return (_MORE if end < len(message) else _LAST) + message[start:end]
 
 

@@ -34,6 +34,9 @@ _LOCAL_FRAMES = 4096
 _ZAP_DOMAIN = b"tidelog"
 _CONTEXT_DESCRIPTORS = 8
 
+HANDSHAKE_S = 60.0
+"""It takes a kilobyte and five round trips, on however thin a link."""
+
 LINK_FRAMES = 4
 """What ZeroMQ may queue for each of a node's connections, each way. No key is charged for these."""
 
@@ -70,6 +73,7 @@ def _socket(kind: int, network: bool) -> Socket:
     socket = context().socket(kind)
     socket.linger = 0
     socket.maxmsgsize = FRAGMENT_BYTES + KIB if network else MAX_MESSAGE_BYTES
+    socket.handshake_ivl = int(HANDSHAKE_S * 1000)
     socket.sndhwm = _NETWORK_FRAMES if network else _LOCAL_FRAMES
     if kind == zmq.ROUTER:
         socket.router_mandatory = True
@@ -99,7 +103,6 @@ def network_router(keys: KeyPair) -> Socket:
     socket.curve_secretkey = keys.secret
     socket.zap_domain = _ZAP_DOMAIN
     socket.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
-    socket.handshake_ivl = 10_000
     socket.tcp_keepalive = 1
     socket.hwm = LINK_FRAMES
     return socket
@@ -207,6 +210,8 @@ def explain_ending(ending: str, address: str, own_key: str, command: str) -> str
         return f"{address} refused this key. There, run: tidelog {command} add NAME --key {own_key}"
     if ending == "handshake":
         return f"the handshake with {address} failed. Check that the key given for it is its own"
+    if ending == "no node":
+        return f"{address} took the connection, but no node answered. Check what it relays to"
     if ending == "disconnected":
         return f"{address} closed the connection"
     return f"{address} cannot be reached"

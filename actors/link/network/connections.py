@@ -8,6 +8,7 @@ import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import zmq
 
@@ -17,10 +18,12 @@ from ....model.paging import NO_ITEMS
 from ....transport.directory.keys import KeyPair
 from ....transport.messages.client import Events, Publish, Status
 from ....transport.messages.envelope import Body, UnreadableError, decode, encode
-from ....transport.messages.peer import Batches, Notice
+from ....transport.messages.peer import Batches
 from ....transport.sockets import zeromq
 from ....transport.sockets.descriptors import raise_limit
+from ....transport.sockets.fragments import SIGN_OF_LIFE
 from ..core import Link
+from ..pipe.pipe import is_frame
 from .dialler import Dialler
 from .inflow import Inflow, Refused, peek
 from .listener import Listener
@@ -31,6 +34,7 @@ from .seats import Seats
 _FRAMES_PER_TURN = 256
 _OWN_DESCRIPTORS, _DESCRIPTORS_PER_DIALLER = 64, 4
 _LEAST_CALLERS = 48
+_REASSURE_S = 1.0
 
 
 def _is_page(body: Body) -> bool:
@@ -40,10 +44,12 @@ def _is_page(body: Body) -> bool:
     return isinstance(body, Batches | Status)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Wire:
     key: str
     dialler: Dialler | None = None
+    reassure_at: float = 0.0
+    """When to tell a client that its request is still arriving."""
 
 
 class Network:
@@ -53,7 +59,7 @@ class Network:
         self._keys, self._port, self._poller = keys, port, poller
         self._numbers = itertools.count(1)
         self._wires: dict[int, _Wire] = {}
-        self._diallers: dict[Peer, Dialler] = {}
+        self._diallers: dict[str, Dialler] = {}
         self._listener: Listener | None = None
         self._broken: set[int] = set()
         self._descriptors = raise_limit()
@@ -69,12 +75,18 @@ class Network:
         return [*filter(None, [self._port.problem]), *self._seats.problems(time.monotonic())]
 
     def dial(self, peers: Sequence[Peer]) -> None:
-        for peer in self._diallers.keys() - set(peers):
-            self._end(self._diallers.pop(peer), "it is no longer dialled")
+        listed = set(peers)
+        for name in [name for name, own in self._diallers.items() if own.peer not in listed]:
+            self._end(self._diallers.pop(name), "it is no longer dialled")
         for peer in peers:
-            if peer.address and peer not in self._diallers:
-                self._diallers[peer] = Dialler(peer, self._keys, self._poller)
+            if peer.address and peer.name not in self._diallers:
+                ping_s = partial(self.link.ping_s, peer.name)
+                self._diallers[peer.name] = Dialler(peer, self._keys, self._poller, ping_s)
         self._seats.descriptors = self._spare_descriptors()
+
+    def redial(self, name: str) -> None:
+        if dialler := self._diallers.get(name):
+            dialler.urge(time.monotonic())
 
     def key_of(self, connection: int) -> str:
         return self._wires[connection].key
@@ -109,13 +121,19 @@ class Network:
 
     # Sending
 
-    def send(self, connection: int, id: int, body: Body) -> None:
+    def send(self, connection: int, id: int, body: Body) -> int:
+        self._add(connection, message := encode(id, body), _is_page(body), is_frame=False)
+        return len(message)
+
+    def put(self, connection: int, frame: bytes) -> None:
+        self._add(connection, frame, is_page=False, is_frame=True)
+
+    def _add(self, connection: int, data: bytes, is_page: bool, is_frame: bool) -> None:
         wire = self._wires.get(connection)
         if wire is None or connection in self._broken:
             return
-        is_page = _is_page(body)
         try:
-            self._outflow.add(connection, wire.key, encode(id, body), is_page, time.monotonic())
+            self._outflow.add(connection, wire.key, data, is_page, time.monotonic(), is_frame)
         except NodeUnavailableError:
             if is_page:
                 raise
@@ -150,16 +168,25 @@ class Network:
                 break
             frame = dialler.socket.recv()
             zeromq.skip_rest(dialler.socket)
-            if isinstance(self._deliver(dialler.connection, frame), Notice):
+            self._deliver(dialler.connection, frame)
+            if dialler.connection and self.link.is_working(dialler.connection):
                 dialler.worked()
         if reason := dialler.advance(time.monotonic()):
             self._end(dialler, reason)
 
-    def _deliver(self, connection: int, fragment: bytes) -> Body | None:
+    def _deliver(self, connection: int, fragment: bytes) -> None:
         self._seats.heard(connection, now := time.monotonic())
-        self.link.heard(connection)
+        self.link.heard(connection, len(fragment))
+        if is_frame(fragment) and self.link.has_pipe(connection):
+            self.link.frame_received(connection, fragment)
+            return
+        wire = self._wires[connection]
         if not self._inflow.is_midway(connection):
+            wire.reassure_at = now + _REASSURE_S
             self._begin(connection, fragment, now)
+        elif now >= wire.reassure_at and connection not in self.link.mesh.sessions:
+            wire.reassure_at = now + _REASSURE_S
+            self.put(connection, SIGN_OF_LIFE)
         message = self._inflow.add(connection, fragment, now)
         if isinstance(message, Refused):
             self.link.refused(connection, message.id, message.error)
@@ -170,8 +197,6 @@ class Network:
                 self.link.refused(connection, error.id, error)
             else:
                 self.link.received(connection, envelope.id, envelope.body, len(message))
-                return envelope.body
-        return None
 
     def _begin(self, connection: int, first: bytes, now: float) -> None:
         key, (id, tag) = self._wires[connection].key, peek(first)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from ....model.limits import MIB
-from ....transport.sockets.fragments import FRAGMENT_BYTES, fragment_at
+from ....transport.sockets.fragments import FIRST_BYTES, fragment_at
 from ..quota import STUCK_S, Quota
 
 _SPARE_BYTES = 8 * MIB
@@ -27,7 +27,8 @@ class _Queue:
     key: str
     moved_at: float
     retry_at: float = 0.0
-    messages: deque[bytes] = field(default_factory=deque)
+    messages: deque[tuple[bytes, bool]] = field(default_factory=deque)
+    """With each, whether it is a pipe's frame, which goes as it is."""
     sent: int = 0
     """Bytes of the first message."""
 
@@ -42,15 +43,23 @@ class Outflow:
         """The one that has been still for longest comes first."""
         self.wake_at = float("inf")
 
-    def add(self, connection: int, key: str, message: bytes, is_page: bool, now: float) -> None:
+    def add(
+        self,
+        connection: int,
+        key: str,
+        message: bytes,
+        is_page: bool,
+        now: float,
+        is_frame: bool = False,
+    ) -> None:
         """Raises `NodeUnavailableError` if there is no room, and then sends none of it."""
-        is_next = connection not in self._queues and len(message) <= FRAGMENT_BYTES
-        if is_next and self._put(connection, fragment_at(message, 0)):
+        is_next = connection not in self._queues and (is_frame or len(message) <= FIRST_BYTES)
+        if is_next and self._put(connection, message if is_frame else fragment_at(message, 0)):
             return
         size = len(message) + _OVERHEAD_BYTES
         self._make_room(connection, key, size + _SPARE_BYTES * is_page, now)
         self._quota.take(key, size)
-        self._queues.setdefault(connection, _Queue(key, now)).messages.append(message)
+        self._queues.setdefault(connection, _Queue(key, now)).messages.append((message, is_frame))
         self.wake_at = now
 
     def _make_room(self, connection: int, key: str, size: int, now: float) -> None:
@@ -66,7 +75,9 @@ class Outflow:
 
     def forget(self, connection: int) -> None:
         if queue := self._queues.pop(connection, None):
-            self._quota.give_back(queue.key, sum(len(m) + _OVERHEAD_BYTES for m in queue.messages))
+            self._quota.give_back(
+                queue.key, sum(len(m) + _OVERHEAD_BYTES for m, _ in queue.messages)
+            )
 
     def flush(self, now: float) -> list[int]:
         """Returns the connections that moved."""
@@ -80,13 +91,15 @@ class Outflow:
     def _move(self, connection: int, queue: _Queue, now: float) -> bool:
         count = 0
         while queue.messages and count < _FRAGMENTS_PER_TURN:
-            message = queue.messages[0]
-            if not self._put(connection, fragment_at(message, queue.sent)):
+            message, is_frame = queue.messages[0]
+            fragment = message if is_frame else fragment_at(message, queue.sent)
+            if not self._put(connection, fragment):
                 break
-            count, queue.sent = count + 1, queue.sent + FRAGMENT_BYTES
-            if queue.sent >= len(message):
+            count, queue.sent = count + 1, queue.sent + len(fragment) - 1
+            if is_frame or queue.sent >= len(message):
                 queue.sent = 0
-                self._quota.give_back(queue.key, len(queue.messages.popleft()) + _OVERHEAD_BYTES)
+                queue.messages.popleft()
+                self._quota.give_back(queue.key, len(message) + _OVERHEAD_BYTES)
         if count:
             queue.moved_at = now
             del self._queues[connection]

@@ -1,0 +1,297 @@
+"""The channels of one priority in a session: what each side has offered, and how far each is.
+
+Release 1 has one lane, in which all news is offered and then asked for. Otherwise the peer's ask
+stands: what was published here is pushed with its offer, for as long as the peer keeps up.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec import msgpack
+
+from ...model.policies import Priority
+from ...model.ranges import Inventory
+from ...model.terms import DEFAULT_PING_S
+from ...transport.messages.internal import ReadBatches
+from ...transport.messages.peer import Notice, Start
+from .backfill import Backfill
+from .holdings import Holdings
+from .pipe.pipe import ANSWER_DELAY_S
+from .pushes import PUSH_BYTES, STANDING_BYTES
+
+_RELAY_DELAY_S = 0.1
+"""In a mesh the origin's own offer usually comes first, and makes this one needless."""
+_STANDBY_DELAY_S = 1.0
+_OLD_REPORT_DELAY_S = 0.25
+_STALE_EVENTS = 1000
+"""A lane with no news says so after this many in others, so that the peer's bookmark moves on."""
+_NEVER = float("inf")
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    ping_s: float | None = None
+    """None for release 1."""
+    linger_s: float = 0.0
+    pushes_relayed: bool = False
+
+
+@dataclass(slots=True)
+class Push:
+    """A notice, and how to read the batches that can stand in for its offer."""
+
+    notice: Notice
+    read: ReadBatches
+
+
+class Lane:
+    def __init__(
+        self,
+        priority: Priority,
+        sends: Callable[[str], bool],
+        receives: Callable[[str], bool],
+        pace: Pace,
+    ) -> None:
+        self.priority, self.sends, self._pace = priority, sends, pace
+        self.backfill = Backfill(receives, pace.ping_s)
+        self.their_last: Notice | None = None
+        self.their_start: Start | None = None
+        self.their_wanted = msgpack.encode(Inventory())
+        """Of the peer's last ask."""
+        self.is_started = False
+        self.is_reading = False
+        """The next notice waits for the broker, and no other may pass it."""
+        self._start: Start | None = None
+        self._origin_id: int | None = None
+
+        # What the next notice with news will say.
+        self._opening, self._gone = Inventory(), Inventory()
+        self._offer, self._carried = Inventory(), Inventory()
+        self._news_after = 0
+        """A place before all that `_offer` and `_carried` name."""
+        self._news_at = self._report_at = _NEVER
+
+        # What was said, and what came of it.
+        self._head = self._offered = self._taken = 0
+        self._pushed: deque[tuple[int, int]] = deque()
+        """Each push that the peer has not reported: its head and its size."""
+        self._is_peer_behind = False
+        self._told: tuple[int, int | None, int] | None = None
+        self._untold_bytes = 0
+
+        # For `sync`.
+        self._flush = self.flush_asked = self._flushed = 0
+        self._wants_all = False
+        self._awaited_head = 0
+        """The peer waits to hear that we have come this far."""
+        self._ours_alone = Inventory()
+        """On channels that only flow this way: what we hold, and the peer has not shown to."""
+        self._shown = Inventory()
+        """What the peer offered before this lane had started."""
+
+    # How far the peer has come
+
+    @property
+    def _has_news(self) -> bool:
+        return bool(self._opening or self._offer or self._carried or self._gone)
+
+    def taken(self, head: int) -> int:
+        """The peer holds all that it may have in this lane, up to this place in our journal."""
+        if last := self.their_last:
+            is_level = (last.seen, last.lacking) == (self._offered, 0) and not self._has_news
+            self._taken = max(self._taken, head if is_level and self.is_started else last.position)
+        return self._taken
+
+    def unsent(self) -> int | None:
+        last = self.their_last
+        if last is None or last.seen is None:
+            return None
+        unoffered = sum(own.count() for own in (self._opening, self._offer, self._carried))
+        return max(0, last.lacking + self._offered - last.seen) + unoffered
+
+    def has_all_of(self, channel: str) -> bool:
+        """Whether being level means that the peer has all that we have on `channel`."""
+        if self.sends(channel):
+            return True
+        return self.backfill.receives(channel) and channel not in self._ours_alone.channels
+
+    def _only_receives(self, channel: str) -> bool:
+        return self.backfill.receives(channel) and not self.sends(channel)
+
+    # Our journal
+
+    def start(self, holdings: Holdings, now: float) -> Inventory:
+        """Makes the first offer, and returns all that it names but for holes."""
+        known, past = holdings.held.on(self.sends), holdings.past
+        self._offer_all(known, holdings)
+        self._gone.update(holdings.holes.on(self.sends))
+        self._ours_alone = holdings.held.on(self._only_receives).minus(self._shown)
+        self.is_started, self._shown = True, Inventory()
+        self._start = Start(0, past.head, past.epoch) if self._pace.ping_s else None
+        self._origin_id = past.epoch
+        self.hurry(now)
+        return known
+
+    def _offer_all(self, known: Inventory, holdings: Holdings) -> None:
+        kept = known.minus(holdings.removed.held)
+        self._opening.update(kept)
+        self._gone.update(known.minus(kept))
+
+    def resume(self, position: int, since: Inventory, holdings: Holdings) -> None:
+        """Cuts the first offer down to what came after the peer's bookmark."""
+        assert self._start
+        self._start.position, self._opening = position, since.shared_with(self._opening)
+        self._gone = holdings.holes.on(self.sends)
+
+    def on_commit(self, committed: Inventory, after: int, is_standby: bool, now: float) -> None:
+        """All of it lies after `after`. A standby leaves pushing to a newer connection."""
+        if self.is_started:
+            self.taken(after)
+            fresh = self.backfill.not_offered(committed)
+            self._ours_alone.update(fresh.on(self._only_receives))
+            if news := fresh.on(self.sends):
+                self._add_news(news, after, is_standby, now)
+        self.backfill.on_commit(committed)
+        self.note_progress(now)
+
+    def _add_news(self, news: Inventory, after: int, is_standby: bool, now: float) -> None:
+        if not (self._offer or self._carried):
+            self._news_after = after
+        delay_s = _STANDBY_DELAY_S if is_standby else _RELAY_DELAY_S
+        for span in news:
+            is_first = not is_standby and (span[1] == self._origin_id or self._pace.pushes_relayed)
+            (self._carried if is_first and self._pace.ping_s else self._offer).add(*span)
+            delay_s = 0.0 if is_first else delay_s
+        if self._is_peer_behind:
+            delay_s = ANSWER_DELAY_S
+        self.hurry(now + delay_s + self._pace.linger_s)
+
+    def on_holes(self, holes: Inventory, now: float) -> None:
+        if self.is_started and (gone := holes.on(self.sends)):
+            self._gone.update(gone)
+            self.hurry(now + _RELAY_DELAY_S + self._pace.linger_s)
+
+    def on_served(self, is_truncated: bool, now: float) -> None:
+        """While the peer catches up, news would only wait there, and take bytes from its pages."""
+        if self._is_peer_behind and not is_truncated and self._has_news:
+            self.hurry(now + self._pace.linger_s)
+        self._is_peer_behind = is_truncated and self._pace.ping_s is not None
+
+    # The peer's notices
+
+    def on_notice(self, notice: Notice, held: Inventory, now: float) -> None:
+        """Raises `ValueError` for a push that cannot be read."""
+        backfill = self.backfill
+        if self._pace.ping_s is None:
+            notice.push = notice.start = None
+            backfill.check_overdue(now)
+        if notice.start and self.their_last is None:
+            self.their_start = notice.start
+            backfill.start_at(min(notice.start.position, notice.head))
+        if notice.offered:
+            for own in (self._opening, self._offer, self._carried):
+                own.subtract(notice.offered)
+        for theirs in (notice.offered, notice.gone):
+            if self.is_started:
+                self._ours_alone.subtract(theirs)
+            else:
+                self._shown.update(theirs)
+        if notice.push:
+            backfill.on_push(notice.push, notice.head, held, now)
+        else:
+            backfill.on_offer(notice.offered, notice.head, held, now)
+        if self.their_last is None or notice.flush > self.their_last.flush:
+            self._awaited_head = notice.head
+        notice.offered, notice.gone, notice.push = Inventory(), Inventory(), None
+        self.their_last = notice
+        self._is_peer_behind &= notice.lacking > 0
+        is_level = (notice.seen, notice.lacking) == (self._offered, 0)
+        while self._pushed and (is_level or self._pushed[0][0] <= notice.position):
+            self._pushed.popleft()
+        self.note_progress(now)
+
+    # Flushes
+
+    def request_flush(self, now: float, for_sync: bool) -> int:
+        """Once the peer's `flushed` reaches the number returned, it has offered all it had."""
+        self._flush += 1
+        if for_sync and self._ours_alone and self._pace.ping_s:
+            self._wants_all = self.their_start is None or self.their_start.position > 0
+        self.hurry(now)
+        return self._flush
+
+    @property
+    def is_flushing(self) -> bool:
+        return self._flush > (self.their_last.flushed if self.their_last else 0)
+
+    def flushed(self, number: int, offers_all: bool, holdings: Holdings, now: float) -> None:
+        if offers_all:
+            one_way = holdings.held.on(lambda c: self.sends(c) and not self.backfill.receives(c))
+            self._offer_all(one_way, holdings)
+        self._flushed = max(self._flushed, number)
+        self.hurry(now)
+
+    # Our notices
+
+    def hurry(self, at: float) -> None:
+        if self.is_started:
+            self._news_at = min(self._news_at, at)
+
+    def _progress(self) -> tuple[int, int | None, int]:
+        return self.backfill.position, self.backfill.seen, self.backfill.lacking()
+
+    def note_progress(self, now: float, stored_bytes: int = 0) -> None:
+        """The peer hears of it at once only if it waits to, or its credit runs low."""
+        told, backfill = self._told, self.backfill
+        if told is None:
+            return
+        self._untold_bytes += stored_bytes
+        has_moved = told[:2] != (backfill.position, backfill.seen)
+        is_awaited = has_moved and (told[0] < self._awaited_head or told[1] is None)
+        if self._pace.ping_s is None:
+            if has_moved:
+                self.hurry(now if told[0] < self._awaited_head else now + _OLD_REPORT_DELAY_S)
+        elif is_awaited or self._untold_bytes >= PUSH_BYTES:
+            self._report_at = now
+        elif self._report_at == _NEVER and told[1:] != self._progress()[1:]:
+            self._report_at = now + min(ANSWER_DELAY_S, self._pace.ping_s)
+
+    @property
+    def notice_at(self) -> float:
+        return _NEVER if self.is_reading else min(self._news_at, self._report_at)
+
+    def can_ride_along(self, head: int) -> bool:
+        """Whether it has something to say that is not worth a packet of its own."""
+        is_stale = not self._has_news and head > self._head + _STALE_EVENTS
+        return (
+            self._told is not None
+            and not self.is_reading
+            and (self._report_at < _NEVER or is_stale)
+        )
+
+    def notice(self, head: int, now: float) -> Notice | Push:
+        """News that may linger is left out of one that is sent for the sake of a report."""
+        self._told, self._untold_bytes, self._report_at = self._progress(), 0, _NEVER
+        if now < self._news_at and self._has_news:
+            return Notice(self._head, *self._told, flush=self._flush, flushed=self._flushed)
+        offer, carried, gone, self._head = self._offer, self._carried, self._gone, head
+        notice = Notice(head, *self._told, offer, gone, self._flush, self._flushed)
+        notice.start, notice.wants_all = self._start, self._wants_all
+        has_credit = sum(size for _, size in self._pushed) < STANDING_BYTES
+        push = None
+        if carried and has_credit and not (self._opening or self._start or self._is_peer_behind):
+            read = ReadBatches(msgpack.encode(carried), self._news_after, head, PUSH_BYTES)
+            read.offered = msgpack.encode(offer)
+            push = Push(notice, read)
+        offer.update(carried)
+        offer.update(self._opening)
+        self._offered += offer.count()
+        self._opening, self._gone = Inventory(), Inventory()
+        self._offer, self._carried = Inventory(), Inventory()
+        self._start, self._wants_all = None, False
+        self._news_at = _NEVER if self._pace.ping_s else now + DEFAULT_PING_S
+        return push or notice
+
+    def on_pushed(self, head: int, size: int) -> None:
+        self._pushed.append((head, size))

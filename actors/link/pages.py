@@ -1,0 +1,74 @@
+"""A page for a peer, made small for the wire, and opened and checked at the other end."""
+
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from ...model.batch import Batch, Entry
+from ...model.columns import MALFORMED
+from ...model.errors import TidelogError
+from ...model.limits import KIB, MAX_BATCH_BYTES, MIB
+from ...model.paging import NO_ITEMS, decode_batches
+from ...model.run import OpenRun, Run
+from ...model.run_maker import RunMaker
+from ...model.steps import Steps
+from ...model.validation import check_batch
+from ...transport.messages.peer import Batches
+
+MAX_OPENED_BYTES = MAX_BATCH_BYTES + 8 * MIB
+
+_ROWS_BYTES = 2 * KIB
+"""Up to here, batches are smaller as they are, in the connection's compressed stream."""
+
+_decode_runs = msgspec.msgpack.Decoder(list[Run]).decode
+decode_page = msgspec.msgpack.Decoder(Batches).decode
+
+
+def is_dense(page: Batches) -> bool:
+    return page.runs != NO_ITEMS
+
+
+def compact(page: Batches) -> Batches:
+    """The same batches always give the same bytes, so that a page can be resumed."""
+    if len(page.batches) <= _ROWS_BYTES:
+        return page
+    runs, maker, seq = _decode_runs(page.runs), RunMaker(), 1
+    for batch in decode_batches(page.batches):
+        runs += maker.add(Entry(seq, 0, 0, batch))
+        seq += batch.count
+    return replace(page, batches=NO_ITEMS, runs=msgspec.msgpack.encode(runs + maker.flush()))
+
+
+def open_page(page: Batches, most_bytes: int) -> Steps[list[Batch]]:
+    """Raises `ValueError` if it is malformed, or more than one batch and more than `most_bytes`."""
+    batches: list[Batch] = []
+    size = 0
+
+    def take(more: list[Batch]) -> None:
+        nonlocal size
+        batches.extend(more)
+        size += sum([batch.size for batch in more])
+        if len(batches) > 1 and size > most_bytes:
+            raise OverflowError
+
+    try:
+        for run in _decode_runs(page.runs) if is_dense(page) else ():
+            take([entry.batch for entry in OpenRun(run).entries()])
+            yield
+        take(decode_batches(page.batches))
+    except OverflowError:
+        raise ValueError("it is larger than was asked for") from None
+    except (ValueError, *MALFORMED) as error:
+        raise ValueError(f"it is malformed: {error}") from None
+    return batches
+
+
+def find_fault(batch: Batch, receives: Callable[[str], bool]) -> Steps[str | None]:
+    if not receives(batch.channel):
+        return "is on a channel that was not granted"
+    try:
+        yield from check_batch(batch)
+    except TidelogError as error:
+        return f"is refused as {error.code}: {error}"
+    return None

@@ -1,0 +1,1 @@
+"""One connection between two nodes of this release: frames, lanes, credit and budgets."""

@@ -1,0 +1,130 @@
+"""What a peer is told and sent: the first offer, notices and pushes, and pages for its asks."""
+
+from collections.abc import Callable
+from itertools import islice
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from ...model.errors import NodeUnavailableError
+from ...model.ranges import Inventory
+from ...transport.messages.client import Failure
+from ...transport.messages.envelope import Body
+from ...transport.messages.internal import FindSpans, ReadBatches, SpansFound
+from ...transport.messages.peer import Ask, Batches, Crossing, Notice
+from .backfill import LARGEST_PAGE
+from .holdings import Holdings
+from .lane import Lane, Push
+from .outbox import Outbox
+from .pages import compact, is_dense
+from .pipe.crossings import Departures
+from .session import Session
+
+_ASKS_PER_LANE = 4
+_FEW_SPANS = 8
+"""An offer of no more is not worth a search for what came after the peer's bookmark."""
+
+
+class Serving:
+    def __init__(self, outbox: Outbox, holdings: Holdings, wake: Callable[[Session], None]) -> None:
+        self._outbox, self._holdings, self._wake = outbox, holdings, wake
+        self._departures = Departures()
+
+    def _ask_broker(self, session: Session, query: Body, then: Callable[[Body], None]) -> None:
+        def answered(reply: Body) -> None:
+            session.serving.difference_update(request)
+            then(reply)
+            self._wake(session)
+
+        request: list[int] = []
+        request.append(self._outbox.ask_broker(query, answered))
+        session.serving.update(request)
+
+    def start(self, session: Session) -> None:
+        for lane in session.lanes.values():
+            self._start_lane(session, lane)
+        self._wake(session)
+
+    def _start_lane(self, session: Session, lane: Lane) -> None:
+        holdings, bookmark = self._holdings, session.their_bookmark
+        known = lane.start(holdings, self._outbox.clock())
+        if bookmark is None or not any(islice(known, _FEW_SPANS, None)):
+            return
+
+        def found(reply: Body) -> None:
+            lane.is_reading = False
+            if isinstance(reply, SpansFound):
+                lane.resume(bookmark.position, reply.spans, holdings)
+
+        lane.is_reading = True
+        self._ask_broker(session, FindSpans(list(known.channels), bookmark, holdings.head), found)
+
+    # Notices
+
+    def send_notices(self, session: Session, now: float) -> None:
+        head, pipe = self._holdings.head, session.pipe
+        clear = [lane for lane in session.lanes.values() if session.is_clear(lane)]
+        if any(now >= lane.notice_at for lane in clear) or (pipe and pipe.owes_answer(now)):
+            for lane in clear:
+                if now >= lane.notice_at or (pipe and lane.can_ride_along(head)):
+                    self._send_notice(session, lane, lane.notice(head, now))
+
+    def _send_notice(self, session: Session, lane: Lane, notice: Notice | Push) -> None:
+        if isinstance(notice, Notice):
+            is_news = notice.offered or notice.gone or notice.start
+            session.send(lane, 0, notice, is_news=bool(is_news or lane.is_flushing))
+            return
+
+        def read(page: Body) -> None:
+            lane.is_reading, told = False, notice.notice
+            if isinstance(page, Batches) and not page.truncated:
+                lane.on_pushed(told.head, len(page.batches))
+                # Its notice says where it ends, and a zero compresses better.
+                told.offered, told.push = Inventory(), compact(replace(page, position=0))
+            session.send(lane, 0, told, is_dense=bool(told.push and is_dense(told.push)))
+
+        lane.is_reading = True
+        self._ask_broker(session, notice.read, read)
+
+    # Pages
+
+    def serve(self, session: Session, lane: Lane, id: int, ask: Ask) -> bool:
+        """False if the peer has too many asks open."""
+        pipe = session.pipe
+        waiting = pipe.waiting_pages(lane.priority) if pipe else 0
+        if len(session.serving) >= _ASKS_PER_LANE * len(session.lanes) or waiting >= _ASKS_PER_LANE:
+            session.send(lane, id, Failure.of(NodeUnavailableError("too many asks at once.")))
+            return False
+        if not (pipe and ask.goes_on):
+            lane.their_wanted = msgpack.encode(ask.wanted.on(lane.sends))
+        query = ReadBatches(lane.their_wanted, ask.after, ask.until, ask.max_bytes, bool(pipe))
+        if pipe and ask.begun and ask.after < ask.begun.position <= ask.until:
+            query.until, query.max_bytes = ask.begun.position, 2 * LARGEST_PAGE
+        stops_short = query.until < ask.until
+
+        def read(page: Body) -> None:
+            if isinstance(page, Batches):
+                page.truncated |= stops_short
+                lane.on_served(page.truncated, self._outbox.clock())
+                if pipe and is_dense(page := compact(page)):
+                    self._send_in_parts(session, lane, id, page, ask.begun)
+                    return
+            session.send(lane, id, page)
+
+        self._ask_broker(session, query, read)
+        return True
+
+    def _send_in_parts(
+        self, session: Session, lane: Lane, id: int, page: Batches, begun: Crossing | None
+    ) -> None:
+        assert session.pipe
+        contents = msgpack.encode(replace(page, position=0, truncated=False))
+        try:
+            digest, view = self._departures.hold(session.peer.key, contents)
+        except NodeUnavailableError as error:
+            self._outbox.audit_limit(error, session.peer.key)
+            session.send(lane, id, Failure.of(error))
+            return
+        skipped = min(begun.skipped, len(view) - 1) if begun and begun.digest == digest else 0
+        session.send(lane, id, Crossing(page.position, page.truncated, digest, skipped))
+        session.pipe.send_parts(lane.priority, view[skipped:])
