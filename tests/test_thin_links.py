@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 from simulation.clients import Client, history, publish
+from simulation.disk import SimulatedDisk
 from simulation.links import Line, LinkedNode, connect
 from simulation.world import World
 from tidelog.actors.link.lane import Lane
@@ -101,8 +102,8 @@ def test_command_passes_a_backlog_that_goes_the_other_way_with_no_priority_set()
     put(pair.edge, "images", os.urandom(5 * MB))
     pair.world.run(20)
     put(pair.hub, "commands", "stop", os.urandom(200_000))
-    pair.wait_for(pair.edge, "commands", 1, 15)
-    pair.wait_for(pair.edge, "commands", 2, 30)
+    pair.wait_for(pair.edge, "commands", 1, 1)
+    pair.wait_for(pair.edge, "commands", 2, 15)
     assert not held(pair.hub, "images")
 
 
@@ -191,12 +192,12 @@ def test_budget_holds_in_any_stretch_across_power_cuts_and_alarms_still_pass(fau
 
 def test_budget_refills_while_a_box_sleeps_by_the_uptime_of_its_hub():
     pair = Pair(Line(), ping="5m", budget=("50kB/10m",))
-    put(pair.edge, "readings", *noise(1000, 70))
+    put(pair.edge, "readings", *noise(1000, 60))
     pair.world.run(10)
     assert held(pair.hub, "readings") < 50
     pair.edge.cut_power(700)
     pair.world.run(700)
-    pair.wait_for(pair.hub, "readings", 70, 10)
+    pair.wait_for(pair.hub, "readings", 60, 10)
 
 
 def restart_many_times(pair, count):
@@ -235,8 +236,7 @@ def test_bookmark_in_a_history_that_is_gone_is_not_believed():
     pair.line.is_up = False
     pair.line.cut()
     pair.edge.kill_all(0.5)
-    pair.edge.disk = LinkedNode(pair.world, pair.edge.settings).disk
-    pair.edge.disk._on_step = pair.edge._disk_step
+    pair.edge.disk = SimulatedDisk(pair.world.random)
     pair.world.run(2)
     restart_many_times(pair, 14)
     pair.line.is_up = True

@@ -1,8 +1,11 @@
-"""How many bytes may be in flight: what the link moves in a round trip and a second and a half.
+"""How many bytes may be in flight: what the link moves in a round trip and a moment more.
 
-With more, they would wait in some modem's buffer, where nothing urgent can pass them. The rate is
-measured from each frame that is answered at once: the bytes that were in flight with it, over the
-time until its answer.
+With more, they would wait in some modem's buffer, where nothing urgent can pass them and a cut
+loses them. The rate is measured from each frame that is answered at once: the bytes that were in
+flight with it, over the time until its answer.
+
+That answer may itself wait behind what the peer sends, which is no reason to send less. So every
+frame is stamped with its sender's clock, and how much later than usual it arrives is allowed for.
 """
 
 from collections import deque
@@ -14,11 +17,20 @@ from ....transport.sockets.fragments import FRAGMENT_BYTES
 MOST_FRAMES = 200
 """In flight. One byte acknowledges them all."""
 
-_QUEUE_S = 1.5
+_QUEUE_S = 0.3
+_THIN_QUEUE_S, _THIN_QUEUE_BYTES = 1.5, 4 * KIB
+"""On a thin link the moment is longer, or frames would be mostly headers."""
+_STAMP_S, _STAMPS = 0.01, 1 << 16
+_DRIFT = 0.001
+"""More than any two clocks have."""
 _LEAST, _FIRST, _MOST = 384, KIB, 2 * MIB
 _GROWTH = 4
 _STALE_S, _AFTER_IDLING = 10.0, 16 * KIB
 """A link that has idled may have become slower."""
+
+
+def stamp(now: float) -> int:
+    return int(now / _STAMP_S) % _STAMPS
 
 
 class _Frame(NamedTuple):
@@ -36,7 +48,13 @@ class Credit:
         self._limit = _FIRST
         self._shortest_s = float("inf")
         self._frames: deque[_Frame] = deque()
-        self._measured_at = 0.0
+        self._measured_at = self._heard_at = 0.0
+        self._usual_lag: float | None = None
+        """In stamps, between the peer's clock at sending and ours at arrival."""
+
+    @property
+    def frames_in_flight(self) -> int:
+        return len(self._frames)
 
     def frame_bytes(self, now: float) -> int:
         """The most that the next frame may hold, or 0 if it must wait."""
@@ -58,7 +76,8 @@ class Credit:
         self.in_flight += size
         self._frames.append(_Frame(size, now if is_timed else None, self.in_flight))
 
-    def on_acknowledged(self, count: int, now: float) -> None:
+    def on_acknowledged(self, count: int, their_stamp: int, now: float) -> None:
+        delayed_s = self._delay_s(their_stamp, now)
         if count > len(self._frames):
             raise ValueError("it acknowledges frames that were never sent")
         timed = None
@@ -67,13 +86,22 @@ class Credit:
             self.in_flight -= frame.size
             timed = timed if frame.sent_at is None else frame
         if timed and timed.sent_at is not None:
-            self._measure(timed.in_flight, max(now - timed.sent_at, 1e-6))
+            self._measure(timed.in_flight, max(now - timed.sent_at, 1e-6), delayed_s)
             self._measured_at = now
 
-    def _measure(self, size: int, took_s: float) -> None:
+    def _delay_s(self, their_stamp: int, now: float) -> float:
+        lag, drift = stamp(now) - their_stamp, (now - self._heard_at) * _DRIFT / _STAMP_S
+        usual = lag if self._usual_lag is None else self._usual_lag + drift
+        excess = max(0.0, (lag - usual + _STAMPS / 2) % _STAMPS - _STAMPS / 2)
+        self._usual_lag, self._heard_at = lag - excess, now
+        return excess * _STAMP_S
+
+    def _measure(self, size: int, took_s: float, delayed_s: float) -> None:
         self.round_trip_s, self._shortest_s = took_s, min(self._shortest_s, took_s)
-        fitting = int(size / took_s * (self._shortest_s + _QUEUE_S))
-        if took_s > self._shortest_s + _QUEUE_S:
-            self._limit = max(min(self._limit, fitting), _LEAST)
+        rate = size / took_s
+        queue_s = min(max(_THIN_QUEUE_BYTES / rate, _QUEUE_S), _THIN_QUEUE_S)
+        allowed_s = self._shortest_s + delayed_s + queue_s
+        if took_s > allowed_s:
+            self._limit = max(min(self._limit, int(rate * allowed_s)), _LEAST)
         else:  # A few bytes prove little, however quick they were.
-            self._limit = max(self._limit, min(fitting, _GROWTH * size, _MOST))
+            self._limit = max(self._limit, min(int(rate * allowed_s), _GROWTH * size, _MOST))

@@ -17,6 +17,9 @@ from ....model.terms import Budget
 HANDSHAKE_BYTES = 1050
 """Each way, for TCP, CURVE and the greeting."""
 
+SHARE = 0.4
+"""Of what is left, one side may have this much in flight. So may the other."""
+
 _SLOTS = 30
 _CURVE_BYTES, _HEADER_BYTES, _PACKET_BYTES = 35, 52, 1400
 _FRAMES_PER_BUDGET, _FRAME_BYTES = 10, 2000
@@ -69,7 +72,8 @@ class Meter:
 
     def spent(self) -> Budget | None:
         """The longest of the budgets that have no room for a frame."""
-        spent = [b for b in self._budgets if self._left_of(b) < 2 * cost(self.least_frame())]
+        least = (cost(self.least_frame()) + cost(0) + 8) / SHARE
+        spent = [b for b in self._budgets if self._left_of(b) < least]
         return max(spent, key=lambda budget: budget.period_s, default=None)
 
     def refill_s(self) -> float:

@@ -4,11 +4,12 @@ A lane has messages, and the parts of pages. Each kind arrives in order, and a p
 after the message that announced it. Messages go before parts, so that an ask never waits behind a
 page that crosses the other way. Higher lanes go before lower ones, which keep a small share.
 
-A frame is two bytes and its data. The first byte has the flags below. The second says how many
-frames with data have arrived since the last frame was sent. An answer is any frame, so on a quiet
-link it waits a while for one that has something to say.
+A frame's header has the flags below, how many frames with data have arrived since the last frame
+was sent, and a stamp. An answer is any frame, so on a quiet link it waits a while for one that has
+something to say.
 """
 
+import struct
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,9 +17,11 @@ from typing import NamedTuple
 from ....model.compression import Stream
 from ....model.policies import PRIORITIES, Priority
 from ....transport.sockets.fragments import FRAGMENT_BYTES
-from .credit import MOST_FRAMES, Credit
-from .meter import Meter, cost
+from .credit import MOST_FRAMES, Credit, stamp
+from .meter import SHARE, Meter, cost
 
+_HEADER = struct.Struct("<BBH")
+_ANSWER_BYTES = cost(_HEADER.size)
 _FRAME, _ANSWER_NOW, _ANSWER_SOON, _COMPRESSED, _LAST, _PART, _LANE = 128, 64, 32, 16, 8, 4, 3
 
 ANSWER_DELAY_S = 3.0
@@ -32,7 +35,7 @@ _NEVER = float("inf")
 
 def is_frame(fragment: bytes) -> bool:
     """The greetings, a goodbye, and all that release 1 says are plain fragments instead."""
-    return len(fragment) > 1 and bool(fragment[0] & _FRAME)
+    return len(fragment) >= _HEADER.size and bool(fragment[0] & _FRAME)
 
 
 class Piece(NamedTuple):
@@ -62,13 +65,12 @@ class Pipe:
         self._lanes = {priority: _Lane(number) for number, priority in enumerate(PRIORITIES)}
         self._answer_delay_s = min(ANSWER_DELAY_S, ping_s)
         # One ping and its answer tell both sides, so the other pings only if that does not come.
-        self._ping_s = ping_s if has_dialled else ping_s + min(ping_s / 10, ANSWER_DELAY_S)
+        self._ping_s = ping_s if has_dialled else ping_s + min(ping_s / 3, 3 * ANSWER_DELAY_S)
         self._ping_at = now + self._ping_s
         self._answer_at = self._refill_at = _NEVER
         self._arrived = 0
         self._awaited = 0
         """How many frames must be acknowledged, to cover all that asked for an answer."""
-        self._unacknowledged = 0
         self._waiting_since: float | None = None
 
     def send(self, priority: Priority, message: bytes, is_dense: bool, is_news: bool) -> None:
@@ -119,9 +121,8 @@ class Pipe:
 
     def receive(self, frame: bytes, now: float) -> Piece | None:
         """Raises `ValueError` for one that no node would send."""
-        flags, acknowledged, data = frame[0], frame[1], frame[2:]
-        self._credit.on_acknowledged(acknowledged, now)
-        self._unacknowledged -= acknowledged
+        (flags, acknowledged, stamped), data = _HEADER.unpack_from(frame), frame[_HEADER.size :]
+        self._credit.on_acknowledged(acknowledged, stamped, now)
         self._awaited = max(0, self._awaited - acknowledged)
         self._waiting_since, self._ping_at = now if self._awaited else None, now + self._ping_s
         if flags & (_ANSWER_NOW | _ANSWER_SOON):
@@ -157,7 +158,7 @@ class Pipe:
             return None
         lane = next((lane for lane in ready[:0:-1] if lane.earned >= sizes[lane.number]), ready[0])
         flags, data = self._cut(lane, sizes[lane.number])
-        size = cost(len(data) + 2)
+        size = cost(_HEADER.size + len(data))
         lane.earned = max(0.0, lane.earned - size)
         for lower in ready:
             lower.earned += size * _LOWER_SHARE * (lower.number > lane.number)
@@ -165,16 +166,16 @@ class Pipe:
         if is_tight or self._credit.needs_answer(len(data)):
             flags |= _ANSWER_NOW
         self._credit.on_sent(len(data), bool(flags & _ANSWER_NOW), now)
-        self._unacknowledged += 1
         return self._frame(flags, data, now)
 
     def _affordable(self, lane: _Lane, most: int, left: int | None, now: float) -> int:
-        """The other side may be sending too, so each takes no more than half of what is left."""
+        """The other side may be sending too, so each takes only a share of what is left."""
         size = min(most, len((lane.messages or lane.parts)[0].rest))
         if left is None or lane is self._lanes["high"]:
             return size
-        room = (left - self._credit.in_flight) // 2
-        fitting = room - (cost(room) - room) if room > 0 else 0
+        credit = self._credit
+        room = int((left - credit.in_flight) * SHARE) - credit.frames_in_flight * 2 * _ANSWER_BYTES
+        fitting = 2 * room - cost(room) - _ANSWER_BYTES if room > 0 else 0
         if fitting >= min(size, self._meter.least_frame()):
             return min(size, fitting)
         self._refill_at = now + self._meter.refill_s()
@@ -191,9 +192,9 @@ class Pipe:
 
     def _frame(self, flags: int, data: bytes, now: float) -> bytes:
         if flags & (_ANSWER_NOW | _ANSWER_SOON):
-            self._awaited = self._unacknowledged if data else self._awaited
+            self._awaited = self._credit.frames_in_flight if data else self._awaited
             self._waiting_since = now if self._waiting_since is None else self._waiting_since
-        frame = bytes((_FRAME | flags, self._arrived)) + data
+        frame = _HEADER.pack(_FRAME | flags, self._arrived, stamp(now)) + data
         self._arrived, self._answer_at = 0, _NEVER
         self._meter.count(sent=cost(len(frame)))
         return frame
