@@ -6,7 +6,7 @@ SEEDS ?= 10000
 # Tests and benchmarks start thousands of processes, which would each compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint simulate bench bench-mesh
+.PHONY: demo test lint simulate bench bench-link
 
 demo: .venv/core
 	$(BIN)/tidelog demo
@@ -30,8 +30,8 @@ simulate: .venv/core
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py --chart build/performance.svg
 
-bench-mesh: .venv/core
-	$(BIN)/python benchmarks/mesh.py
+bench-link: .venv/bench
+	$(BIN)/python benchmarks/link.py
 
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv

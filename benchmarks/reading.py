@@ -135,61 +135,14 @@ def dedup_memory() -> Iterator[Result]:
     yield Result("What a full dedup window adds", "MiB", figures, {"the limit": 1})
 
 
-def tidelog_catch_up_rate(source: Server, count: int) -> float:
-    with running(Tidelog) as copy:
-        client = copy.client()
-        source.process.add_peer("copy", copy.process.key)
-        began = time.perf_counter()
-        copy.process.add_peer("source", source.process.key, source.process.address)
-        client.bus.sync()
-        seconds = time.perf_counter() - began
-        check_stored(client, count)
-    return count / seconds
-
-
-def redis_catch_up_rate(source: Server, count: int) -> float:
-    with running(Redis) as copy:
-        client = copy.client()
-        began = time.perf_counter()
-        client.redis.replicaof("127.0.0.1", source.port)
-        while True:  # Like a node, the replica is done when it has the events on its own disk.
-            info = client.redis.info()
-            is_writing = info["aof_rewrite_in_progress"] or info["aof_rewrite_scheduled"]
-            if info["master_link_status"] == "up" and not is_writing:
-                break
-            time.sleep(0.002)
-        seconds = time.perf_counter() - began
-        check_stored(client, count)
-    return count / seconds
-
-
-def catch_up() -> Iterator[Result]:
-    count = 200_000
-    with running(Tidelog, listen="127.0.0.1:0") as ours, running(Redis) as redis:
-        for server in (ours, redis):
-            server.client().publish_batches(range(count))
-            settle(server)
-        figures = medians(
-            {
-                "tidelog": partial(tidelog_catch_up_rate, ours, count),
-                "Redis": partial(redis_catch_up_rate, redis, count),
-            },
-            3,
-        )
-    yield Result("Catch-up of 200,000 events", "events/s", figures, {"Redis": 2})
-
-
 def written_singly() -> Iterator[Result]:
     count = 40_000
-    with running(Tidelog, listen="127.0.0.1:0", cache_size=0) as ours, running(Redis) as redis:
+    with running(Tidelog, cache_size=0) as ours, running(Redis) as redis:
         publish_each(ours.client(), range(count))
         redis.client().publish_batches(range(count))  # Redis stores them alike either way.
         settle(ours)
         figures = medians({s.name: partial(replay_rate, s.client(), count) for s in (ours, redis)})
         yield Result("Replay of events written one at a time", "events/s", figures, {"Redis": 2})
-        trials = {"tidelog": (tidelog_catch_up_rate, ours), "Redis": (redis_catch_up_rate, redis)}
-        figures = medians({name: partial(*trial, count) for name, trial in trials.items()}, 3)
-        yield Result("Catch-up of the same", "events/s", figures)
 
         more = range(count, count + MAX_TAIL_ENTRIES // 2)
         publish_each(ours.client(), more)

@@ -13,6 +13,13 @@ from systems import jetstream_syncs, version
 HEADINGS = "| Workload | Measured | Against | Target |\n|---|---|---|---|"
 
 
+def machine() -> str:
+    return (
+        f"{os.cpu_count()} cores ({platform.machine()}), {platform.system()}, "
+        f"Python {platform.python_version()}"
+    )
+
+
 def setting() -> str:
     WORK.mkdir(parents=True, exist_ok=True)
     with (WORK / "probe").open("wb", buffering=0) as file:
@@ -24,8 +31,7 @@ def setting() -> str:
         sync_ms = statistics.median(timed(sync) for _ in range(500)) * 1000
     (WORK / "probe").unlink()
     return (
-        f"{os.cpu_count()} cores ({platform.machine()}), {platform.system()}, "
-        f"Python {platform.python_version()}. A 300-byte append syncs in {sync_ms:.2f} ms.\n"
+        f"{machine()}. A 300-byte append syncs in {sync_ms:.2f} ms.\n"
         f"Redis {version('redis-server')} with redis-py {installed('redis')} and hiredis "
         f"{installed('hiredis')}; nats-server {version('nats-server')}"
         f"{'' if jetstream_syncs() else ' (NOT syncing: that needs 2.10)'} with nats-py "

@@ -21,7 +21,7 @@ WORKLOADS = {
             writing.batch,
             writing.stream,
         ),
-        *(writing.latency, reading.catch_up, reading.large, reading.dedup_memory),
+        *(writing.latency, reading.large, reading.dedup_memory),
         *(reading.written_singly, crowding.idle, crowding.crowded, crowding.during_replay),
         *(crowding.pattern_subscribers, crowding.commands),
         *(storing.readings_on_disk, storing.during_packing, storing.device, ageing.year),

@@ -166,8 +166,7 @@ class Redis(Server):
             while probe.sendall(b"PING\r\n") or not probe.recv(1000).startswith(b"+PONG"):
                 time.sleep(0.002)
 
-    def rewrite(self) -> None:
-        """Has the append-only file rewritten, which compresses it."""
+    def _await_rewrite(self) -> None:
         client = self.client().redis
 
         def is_done() -> bool:
@@ -175,9 +174,25 @@ class Redis(Server):
             return not (info["aof_rewrite_in_progress"] or info["aof_rewrite_scheduled"])
 
         wait_until(is_done, "Redis")
+
+    def rewrite(self) -> None:
+        """Has the append-only file rewritten, which compresses it."""
+        client = self.client().redis
+        self._await_rewrite()
         client.bgrewriteaof()
-        wait_until(is_done, "Redis")
+        self._await_rewrite()
         assert client.info()["aof_last_bgrewrite_status"] == "ok"
+
+    def disk(self) -> int:
+        """Leaves out what a killed rewrite left behind, and what a finished one has replaced."""
+        self._await_rewrite()
+        manifest = self.folder / "appendonlydir" / "appendonly.aof.manifest"
+        if not manifest.exists():  # Before Redis 7, there is one file.
+            return (self.folder / "appendonly.aof").stat().st_size
+        lines = [line.split() for line in manifest.read_text().splitlines()]
+        files = [dict(zip(words[::2], words[1::2])) for words in lines]
+        kept = [manifest.with_name(file["file"]) for file in files if file["type"] != "h"]
+        return sum(path.stat().st_size for path in [manifest, *kept])
 
     def client(self) -> "RedisClient":
         return RedisClient(self.port)
