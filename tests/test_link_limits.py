@@ -134,9 +134,9 @@ def test_peer_that_asks_and_never_reads_is_bounded(start, caller):
     node.bus.publish("c", bytes(8 * MIB))
     wanted.add("c", int(node.bus.status()["head"][-16:], 16), 1, 2)
     with unharmed(node):
-        for answers in range(10, 90, 10):
+        for answers in range(16, 96, 16):
             connection = deaf.dial()
-            connection.send(encode(0, Greet("9.0", 1, (), ("c",))))
+            connection.send(encode(0, Greet("9.0", answers, (), ("c",))))  # None replaces another.
             while node.peer("deaf")["backfill_answers"] < answers:
                 assert connection.send(encode(1, Ask(wanted, 0, 1, MIB)))
         link(honest, node, channel="c")

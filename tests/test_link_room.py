@@ -35,14 +35,15 @@ def test_largest_reply_crosses_a_slow_link_whole_and_in_order_and_is_never_stuck
     readers = Readers()
     readers.outflow.add(1, "slow", LARGEST, True, 0)
     readers.outflow.add(1, "slow", b"ping", False, 0)
-    for now in range(0, 4 * 2560, 4):
+    expected = fragments.split(LARGEST)
+    for now in range(0, 4 * len(expected), 4):
         with pytest.raises(NodeUnavailableError, match="this key is at its limit of 96 MiB"):
             readers.outflow.add(2, "slow", LARGEST, True, now)
         readers.room[1] += 1
         assert readers.outflow.flush(now) == [1]
     readers.room[1] += 1
     assert readers.outflow.flush(now + 1) == [1]
-    assert readers.taken[1] == [*fragments.split(LARGEST), b"\0ping"] and not readers.stuck
+    assert readers.taken[1] == [*expected, b"\0ping"] and not readers.stuck
     assert readers.outflow.wake_at == float("inf")
 
 

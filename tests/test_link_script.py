@@ -25,11 +25,11 @@ from tidelog.transport.messages.client import (
 )
 from tidelog.transport.messages.features import FEATURES
 from tidelog.transport.messages.internal import Cancel, Feed, Follow, PageTaken, ReadBatches
-from tidelog.transport.messages.peer import Ask, Batches, Bye, Greet, Notice
+from tidelog.transport.messages.peer import Ask, Batches, Bye, Greet, Notice, Opening
 
 HUB = Peer("hub", "HUB", None, ("up",), ("down",))
 APP, WEB, JOB = (RemoteClient(key.lower(), key, ("c",), ("c",)) for key in ("APP", "WEB", "JOB"))
-OURS = Greet(VERSION, INSTANCE, ("up",), ("down",), FEATURES)
+OURS = Greet(VERSION, INSTANCE, ("up",), ("down",), FEATURES, Opening(is_only_source=True))
 THEIRS = Greet("9.0", 1, ("*",), ("*",))
 NO_NEWS = Feed(0, Inventory(), Inventory())
 POLL, PUBLISH = Poll(Filter("c"), "0", 1, 30.0), Publish("c", 1, b"", None)
@@ -151,20 +151,33 @@ def test_peer_has_eight_connections_at_most():
     for connection in range(2, 11):
         script.open(connection, HUB)
     for connection in range(2, 9):
-        assert script.receive(connection, 0, THEIRS)[0] == Sent(connection, 0, OURS)
+        twin = replace(THEIRS, instance=connection)
+        assert script.receive(connection, 0, twin)[0] == Sent(connection, 0, OURS)
     audited = Audited("limit_reached", f"refused HUB: {reason}")
-    assert script.receive(9, 0, THEIRS) == [audited, *hung_up(9, reason)]
+    assert script.receive(9, 0, replace(THEIRS, instance=9)) == [audited, *hung_up(9, reason)]
     script.close(1)
     assert script.receive(10, 0, THEIRS)[0] == Sent(10, 0, OURS)
+
+
+def test_peer_that_dials_again_replaces_its_connection():
+    script, reason = with_hub(), "a newer connection has replaced this one"
+    script.open(2, HUB)
+    assert script.receive(2, 0, THEIRS)[:3] == [Sent(2, 0, OURS), *hung_up(1, reason)]
 
 
 def test_silent_peer_is_hung_up_on_and_a_silent_client_is_not():
     script = LinkScript(HUB, APP)
     script.open(1, HUB, dialled=True)
     script.open(2, APP)
-    assert script.tick(10) == [ToBroker(1, Follow(wait=True))]
-    assert script.tick(1) == hung_up(1, "nothing was heard for 10 seconds")
+    assert script.tick(59) == [ToBroker(1, Follow(wait=True))]
+    assert script.tick(1) == hung_up(1, "nothing was heard for 60 seconds")
     assert script.tick(3600) == []
+
+
+def test_peer_of_release_1_is_hung_up_on_after_ten_silent_seconds():
+    script = with_hub()
+    assert Closed(1) not in script.tick(9)
+    assert script.tick(1) == hung_up(1, "nothing was heard for 10 seconds")
 
 
 # Changes to the roster

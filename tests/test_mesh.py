@@ -8,7 +8,7 @@ from contextlib import closing
 import msgspec
 import pytest
 
-from support import tidelog, wait_for
+from support import noise, tidelog, wait_for
 from support.nodes import link
 from tidelog.client import Event, NodeUnavailableError
 from tidelog.model.batch import Batch
@@ -22,8 +22,8 @@ from tidelog.transport.sockets.targets import Remote
 
 
 def bulk(node, channel, count, size=200):
-    """Publishes events of about a kilobyte."""
-    events = [Event([n, "x" * 1000]) for n in range(count)]
+    """Publishes events of a kilobyte, which do not compress."""
+    events = [Event(noise(1000, f"{node.name} {n}")) for n in range(count)]
     batches = (events[first : first + size] for first in range(0, count, size))
     return [receipt.id for batch in batches for receipt in node.bus.publish_many(channel, batch)]
 
@@ -271,11 +271,14 @@ def test_peers_with_different_limits_and_clocks_converge(start):
 def test_payloads_never_cross_in_the_clear(start, proxy):
     a, b, traffic = start("a", listen=True), start("b"), []
     link(b, a, proxy(a, traffic.append).address)
-    for node in (a, b):
-        node.bus.publish("secret-channel", "secret-data" * 1000)
+    secrets = {node: noise(11_000, node.name) for node in (a, b)}
+    for node, secret in secrets.items():
+        node.bus.publish("secret-channel", secret)
     b.bus.sync()
-    assert len(b.ids()) == 2 and len(b"".join(traffic)) > 22_000
-    assert b"secret" not in b"".join(traffic)
+    seen = b"".join(traffic)
+    assert len(b.ids()) == 2 and len(seen) > 22_000 and b"secret" not in seen
+    # Compression alone would hide a text, but it leaves noise as it is.
+    assert not any(own[n : n + 20] in seen for own in secrets.values() for n in range(0, 9000, 99))
 
 
 GOOD = Payload.of([Event("good")], "t", "2001-01-01T00:00:00Z").encode()

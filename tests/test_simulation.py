@@ -17,6 +17,7 @@ from simulation.node import Node
 from simulation.sabotage import SABOTAGE
 from simulation.scale import small_history
 from simulation.world import World
+from support import noise
 from tidelog.actors.link.pushes import Pushes
 from tidelog.client.protocol import Call
 from tidelog.model.batch import Batch, Entry
@@ -256,9 +257,9 @@ def test_peers_with_the_same_events_take_turns_by_page():
         connect(one, other, Line(delay_s=0.025, is_up=one is not late))
     for node in nodes:
         node.start()
-    for _ in range(200):
+    for number in range(200):
         client = Client(a, timeout_s=5)
-        client.finish(publish(client, [], "p", "c", [Event(bytes(100_000))]))
+        client.finish(publish(client, [], "p", "c", [Event(noise(100_000, number))]))
     world.run(10)
     late.lines[a].is_up = late.lines[b].is_up = True
     world.run(20)

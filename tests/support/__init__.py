@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from random import Random
 
 ROOT = Path(__file__).parents[2]
 TIDELOG = str(Path(sys.executable).with_name("tidelog"))
@@ -27,6 +28,11 @@ def tidelog(*arguments, status=0, program=TIDELOG, **options):
     result = subprocess.run(command, capture_output=True, timeout=100, **options)
     assert result.returncode == status, result.stderr
     return result
+
+
+def noise(size, seed=0):
+    """Bytes that do not compress, so that they take their size on a link."""
+    return Random(seed).randbytes(size)
 
 
 def json_lines(text):
