@@ -12,7 +12,7 @@ from ..model.errors import JournalCorruptError, TooLargeError, UnsupportedError
 from ..model.filter import Filter
 from ..model.id_digests import DIGEST_BYTES, fingerprints, make_digest
 from ..model.limits import MAX_NUMBER
-from ..model.paging import BatchPager, EventPager, Pager, decode_inventory, fill
+from ..model.paging import BatchPager, EventPager, Pager, decode_inventory, offer_block
 from ..model.payload import tokens_of
 from ..model.ranges import Inventory
 from ..model.steps import Steps
@@ -76,11 +76,7 @@ def _fill(
     start, blocks = pager.position, 0
     try:
         for block in replay.blocks(start, until, search, expand=not takes_runs):
-            if isinstance(block, list):
-                has_room = yield from fill(pager, block)
-            else:
-                has_room = yield from pager.offer_run(block, until)
-            if not has_room:
+            if not (yield from offer_block(pager, block, until, takes_runs)):
                 return True
             blocks += pager.position > start
             if blocks > _BLOCKS_PER_PAGE and pager.position < until:

@@ -9,7 +9,7 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from ..model.batch import Entry, Gap
+from ..model.batch import Gap, Stored
 from ..model.files import FOLDER, FileName
 from ..model.limits import MIB
 from ..model.state import End
@@ -98,7 +98,7 @@ def _copy(opened: Pack | Segment, target: Disk, size: int) -> int:
             opened.run(runs, number)
     else:
         for record in opened.records(HEADER_BYTES, size):
-            if isinstance(record.body, Entry | Gap):
+            if isinstance(record.body, Stored | Gap):
                 head = record.body.last
     with closing(target.open(opened.name.path, "create")) as copy:
         for offset in range(0, size, MIB):

@@ -13,10 +13,9 @@ from zlib import crc32
 import msgspec
 from msgspec import Struct
 
-from ..model.batch import Change
+from ..model.batch import Change, Run
 from ..model.errors import UnsupportedError
 from ..model.limits import MIB
-from ..model.run import Run
 from ..model.state import JournalState
 from .disk import File
 

@@ -5,20 +5,20 @@ other readers. It goes by sequence number and keeps its file open, so packing do
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Self, TypeVar
 
-from ..model.batch import Entry
+from ..model.batch import Entry, Stored
 from ..model.errors import JournalCorruptError
 from ..model.files import FileName, Header
 from ..model.filter import Filter
 from ..model.id_digests import digests_until
 from ..model.limits import MAX_NUMBER
 from ..model.ranges import Inventory
-from ..model.run import OpenRun
+from ..model.run import Block, blocks_of
 from ..model.state import End
 from ..model.steps import Steps
 from .disk import Disk
@@ -33,8 +33,6 @@ from .tail.segment import HEADER_BYTES, Segment
 
 T = TypeVar("T")
 P = TypeVar("P")
-
-Block = list[Entry] | OpenRun
 
 _NO_ENTRIES: list[Entry] = []
 _CACHED_LISTS = 16
@@ -250,9 +248,12 @@ class Replay:
                 if isinstance(opened, Pack):
                     position = yield from self._runs(opened, position, until, search, expand)
                 else:
-                    for entries in self._entries(opened, following, position, search, 1):
-                        yield [entry for entry in entries if entry.seq <= until]
-                        if entries and entries[-1].last >= until:
+                    for stored in self._stored(opened, following, position, search, 1):
+                        for block in blocks_of(one for one in stored if one.seq <= until):
+                            if expand and not isinstance(block, list):
+                                block = block.between(position, until)
+                            yield block
+                        if stored and stored[-1].last >= until:
                             return
             if following is None:
                 return
@@ -284,7 +285,7 @@ class Replay:
             with pack.opened(runs, at) as run:
                 block: Block = run
                 if expand:
-                    block = [e for e in run.entries() if e.last > after and e.seq <= until]
+                    block = run.between(after, until)
                 elif not run.is_table:
                     _ = run.only_entry  # Here a fault has a place.
             yield block
@@ -303,9 +304,8 @@ class Replay:
             counts_until, until = until, opened.header.head
             with opened:
                 if isinstance(opened, Segment):
-                    yield from zip(
-                        self._entries(opened, following, 0, search, -1), repeat(counts_until)
-                    )
+                    for stored in self._stored(opened, following, 0, search, -1):
+                        yield from zip(blocks_of(stored), repeat(counts_until))
                     continue
                 runs = self.run_list(opened)
                 if (at := bisect_right(runs.seqs, seq) - 1) >= 0:
@@ -314,9 +314,9 @@ class Replay:
                         block = run if run.is_table else run.entries()
                     yield block, counts_until
 
-    def _entries(
+    def _stored(
         self, segment: Segment, following: Header | None, after: int, search: Search, step: int
-    ) -> Iterator[list[Entry]]:
+    ) -> Iterator[Sequence[Stored]]:
         yield []
         if following and following.previous_arrival_ms < search.since_ms:
             return
@@ -330,7 +330,7 @@ class Replay:
             entries = []
             try:
                 for record in segment.records(blocks.offsets[number], blocks.offsets[number + 1]):
-                    if isinstance(record.body, Entry) and record.body.last > after:
+                    if isinstance(record.body, Stored) and record.body.last > after:
                         entries.append(record.body)
             except JournalCorruptError:
                 if step > 0:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
-from ..model.batch import Change, Entry
+from ..model.batch import Change, Entry, PeerRun, Run
 from ..model.errors import JournalCorruptError
 from ..model.files import FileName, Header
-from ..model.run import BadRunError, OpenRun, Run
+from ..model.run import BadRunError, OpenRun
 from ..model.state import End, JournalState
 from .disk import Disk, File
 from .history import pack
@@ -46,10 +46,11 @@ def salvage(
                 remains.checkpoint = found.body
             elif found.group and found.group in fenced:
                 remains.bad.append((found.offset, found.offset))  # It was rejected.
-            elif isinstance(found.body, Run):
+            elif isinstance(found.body, Run | PeerRun):
+                run = found.body if isinstance(found.body, Run) else found.body.run
                 entries: list[Entry] = []
                 try:
-                    entries = OpenRun(found.body).entries()
+                    entries = OpenRun(run).entries()
                 except BadRunError:
                     remains.bad.append((found.offset, found.end))
                 yield from entries

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..model.batch import Entry, Gap
+from ..model.batch import Entry, Gap, PeerRun, Run
 from ..model.columns import labels_of
 from ..model.errors import JournalCorruptError
 from ..model.files import FileName, Header
-from ..model.run import BadRunError, OpenRun, Run
+from ..model.run import BadRunError, OpenRun
 from ..model.state import End, JournalState
 from .disk import Disk
 from .files import MissingFileError, corrupt
@@ -124,11 +124,12 @@ class _Check:
             if isinstance(found, Damage):
                 what = f"{found.end - found.start} bytes are damaged or missing"
                 self.findings.faults.append(opened.corrupt(found.start, what))
-            elif isinstance(found.body, Run) and isinstance(opened, Pack):
+            elif isinstance(found.body, Run | PeerRun):
+                run, head = found.body, found.body.last
                 try:
-                    self._count(OpenRun(found.body).entries())
+                    self._count(OpenRun(run if isinstance(run, Run) else run.run).entries())
                 except BadRunError as error:
-                    self.findings.faults.append(opened.bad_run(found.offset, error))
+                    self.findings.faults.append(opened.corrupt(found.offset, error.fault))
             elif isinstance(found.body, Entry | Gap):
                 head = found.body.last
                 self._count([found.body] if isinstance(found.body, Entry) else [])

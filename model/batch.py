@@ -1,5 +1,6 @@
 """What a journal holds: batches of events, and the few changes that are not events."""
 
+from collections.abc import Collection
 from typing import Self
 
 from msgspec import Struct, msgpack
@@ -56,6 +57,63 @@ class Entry(Struct, tag=1, array_like=True, omit_defaults=True, gc=False):
     def last(self) -> int:
         return self.seq + self.batch.count - 1
 
+    @property
+    def channels(self) -> Collection[str]:
+        return (self.batch.channel,)
+
+
+class Run(Struct, tag=5, array_like=True, gc=False):
+    """Entries that follow one another, compressed together."""
+
+    seq: int
+    count: int
+    events: bytes
+    """Compressed: a table, or if `batches` is empty, one entry."""
+    batches: bytes
+    """Compressed: what a table lacks to be entries again. Clients never see it."""
+    id_digests: bytes
+
+    @property
+    def last(self) -> int:
+        return self.seq + self.count - 1
+
+
+class CheckedRun(Struct):
+    """A peer's table of single events with no given ids, each of which is a valid batch."""
+
+    run: Run
+    held: Inventory
+    lasts: dict[str, int]
+    size: int
+    """About as many bytes as its batches take."""
+
+    @property
+    def count(self) -> int:
+        return self.run.count
+
+
+class PeerRun(Struct, tag=8, array_like=True):
+    """A `CheckedRun` in this node's journal, in place of its entries."""
+
+    run: Run
+    epoch: int
+    arrival_ms: int
+    held: Inventory
+    lasts: dict[str, int]
+    """The offset of each channel's last event."""
+
+    @property
+    def seq(self) -> int:
+        return self.run.seq
+
+    @property
+    def last(self) -> int:
+        return self.run.last
+
+    @property
+    def channels(self) -> Collection[str]:
+        return self.lasts
+
 
 class Control(Struct, tag=2, array_like=True, gc=False):
     """Sets or removes one key of local state. It takes no cursor, and is not replicated."""
@@ -84,4 +142,6 @@ class Gap(Struct, tag=4, array_like=True, frozen=True, gc=False):
     """Which repair found it, counting from 1."""
 
 
-Change = Entry | Control | Holes | Gap
+Fetched = Batch | CheckedRun
+Stored = Entry | PeerRun
+Change = Entry | PeerRun | Control | Holes | Gap

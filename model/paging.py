@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Struct
 
-from .batch import Batch, Entry
+from .batch import Batch, Entry, Run
 from .columns import Selector, check_codec
 from .cursor import Cursor, format_cursors
 from .data import decode_data, split_array
@@ -19,7 +19,7 @@ from .ranges import Inventory
 from .table import decode_table
 
 if TYPE_CHECKING:
-    from .run import OpenRun, Run
+    from .run import Block, OpenRun
 from .steps import STEP_BYTES, Steps
 
 PAGE_BYTES = MIB
@@ -188,8 +188,7 @@ class BatchPager:
         run = opened.run
         is_within = self.position < run.seq and run.last <= until
         if not (is_within and all(map(self._wanted.has_all, opened.held()))):
-            within = [e for e in opened.entries() if e.last > self.position and e.seq <= until]
-            return (yield from fill(self, within))
+            return (yield from fill(self, opened.between(self.position, until)))
         size = opened.size()
         if self.items or (self.runs and size > self._bytes_left):
             return False
@@ -213,3 +212,12 @@ def fill(pager: Pager, entries: Iterable[Entry]) -> Steps[bool]:
         if number % _ENTRIES_PER_STEP == 0:
             yield
     return True
+
+
+def offer_block(pager: Pager, block: "Block", until: int, takes_runs: bool) -> Steps[bool]:
+    """Like `fill`."""
+    if isinstance(block, list):
+        return fill(pager, block)
+    if takes_runs:
+        return pager.offer_run(block, until)
+    return fill(pager, block.between(pager.position, until))

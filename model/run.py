@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, structs
 
-from .batch import Batch, Entry
+from .batch import Batch, Entry, Run, Stored
 from .columns import MALFORMED, NodePayload, matching_types
 from .compression import decompress
 from .data import has_more_items, split_array
@@ -41,25 +41,15 @@ POSITIONED = 1 << len(ATTRIBUTES)
 class BadRunError(ValueError):
     """A run is not what it says that it is."""
 
-
-class Run(Struct, tag=5, array_like=True, gc=False):
-    seq: int
-    count: int
-    events: bytes
-    """Compressed: a table, or if `batches` is empty, one entry."""
-    batches: bytes
-    """Compressed: what a table lacks to be entries again. Clients never see it."""
-    id_digests: bytes
-
     @property
-    def last(self) -> int:
-        return self.seq + self.count - 1
+    def fault(self) -> str:
+        return f"a run is malformed ({self!s:.200})"
 
-    @property
-    def is_small(self) -> bool:
-        """Whether it is a table that a merge would join with its neighbours."""
-        is_short = self.count <= MAX_TABLE_EVENTS // 2 and len(self.events) <= _SMALL_RUN_BYTES
-        return bool(self.batches) and is_short
+
+def is_small(run: Run) -> bool:
+    """Whether it is a table that a merge would join with its neighbours."""
+    is_short = run.count <= MAX_TABLE_EVENTS // 2 and len(run.events) <= _SMALL_RUN_BYTES
+    return bool(run.batches) and is_short
 
 
 class BatchColumns(Struct, array_like=True, gc=False):
@@ -153,7 +143,7 @@ class OpenRun:
         return data
 
     @cached_property
-    def _batches(self) -> BatchColumns:
+    def batches(self) -> BatchColumns:
         with _checking():
             batches: BatchColumns = _decode_batches(decompress(self.run.batches, MAX_TABLE_BYTES))
         counts = batches.count
@@ -190,7 +180,7 @@ class OpenRun:
 
     def spans(self) -> Iterator[tuple[str, int, int, int]]:
         """Of a table: each batch's channel, origin, and range of numbers."""
-        batches, channels = self._batches, self.labels.channel
+        batches, channels = self.batches, self.labels.channel
         following: dict[tuple[str, int], int] = {}
         starts = accumulate(batches.count, initial=0)
         for count, at, origin_id, skipped in zip(
@@ -205,13 +195,18 @@ class OpenRun:
     def held(self) -> Inventory:
         if not self.is_table:
             return Inventory.of([self.only_entry.batch.span])
+        batches = self.batches
+        is_unbroken = len(batches.skipped) > 1 and not any(batches.skipped[1:])
+        if is_unbroken and len(self.labels.channel) == len(batches.origin_id) == 1:
+            channel, origin_id, first, _ = next(self.spans())
+            return Inventory.of([(channel, origin_id, first, first + self.run.count)])
         return Inventory.of(self.spans())
 
     def size(self) -> int:
         """About as many bytes as its batches take."""
         if not self.is_table:
             return self.only_entry.batch.size
-        return len(self.encoded) + _BATCH_BYTES * len(self._batches.count)
+        return len(self.encoded) + _BATCH_BYTES * len(self.batches.count)
 
     @cached_property
     def only_entry(self) -> Entry:
@@ -226,7 +221,7 @@ class OpenRun:
     def entries(self) -> list[Entry]:
         if not self.is_table:
             return [self.only_entry]
-        run, table, batches = self.run, self.table, self._batches
+        run, table, batches = self.run, self.table, self.batches
         starts = list(accumulate(batches.count, initial=0))
         arrivals = list(accumulate(each(batches.arrival_ms, len(batches.count))))
         _require(max(map(abs, arrivals)) < MAX_NUMBER, "a time is out of range")
@@ -256,13 +251,21 @@ class OpenRun:
         self._add_the_rare(entries, starts)
         return entries
 
-    def _payloads(self, starts: list[int]) -> Iterable[bytes]:
-        table, data, count = self.table, self._data, self.run.count
-        columns = [getattr(table, name) for name in ATTRIBUTES]
-        tokens, shapes = _picked(table.token, starts), self._batches.shape
+    def between(self, after: int, until: int) -> list[Entry]:
+        """The entries that end after one sequence number and start by the other."""
+        return [entry for entry in self.entries() if entry.last > after and entry.seq <= until]
+
+    def attributes(self) -> list[Any]:
+        """Of a table: its columns in the order of a payload's."""
+        columns = [getattr(self.table, name) for name in ATTRIBUTES]
         # A shared value may be copied for every event, so a small run could ask for gigabytes.
-        shared = _encode([column for column in (table.token, *columns) if len(column) == 1])
-        _require(len(shared) * count <= 2 * MAX_TABLE_BYTES, "it is too large")
+        shared = _encode([column for column in (self.table.token, *columns) if len(column) == 1])
+        _require(len(shared) * self.run.count <= 2 * MAX_TABLE_BYTES, "it is too large")
+        return columns
+
+    def _payloads(self, starts: list[int]) -> Iterable[bytes]:
+        table, data, count, columns = self.table, self._data, self.run.count, self.attributes()
+        tokens, shapes = _picked(table.token, starts), self.batches.shape
         if shapes == (0,) and len(starts) > count:  # All are single events.
             texts = [b"[%b]" % text for text in data]
             rows = zip(tokens, texts, *(zip(cycle(column)) for column in columns), repeat(ABSENT))
@@ -277,7 +280,7 @@ class OpenRun:
         return payloads
 
     def _add_the_rare(self, entries: list[Entry], starts: list[int]) -> None:
-        run, batches = self.run, self._batches
+        run, batches = self.run, self.batches
         if not (run.id_digests or self.labels.hidden or batches.extras or batches.left_out):
             return
         owners = [entry for entry in entries for _ in range(entry.batch.count)]
@@ -290,6 +293,21 @@ class OpenRun:
         for number, entry in enumerate(entries):
             entry.batch.extras = batches.extras.get(number, {})
             entry.left_out = batches.left_out.get(number, {})
+
+
+Block = list[Entry] | OpenRun
+
+
+def blocks_of(stored: Iterable[Stored]) -> Iterator[Block]:
+    """There is at least one, which may be empty."""
+    entries: list[Entry] = []
+    for one in stored:
+        if isinstance(one, Entry):
+            entries.append(one)
+        else:
+            yield from (entries, OpenRun(one.run)) if entries else (OpenRun(one.run),)
+            entries = []
+    yield entries
 
 
 def _check_lengths(columns: Iterable[Sequence[object]], count: int) -> None:

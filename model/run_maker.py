@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from .batch import PLAIN, Batch, Entry
+from .batch import PLAIN, Batch, Entry, Run
 from .columns import MALFORMED, NodePayload, decode_node_payload
 from .compression import compress
 from .limits import KIB
 from .payload import ABSENT, column_of
-from .run import ATTRIBUTES, POSITIONED, BadRunError, BatchColumns, NodeTable, OpenRun, Run
+from .run import ATTRIBUTES, POSITIONED, BadRunError, BatchColumns, NodeTable, OpenRun, is_small
 from .table import MAX_TABLE_EVENTS
 
 _RUN_BYTES = 384 * KIB
@@ -39,7 +39,7 @@ class RunMaker:
 
     def add_run(self, run: Run) -> list[Run]:
         """Small tables are joined. None is ever split, so the index can go on pointing into it."""
-        if not run.is_small:
+        if not is_small(run):
             return [*self.flush(), run]
         try:
             opened = [(entry, *_opened(entry)) for entry in OpenRun(run).entries()]

@@ -8,7 +8,7 @@ from typing import assert_never
 import msgspec
 from msgspec import Struct
 
-from .batch import Change, Control, Entry, Gap, Holes
+from .batch import Change, Control, Entry, Gap, Holes, PeerRun
 from .cursor import Cursor
 from .errors import InvalidCursorError
 from .ranges import Inventory
@@ -44,6 +44,8 @@ class JournalState(Struct, tag=0, array_like=True):
     def apply(self, change: Change) -> None:
         if isinstance(change, Entry):
             self._append(change)
+        elif isinstance(change, PeerRun):
+            self.absorb(_summary_of(change))
         elif isinstance(change, Control):
             table = self.controls.setdefault(change.table, {})
             if change.value is None:
@@ -179,3 +181,10 @@ class JournalState(Struct, tag=0, array_like=True):
             f"cursor {text} is from another node, or from a history that a restore erased. "
             'Start again from "0", or from a cursor that this node gave.'
         )
+
+
+def _summary_of(stored: PeerRun) -> JournalState:
+    channels = {name: Tally(stored.seq + offset) for name, offset in stored.lasts.items()}
+    for channel, _, start, stop in stored.held:
+        channels[channel].events += stop - start
+    return JournalState(stored.last, [(stored.seq, stored.epoch)], channels, stored.held)

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import ClassVar
 
-from ...model.batch import Change, Holes
+from msgspec import msgpack
+
+from ...model.batch import Batch, Change, Holes
 from ...model.columns import decode_node_payload
 from ...model.errors import CursorExpiredError, InvalidCursorError
 from ...model.id_digests import Fingerprints, fingerprints
@@ -43,13 +45,16 @@ class _Store:
 
     def __init__(self, request: Store, ids: GivenIds, stored: Callable[[int], Body]) -> None:
         self._request, self._ids, self._stored = request, ids, stored
-        self.weight = sum([batch.size for batch in request.batches]) + 1
+        self._fetched = list(enumerate(request.fetched()))
+        self.weight = sum([one.size for _, one in self._fetched]) + 1
         self._prints: dict[int, Fingerprints] = {}
         self._events = 0
 
     def prepare(self) -> Work[None]:
-        for part in parts(list(enumerate(self._request.batches)), _BATCHES_PER_STEP):
+        for part in parts(self._fetched, _BATCHES_PER_STEP):
             for index, batch in part:
+                if not isinstance(batch, Batch):
+                    continue
                 if (payload := decode_node_payload(batch.payload)).id != ABSENT:
                     prints = yield from fingerprints(batch.channel, batch.origin_name, payload)
                     self._prints[index] = prints
@@ -60,9 +65,11 @@ class _Store:
 
     def join(self, draft: Draft) -> Steps[Body | None]:
         request, before = self._request, draft.head
-        for part in parts(list(enumerate(request.batches)), _BATCHES_PER_STEP):
+        for part in parts(self._fetched, _BATCHES_PER_STEP):
             for index, batch in part:
-                if (entry := draft.backfill(batch)) and index in self._prints:
+                if not isinstance(batch, Batch):
+                    yield from draft.backfill_run(batch)
+                elif (entry := draft.backfill(batch)) and index in self._prints:
                     yield from draft.hide_known(entry, self._prints[index])
             yield
         if holes := request.holes.minus(draft.state.held).minus(draft.state.holes):
@@ -157,14 +164,15 @@ class Backfill:
         if ask.after == ask.until or (wanted is not None and not wanted):
             return Batches(NO_ITEMS, ask.until, False)
         window = committed.window
-        # A push cannot stop short, as a page from the window does. And runs are only on the disk.
+        # A push cannot stop short, as a page from the window does. And packs are quicker to send.
         is_far = (is_push or ask.takes_runs) and window.count_after(ask.after) > _NEAR_ENTRIES
         if wanted is None or ask.after < window.reach or is_far:
             return (yield from committed.read(ask, Batches, PEERS))
         offered = None if ask.offered is None else decode_inventory(ask.offered)
         pager = BatchPager(wanted, ask.after, ask.max_bytes, offered)
-        more = yield from window.fill(pager, ask.until)
-        return Batches(pager.encode(), pager.position, more, between=pager.between)
+        more = yield from window.fill(pager, ask.until, ask.takes_runs)
+        runs = msgpack.encode(pager.runs)
+        return Batches(pager.encode(), pager.position, more, runs, pager.between)
 
     def find_spans(self, request: FindSpans) -> Work[SpansFound]:
         committed, bookmark = self._committed, request.bookmark

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from ...model.batch import Change, Entry
+from ...model.batch import Change, Stored
 from ...model.columns import Selector
 from ...model.cursor import Cursor
 from ...model.errors import JournalCorruptError, NodeUnavailableError
@@ -71,10 +71,11 @@ class Committed:
     def apply(self, changes: list[Change], end: End, now: float) -> None:
         self.end = end
         for change in changes:
-            if isinstance(change, Entry):
+            if isinstance(change, Stored):
                 self.window.add(change, now)
-                if change.batch.channel not in self.state.channels:
-                    self.channels.add(change.batch.channel)
+                for channel in change.channels:
+                    if channel not in self.state.channels:
+                        self.channels.add(channel)
             self.state.apply(change)
 
     def read(self, query: Query, kind: type[Reply], asker: str) -> Work[Reply]:

@@ -75,7 +75,7 @@ class Delivery:
         if after < committed.window.reach or is_far:
             return (yield from committed.read(query, EventsRead, caller.key))
         pager = EventPager(filter, after, query.max_events, committed.selector)
-        more = yield from committed.window.fill(pager, query.until)
+        more = yield from committed.window.fill(pager, query.until, query.takes_tables)
         return EventsRead(pager.encode(), len(pager.items), pager.position, more)
 
     def _wait(self, caller: Caller, request: Poll, position: int) -> Work[EventsRead]:

@@ -5,13 +5,15 @@ A draft changes nothing outside itself, so a group that is revoked or abandoned 
 its numbers are free again. Nothing commits while there is one.
 """
 
-from ...model.batch import Batch, Change, Control, Entry
+from ...model.batch import Batch, Change, CheckedRun, Control, Entry, Stored
 from ...model.id_digests import KEY_BYTES, Fingerprints, make_digest
+from ...model.peer_run import place
 from ...model.ranges import Inventory
+from ...model.run import OpenRun
 from ...model.state import JournalState
 from ...model.steps import Steps, parts
 from .dedup import IdWindow
-from .expectation import last_seqs
+from .expectation import LastSeqs, note_last_seqs
 
 
 class Draft:
@@ -28,7 +30,7 @@ class Draft:
         self._controls: dict[tuple[str, str], bytes | None] = {}
         self._ids: dict[bytes, int] = {}
         """The group's own digests, under both their key and their whole fingerprint."""
-        self._last_seqs: dict[str, dict[str | None, int]] = {}
+        self._last_seqs: LastSeqs = {}
         self._last_seqs_cover = 0
 
     def control(self, table: str, key: str) -> bytes | None:
@@ -45,8 +47,8 @@ class Draft:
     def last_seq(self, channel: str, subject: str | None) -> int:
         """Of this group's events on `channel` about `subject`, or about any. 0 if it has none."""
         for change in self.changes[self._last_seqs_cover :]:
-            if isinstance(change, Entry):
-                self._last_seqs.setdefault(change.batch.channel, {}).update(last_seqs(change))
+            if isinstance(change, Stored):
+                note_last_seqs(change, self._last_seqs)
         self._last_seqs_cover = len(self.changes)
         return self._last_seqs.get(channel, {}).get(subject, 0)
 
@@ -85,6 +87,19 @@ class Draft:
             return None  # Only this broker numbers that origin.
         self._backfilled.add(*span)
         return self._add(batch)
+
+    def backfill_run(self, checked: CheckedRun) -> Steps[None]:
+        """Adds it whole if it can, and otherwise those of its batches that are not held."""
+        held = checked.held
+        is_ours = any(self._epoch in origins for origins in held.channels.values())
+        if is_ours or held.overlaps(self.state.held) or held.overlaps(self._backfilled):
+            for entry in OpenRun(checked.run).entries():
+                self.backfill(entry.batch)
+        else:
+            self._backfilled.update(held)
+            self.changes.append(place(checked, self.head + 1, self._epoch, self._arrival_ms))
+            self.head += checked.count
+        yield
 
     def hide_known(self, entry: Entry, prints: Fingerprints) -> Steps[None]:
         """Hides a peer's events that were already delivered from elsewhere."""

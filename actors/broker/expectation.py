@@ -1,11 +1,16 @@
 """`expect`: a publish that is stored only if a given event is still the last of its subject."""
 
 from dataclasses import dataclass
+from itertools import cycle
 
-from ...model.batch import Entry
+from ...model.batch import Entry, Stored
 from ...model.columns import labels_of
 from ...model.errors import ConflictError
+from ...model.run import OpenRun
 from ...model.state import JournalState
+
+LastSeqs = dict[str, dict[str | None, int]]
+"""By channel: the last event that is delivered of each subject, and under None the last of all."""
 
 
 @dataclass(slots=True, eq=False)
@@ -45,19 +50,28 @@ class Expectations:
             if not subjects:
                 del self._open[expectation.channel]
 
-    def on_commit(self, entries: list[Entry]) -> None:
-        latest: dict[str, dict[str | None, int]] = {}
-        for entry in entries if self._open else ():
-            if entry.batch.channel in self._open:
-                latest.setdefault(entry.batch.channel, {}).update(last_seqs(entry))
+    def on_commit(self, stored: list[Stored]) -> None:
+        latest: LastSeqs = {}
+        for one in stored if self._open else ():
+            if any(channel in self._open for channel in one.channels):
+                note_last_seqs(one, latest)
         for channel, seqs in latest.items():
-            for subject in self._open[channel].keys() & seqs.keys():
+            for subject in self._open.get(channel, {}).keys() & seqs.keys():
                 for expectation in self._open[channel][subject]:
                     expectation.last = seqs[subject]
 
 
-def last_seqs(entry: Entry) -> dict[str | None, int]:
-    """The last event that `entry` delivers of each subject, and under None the last of all."""
+def note_last_seqs(stored: Stored, latest: LastSeqs) -> None:
+    if isinstance(stored, Entry):
+        latest.setdefault(stored.batch.channel, {}).update(_last_seqs(stored))
+        return
+    labels, seqs = OpenRun(stored.run).labels, range(stored.seq, stored.last + 1)
+    for seq, channel, subject in zip(seqs, cycle(labels.channel), cycle(labels.subject)):
+        own = latest.setdefault(channel, {})
+        own[subject] = own[None] = seq
+
+
+def _last_seqs(entry: Entry) -> dict[str | None, int]:
     subjects, seqs = labels_of(entry.batch).subject, range(entry.seq, entry.last + 1)
     if entry.hidden:
         offsets = sorted(set(range(len(seqs))).difference(entry.hidden))

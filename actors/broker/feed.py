@@ -7,7 +7,7 @@ asks for can never run ahead of the disk.
 from collections import deque
 from collections.abc import Iterator
 
-from ...model.batch import Change, Entry, Holes
+from ...model.batch import Change, Entry, Holes, PeerRun
 from ...model.peer_record import PEERS
 from ...model.ranges import Inventory
 from ...model.state import JournalState
@@ -32,6 +32,9 @@ class News:
             if isinstance(change, Entry):
                 self._held.add(*change.batch.span)
                 self._spans += 1
+            elif isinstance(change, PeerRun):
+                self._held.update(change.held)
+                self._spans += sum(1 for _ in change.held)
             elif isinstance(change, Holes):
                 self._pages.append(iter([Feed(0, holes=change.missing)]))
 

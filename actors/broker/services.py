@@ -1,6 +1,6 @@
 """The parts of the broker that exist once the writer has said what is committed."""
 
-from ...model.batch import Change, Entry
+from ...model.batch import Change, Entry, Stored
 from ...model.grants import RemoteClient
 from ...model.settings import Settings
 from ...model.state import End
@@ -139,12 +139,12 @@ class Services:
 
     def commit(self, changes: list[Change], end: End) -> None:
         """Only what the replies and the next group depend on. Tasks do the rest."""
-        entries = [change for change in changes if isinstance(change, Entry)]
+        entries = [change for change in changes if isinstance(change, Stored)]
         if len(entries) < len(changes):
             self._consumers.on_commit(changes)
         self.committed.apply(changes, end, self._tasks.clock())
         for entry in entries:
-            if entry.id_digests:
+            if isinstance(entry, Entry) and entry.id_digests:
                 self.ids.window.add(entry.id_digests)
         self._publishing.expectations.on_commit(entries)
         self.backfill.on_commit(changes)

@@ -9,11 +9,12 @@ costs nothing for those who wait on other channels or subjects.
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from ...model.batch import Entry
+from ...model.batch import Entry, Stored
 from ...model.errors import NodeUnavailableError
 from ...model.filter import Filter, matches
 from ...model.limits import MIB
 from ...model.paging import NO_ITEMS, EventPager, fill
+from ...model.run import OpenRun
 from ...model.steps import Steps, parts
 from ...transport.messages.internal import EventsRead
 from .committed import Committed
@@ -77,7 +78,7 @@ class Waiters:
     def _position(self, waiter: _Waiter) -> int:
         return max(waiter.after, self._offered)
 
-    def on_commit(self, entries: list[Entry]) -> None:
+    def on_commit(self, entries: list[Stored]) -> None:
         if self._is_waking or not entries:
             return
         if self._by_name or self._by_pattern:
@@ -86,7 +87,7 @@ class Waiters:
         else:
             self._offered = entries[-1].last
 
-    def _wake(self, entries: list[Entry]) -> Steps[None]:
+    def _wake(self, entries: list[Stored]) -> Steps[None]:
         state, window = self._committed.state, self._committed.window
         while entries:
             yield from self._round(entries)
@@ -105,10 +106,15 @@ class Waiters:
             waiter.page = page
             self._tasks.wake(waiter.wait)
 
-    def _round(self, entries: list[Entry]) -> Steps[None]:
+    def _round(self, entries: list[Stored]) -> Steps[None]:
         by_channel = defaultdict[str, list[Entry]](list)
         for entry in entries:
-            by_channel[entry.batch.channel].append(entry)
+            if isinstance(entry, Entry):
+                by_channel[entry.batch.channel].append(entry)
+            elif self._by_pattern or not self._by_name.keys().isdisjoint(entry.channels):
+                for single in OpenRun(entry.run).entries():
+                    by_channel[single.batch.channel].append(single)
+                yield
         for name in [name for name in by_channel if name in self._by_name]:
             if subjects := self._by_name.get(name):
                 yield from self._offer(subjects, by_channel[name], entries[-1].last)

@@ -4,8 +4,9 @@ from bisect import bisect_right
 from collections import deque
 from operator import attrgetter
 
-from ...model.batch import Entry
-from ...model.paging import Pager, fill
+from ...model.batch import PeerRun, Stored
+from ...model.paging import Pager, offer_block
+from ...model.run import blocks_of
 from ...model.steps import Steps
 
 _ENTRY_BYTES, _NUMBER_BYTES = 600, 100
@@ -19,11 +20,11 @@ class Window:
     def __init__(self, reach: int, max_bytes: int, max_age_s: float) -> None:
         self.reach = reach
         self._max_bytes, self._max_age_s = max_bytes, max_age_s
-        self._entries: deque[Entry] = deque()
+        self._entries: deque[Stored] = deque()
         self._added_at: deque[float] = deque()
         self._bytes = 0
 
-    def add(self, entry: Entry, now: float) -> None:
+    def add(self, entry: Stored, now: float) -> None:
         self._entries.append(entry)
         self._added_at.append(now)
         self._bytes += _size(entry)
@@ -43,23 +44,28 @@ class Window:
     def count_after(self, position: int) -> int:
         return len(self._entries) - bisect_right(self._entries, position, key=attrgetter("last"))
 
-    def after(self, position: int) -> list[Entry]:
+    def after(self, position: int) -> list[Stored]:
         """The first entries that end after `position`, which must be within reach."""
         entries = self._entries
         first = bisect_right(entries, position, key=attrgetter("last"))
         return [entries[at] for at in range(first, min(len(entries), first + _ENTRIES_PER_PAGE))]
 
-    def fill(self, pager: Pager, until: int) -> Steps[bool]:
+    def fill(self, pager: Pager, until: int, takes_runs: bool) -> Steps[bool]:
         """Returns whether the page stops short of `until`."""
         entries = self.after(pager.position)
         wanted = bisect_right(entries, until, key=attrgetter("seq"))
-        if not (yield from fill(pager, entries[:wanted])):
-            return True
+        for block in blocks_of(entries[:wanted]):
+            if not (yield from offer_block(pager, block, until, takes_runs)):
+                return True
+            if not isinstance(block, list):
+                yield
         if wanted < _ENTRIES_PER_PAGE:
             pager.position = until
         return pager.position < until
 
 
-def _size(entry: Entry) -> int:
+def _size(entry: Stored) -> int:
+    if isinstance(entry, PeerRun):  # Waking its readers expands it.
+        return entry.run.count * _ENTRY_BYTES + len(entry.run.events)
     numbers = len(entry.left_out) + len(entry.hidden)
     return entry.batch.size + len(entry.id_digests) + _ENTRY_BYTES + numbers * _NUMBER_BYTES

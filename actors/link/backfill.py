@@ -6,12 +6,12 @@ each origin's order and keeps a reply after what it answers.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ...model.batch import Batch
+from ...model.batch import Batch, Fetched
 from ...model.limits import KIB, MAX_NUMBER, MIB
 from ...model.ranges import Inventory, Span
 from ...model.steps import Steps, advance, finish
@@ -42,7 +42,7 @@ class OpenAsk:
     asked_at: float
     answer: Batches | Crossing | None = None
     """Says where the page ends, which may be known long before it is all here."""
-    batches: list[Batch] | None = None
+    batches: list[Fetched] | None = None
     """The page's good batches, once it has been checked."""
     checking: Steps[list[str]] | None = None
     is_storing: bool = False
@@ -113,7 +113,7 @@ class Backfill:
 
     def on_push(self, push: Batches, head: int, held: Inventory, now: float) -> None:
         """Raises `ValueError` unless its spans can be told. A bad batch counts as offered."""
-        batches = finish(open_page(push, PUSH_BYTES))
+        batches = [one for one in finish(open_page(push, PUSH_BYTES)) if isinstance(one, Batch)]
         has_room = self.pushes.has_room(batches)
         placed: list[tuple[int, bool, Span | Batch]] = [
             (gap[0], False, gap[1:]) for gap in push.between
@@ -283,10 +283,17 @@ class Backfill:
         raises `ValueError` if all of it is bad."""
         # How large a stored run is when opened, its sender can only estimate.
         most_bytes = MAX_OPENED_BYTES if self._ping_s else asked.ask.max_bytes
-        good = []
+        good: list[Fetched] = []
         faults: dict[str, str] = {}
-        for batch in (yield from open_page(page, most_bytes)):
-            if batch.channel not in faults and batch.channel not in self._refused.channels:
+
+        def takes_whole(held: Inventory) -> bool:
+            is_open = self._refused.channels.keys().isdisjoint(held.channels)
+            return is_open and all(map(asked.ask.wanted.has_all, held))
+
+        for batch in (yield from open_page(page, most_bytes, takes_whole)):
+            if not isinstance(batch, Batch):
+                good.append(batch)
+            elif batch.channel not in faults and batch.channel not in self._refused.channels:
                 fault = yield from find_fault(batch, self.receives)
                 if not fault and not asked.ask.wanted.has_any(*batch.span):
                     fault = "was not asked for"
@@ -320,7 +327,7 @@ class Backfill:
 
     # Storing
 
-    def begin_storing(self) -> list[Batch] | None:
+    def begin_storing(self) -> Sequence[Fetched] | None:
         """What is next, if it is ready. Say how it went with `on_stored` or `on_not_stored`."""
         first = self.asks[0] if self.asks else None
         if any(own and own.is_storing for own in (self._pushed, first)):

@@ -4,10 +4,10 @@ Each side offers what it holds, and the other asks for what it lacks of that. A 
 or a timer wakes the sessions that it concerns, and a tick tends only those.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 
-from ...model.batch import Batch
+from ...model.batch import Fetched
 from ...model.errors import UnsupportedError
 from ...model.grants import Peer
 from ...model.ranges import Inventory
@@ -218,7 +218,7 @@ class Mesh:
             self._audit(session, faults)
             self.wake(session)
 
-    def _store(self, session: Session, lane: Lane, batches: list[Batch]) -> None:
+    def _store(self, session: Session, lane: Lane, batches: Sequence[Fetched]) -> None:
         def stored(committed: bool) -> None:
             self.wake(session)
             if not committed:
@@ -227,10 +227,10 @@ class Mesh:
             if known := self.book.peers.get(session.peer.name):
                 known.status.events_received += sum([batch.count for batch in batches])
             self.recorder.found_holes(lane.backfill.on_stored())
-            lane.note_progress(self._outbox.clock(), sum([len(b.payload) for b in batches]))
+            lane.note_progress(self._outbox.clock(), sum([b.size for b in batches]))
 
         if batches:
-            self.holdings.store(Store(batches), stored)
+            self.holdings.store(Store.of(batches), stored)
         else:
             stored(True)
 

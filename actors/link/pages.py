@@ -1,16 +1,18 @@
 """A page for a peer, made small for the wire, and opened and checked at the other end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
-from ...model.batch import Batch, Entry
+from ...model.batch import Batch, Entry, Fetched, Run
 from ...model.columns import MALFORMED
 from ...model.errors import TidelogError
 from ...model.limits import KIB, MAX_BATCH_BYTES, MIB
 from ...model.paging import NO_ITEMS, decode_batches
-from ...model.run import OpenRun, Run
+from ...model.peer_run import check_whole
+from ...model.ranges import Inventory
+from ...model.run import OpenRun
 from ...model.run_maker import RunMaker
 from ...model.steps import Steps
 from ...model.validation import check_batch
@@ -40,28 +42,34 @@ def compact(page: Batches) -> Batches:
     return replace(page, batches=NO_ITEMS, runs=msgspec.msgpack.encode(runs + maker.flush()))
 
 
-def open_page(page: Batches, most_bytes: int) -> Steps[list[Batch]]:
-    """Raises `ValueError` if it is malformed, or more than one batch and more than `most_bytes`."""
-    batches: list[Batch] = []
+def open_page(
+    page: Batches, most_bytes: int, takes_whole: Callable[[Inventory], bool] = lambda held: False
+) -> Steps[list[Fetched]]:
+    """Raises `ValueError` if it is malformed, or more than one batch and more than `most_bytes`.
+
+    A table stays one if it is faultless and `takes_whole` what it holds. No batch is checked yet.
+    """
+    fetched: list[Fetched] = []
     size = 0
 
-    def take(more: list[Batch]) -> None:
+    def take(more: Sequence[Fetched]) -> None:
         nonlocal size
-        batches.extend(more)
-        size += sum([batch.size for batch in more])
-        if len(batches) > 1 and size > most_bytes:
+        fetched.extend(more)
+        size += sum([one.size for one in more])
+        if len(fetched) > 1 and size > most_bytes:
             raise OverflowError
 
     try:
-        for run in _decode_runs(page.runs) if is_dense(page) else ():
-            take([entry.batch for entry in OpenRun(run).entries()])
+        for opened in map(OpenRun, _decode_runs(page.runs) if is_dense(page) else ()):
+            whole = check_whole(opened) if opened.is_table and takes_whole(opened.held()) else None
+            take([whole] if whole else [entry.batch for entry in opened.entries()])
             yield
         take(decode_batches(page.batches))
     except OverflowError:
         raise ValueError("it is larger than was asked for") from None
     except (ValueError, *MALFORMED) as error:
         raise ValueError(f"it is malformed: {error}") from None
-    return batches
+    return fetched
 
 
 def find_fault(batch: Batch, receives: Callable[[str], bool]) -> Steps[str | None]:

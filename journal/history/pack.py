@@ -11,10 +11,11 @@ from zlib import crc32
 
 from msgspec import structs
 
+from ...model.batch import Run
 from ...model.errors import JournalCorruptError
 from ...model.files import FileName, Header
 from ...model.limits import MIB
-from ...model.run import BadRunError, OpenRun, Run
+from ...model.run import BadRunError, OpenRun
 from ..disk import Disk, File
 from ..files import MissingFileError, corrupt
 from ..record import BadRecordError, Body, RunList, encode_group, read_records
@@ -90,7 +91,7 @@ class Pack:
         try:
             yield OpenRun(self.run(runs, number))
         except BadRunError as error:
-            raise self.bad_run(runs.offsets[number], error) from None
+            raise self.corrupt(runs.offsets[number], error.fault) from None
 
     def _body(self, start: int, end: int) -> Body | None:
         try:
@@ -98,9 +99,6 @@ class Pack:
         except BadRecordError:
             raise self.corrupt(start, "a record is damaged or cut short") from None
         return record.body if record else None
-
-    def bad_run(self, offset: int, error: BadRunError) -> JournalCorruptError:
-        return self.corrupt(offset, f"a run is malformed ({error!s:.200})")
 
     def corrupt(self, offset: int, what: str) -> JournalCorruptError:
         return corrupt(self._disk, self._path, offset, what)

@@ -8,11 +8,11 @@ import errno
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 
-from ...model.batch import Entry
+from ...model.batch import Entry, PeerRun, Run
 from ...model.errors import JournalCorruptError, UnsupportedError
 from ...model.files import FileName, Header, Sealed
 from ...model.limits import KIB
-from ...model.run import Run
+from ...model.run import is_small
 from ...model.run_maker import RunMaker
 from ...model.state import JournalState
 from ...model.steps import Steps
@@ -108,7 +108,7 @@ def _pieces(disk: Disk, file: Sealed, summary: JournalState | None) -> Iterator[
         raise UnpackableError(file.name, cause) from None
 
 
-def _entries_of(disk: Disk, file: Sealed, summary: JournalState | None) -> Iterator[Entry]:
+def _entries_of(disk: Disk, file: Sealed, summary: JournalState | None) -> Iterator[Piece]:
     with Segment(disk, file.name.first) as segment:
         for record in segment.records(segment.first_group(), file.size):
             if record.body is None:
@@ -117,6 +117,8 @@ def _entries_of(disk: Disk, file: Sealed, summary: JournalState | None) -> Itera
                 if summary is not None:
                     summary.apply(record.body)
                 yield record.body
+            elif isinstance(record.body, PeerRun):
+                yield record.body.run, record.body.arrival_ms
 
 
 def _runs_of(disk: Disk, file: Sealed) -> Iterator[tuple[Run, int]]:
@@ -124,7 +126,7 @@ def _runs_of(disk: Disk, file: Sealed) -> Iterator[tuple[Run, int]]:
         runs = source.run_list()
         for number, arrival_ms in enumerate(runs.arrivals_ms):
             with source.opened(runs, number) as opened:
-                if opened.run.is_small:
+                if is_small(opened.run):
                     opened.entries()  # It is about to be joined, and here a fault has a place.
             yield opened.run, arrival_ms
 

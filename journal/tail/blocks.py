@@ -15,11 +15,12 @@ from zlib import crc32
 import msgspec
 from msgspec import Struct
 
-from ...model.batch import Entry
+from ...model.batch import PeerRun, Stored
 from ...model.columns import labels_of
 from ...model.errors import UnsupportedError
 from ...model.limits import KIB
 from ...model.ranges import Inventory
+from ...model.run import BadRunError, OpenRun
 from ...model.steps import Steps
 from ..disk import Disk, read_whole
 from ..history.index import FOLDER
@@ -68,7 +69,7 @@ class Blocks(Struct, array_like=True):
         try:
             for record in read_records(segment.file, segment.salt, start, end, _BLOCK_BYTES):
                 offset = record.end
-                if isinstance(record.body, Entry):
+                if isinstance(record.body, Stored):
                     entries.append(record.body)
                 if offset - start >= _BLOCK_BYTES:
                     break
@@ -78,13 +79,9 @@ class Blocks(Struct, array_like=True):
                 self.damaged.append(len(self.arrivals_ms))
         for entry in entries:
             try:
-                labels = labels_of(entry.batch)
-                keys.update((labels.token,), labels.type, labels.subject)
-            except UnsupportedError:
+                self._note(entry, keys)
+            except (UnsupportedError, BadRunError):
                 self.damaged.append(len(self.arrivals_ms))
-            keys.add(entry.batch.channel)
-            self.id_digests += entry.id_digests
-            self.held.add(*entry.batch.span)
             head, arrival_ms = entry.last, max(arrival_ms, entry.arrival_ms)
         if entries and self.damaged:
             self.heads[-1] = entries[0].seq - 1  # So a cursor past the damage can read on.
@@ -97,6 +94,17 @@ class Blocks(Struct, array_like=True):
         self.heads.append(head)
         self.key_offsets.append(len(self.keys))
         self.arrivals_ms.append(arrival_ms)
+
+    def _note(self, stored: Stored, keys: set[str | None]) -> None:
+        if isinstance(stored, PeerRun):
+            self.held.update(stored.held)
+            table = OpenRun(stored.run).table
+            keys.update(table.channel, table.token, table.type, table.subject)
+        else:
+            self.id_digests += stored.id_digests
+            self.held.add(*stored.batch.span)
+            labels = labels_of(stored.batch)
+            keys.update((stored.batch.channel, labels.token), labels.type, labels.subject)
 
     def having(self, after: int, needs: Collection[Collection[str]]) -> Iterator[int]:
         """The blocks that may hold an event after `after` with one key of each of `needs`."""

@@ -8,7 +8,7 @@ Anything else is damage, which is reported and left as it was found.
 from dataclasses import dataclass
 from typing import Self
 
-from ...model.batch import Change, Entry
+from ...model.batch import Change, Entry, Stored
 from ...model.files import FileName
 from ...model.state import End, JournalState
 from ..disk import Disk
@@ -16,6 +16,9 @@ from ..files import covering, list_all, segment_file
 from ..mark_and_fence import Mark
 from ..record import FIRST, LAST, BadRecordError, find_header, read_records
 from .segment import Segment
+
+_RUN_EVENTS = 10
+"""So many events of a run take about as long to recover and to index as one entry."""
 
 
 @dataclass(slots=True)
@@ -53,8 +56,9 @@ class Tail:
         for change in group.changes:
             self.state.apply(change)
             self.summary.note(change)
-            if isinstance(change, Entry):
-                self.entries += 1
+            if isinstance(change, Stored):
+                is_entry = isinstance(change, Entry)
+                self.entries += 1 if is_entry else 1 + (change.last - change.seq) // _RUN_EVENTS
                 self.arrival_ms = max(self.arrival_ms, change.arrival_ms)
         self.end = group.end
         self.undecided = None

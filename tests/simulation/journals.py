@@ -11,7 +11,7 @@ from tidelog.journal.record import Record
 from tidelog.journal.scan import scan
 from tidelog.journal.state_log import StateLog
 from tidelog.journal.tail.segment import Segment
-from tidelog.model.batch import Entry
+from tidelog.model.batch import Entry, PeerRun
 from tidelog.model.paging import Slice
 from tidelog.model.run import OpenRun
 from tidelog.model.state import JournalState
@@ -24,8 +24,13 @@ def segments_of(node):
     for number in (name.first for name in list_all(disk) if not name.is_pack):
         with Segment(disk, number) as segment:
             found = scan(segment.file, segment.salt, segment.first_group(), segment.file.size())
-            segments[number] = [record.body for record in found if isinstance(record, Record)]
+            bodies = [record.body for record in found if isinstance(record, Record)]
+            segments[number] = [change for body in bodies for change in expanded(body)]
     return segments
+
+
+def expanded(change):
+    return OpenRun(change.run).entries() if isinstance(change, PeerRun) else [change]
 
 
 def changes_of(node):

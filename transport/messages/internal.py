@@ -1,11 +1,12 @@
 """What the processes of one node say to each other. They are always of one release."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, Self
 
 import msgspec
 
 from ...model.audit import AuditRecord
-from ...model.batch import Batch, Change, Control
+from ...model.batch import Batch, Change, CheckedRun, Control, Fetched
 from ...model.cursor import Cursor
 from ...model.files import FileName, Sealed
 from ...model.filter import Filter
@@ -299,6 +300,19 @@ class Store(Message, tag=63):
     batches: list[Batch]
     holes: Inventory = msgspec.field(default_factory=Inventory)
     controls: list[Control] = []
+    runs: dict[int, CheckedRun] = {}
+    """By their places among all that was fetched. One list cannot hold both kinds."""
+
+    @classmethod
+    def of(cls, fetched: Sequence[Fetched]) -> Self:
+        runs = {at: one for at, one in enumerate(fetched) if isinstance(one, CheckedRun)}
+        return cls([one for one in fetched if isinstance(one, Batch)], runs=runs)
+
+    def fetched(self) -> list[Fetched]:
+        fetched: list[Fetched] = [*self.batches]
+        for at, run in self.runs.items():
+            fetched.insert(at, run)
+        return fetched
 
 
 class PageTaken(Message, tag=74):
