@@ -4,10 +4,12 @@ Either pair has `join`, which brings the link up, `publish` at the edge, and `ar
 at the hub.
 """
 
+import select
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -63,9 +65,17 @@ class Mosquitto(Server):
 
     def client(self) -> Client:
         client = Client(CallbackAPIVersion.VERSION2, transport="unix")
-        client.connect(str(self.socket))
-        client.loop_start()
+        client.connect(str(self.socket), keepalive=0)
+        drive(client, client.is_connected)
         return client
+
+
+def drive(client: Client, is_done: Callable[[], bool]) -> None:
+    """paho's own loop wakes itself through TCP on loopback, which would count as the link's."""
+    while not is_done() and (own := client.socket()):
+        select.select([own], [own] if client.want_write() else [], [])
+        client.loop_read()
+        client.loop_write()
 
 
 class Bridge:
@@ -93,11 +103,13 @@ class Bridge:
         sink.on_message = lambda _, __, message: self._messages.append(message)
         sink.on_subscribe = lambda *answer: granted.append(answer)
         sink.subscribe(f"{TYPE}/#", qos=1)
-        wait_until(lambda: bool(granted), "the subscription")
+        drive(sink, lambda: bool(granted))
+        threading.Thread(target=drive, args=(sink, lambda: False), daemon=True).start()
         self._edge.process.send_signal(signal.SIGCONT)
 
     def publish(self, value: dict, about: str) -> None:
-        self._source.publish(f"{TYPE}/{about}", encode(value), qos=1).wait_for_publish(60)
+        sent = self._source.publish(f"{TYPE}/{about}", encode(value), qos=1)
+        drive(self._source, sent.is_published)
 
     def arrived(self) -> int:
         return len(self._messages)

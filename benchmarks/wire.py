@@ -17,10 +17,15 @@ from pathlib import Path
 from tidelog.tools.chaos.proxy import Proxy
 
 MTU = 1500
-_ETHERNET_HEADER_BYTES = 14
 _SET_UP = f'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up mtu {MTU} gso_max_segs 1'
 """Without the last setting, 64 kB would pass as one packet, with one header."""
 _LOOK_S = 0.1
+
+
+def _counter(file: str, name: str) -> int:
+    rows = [line.split() for line in Path("/proc/self/net", file).read_text().splitlines()]
+    names, values = next(pair for pair in zip(rows[::2], rows[1::2]) if name in pair[0])
+    return int(values[names.index(name)])
 
 
 class Loopback:
@@ -28,10 +33,8 @@ class Loopback:
         return address
 
     def carried(self) -> int:
-        lines = Path("/proc/self/net/dev").read_text().splitlines()
-        (counters,) = (line.split(":")[1] for line in lines if line.strip().startswith("lo:"))
-        size, packets = map(int, counters.split()[:2])
-        size -= _ETHERNET_HEADER_BYTES * packets
+        """By IP's own counters. Whether a device's include its header depends on the driver."""
+        size, packets = _counter("netstat", "InOctets"), _counter("snmp", "InReceives")
         assert size <= MTU * packets, "these are not the packets that a real link would carry"
         return size
 
