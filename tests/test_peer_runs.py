@@ -14,6 +14,8 @@ from tidelog.actors.broker.dedup import IdWindow
 from tidelog.actors.broker.draft import Draft
 from tidelog.client import ConflictError, Event
 from tidelog.journal.disk import LocalDisk
+from tidelog.journal.record import Record
+from tidelog.journal.scan import scan
 from tidelog.journal.tail.segment import Segment
 from tidelog.model.batch import Batch, Entry, PeerRun
 from tidelog.model.compression import compress
@@ -153,13 +155,8 @@ def source(start, tmp_path):
 
 def runs_in_tail(node):
     with Segment(LocalDisk(node.dir), node.segment_numbers()[-1]) as segment:
-        size = len(segment.file.read(0, segment.file.size()).rstrip(b"\0"))
-        records = segment.records(segment.first_group(), segment.file.size())
-        found = []
-        for record in records:
-            found += [record] if isinstance(record.body, PeerRun) else []
-            if record.end >= size:
-                return found
+        found = scan(segment.file, segment.salt, segment.first_group(), segment.file.size())
+        return [r for r in found if isinstance(r, Record) and isinstance(r.body, PeerRun)]
 
 
 def everything(node):

@@ -14,8 +14,10 @@ from tidelog.actors.link.pipe.meter import HANDSHAKE_BYTES, cost
 from tidelog.actors.link.pipe.pipe import is_frame
 from tidelog.actors.link.redial import Redial
 from tidelog.journal.clock import Uptime
+from tidelog.model.batch import Batch
 from tidelog.model.grants import Peer, Roster
 from tidelog.model.policies import Policy
+from tidelog.model.run import OpenRun
 from tidelog.transport.messages.envelope import decode, encode
 from tidelog.transport.messages.peer import Greet
 from tidelog.transport.sockets import fragments
@@ -104,8 +106,9 @@ class LinkShell(Member):
         self.tick()
 
     def _note_source(self, store, session, lane, batches):
-        for batch in batches:
-            self.wires[session.connection].far.served[batch.span].append(self.node)
+        for one in batches:
+            for span in [one.span] if isinstance(one, Batch) else OpenRun(one.run).spans():
+                self.wires[session.connection].far.served[span].append(self.node)
         store(session, lane, batches)
 
     def on_lost(self):
