@@ -7,7 +7,7 @@ on open connections. A link serves one broker; when that is lost, a new link sta
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...model.errors import ForbiddenError, NodeUnavailableError, TidelogError
+from ...model.errors import ForbiddenError, NodeUnavailableError, TidelogError, UnsupportedError
 from ...model.grants import Peer, Roster
 from ...model.limits import MAX_MESSAGE_BYTES, MAX_PATTERNS
 from ...model.status import NodeStatus
@@ -156,6 +156,8 @@ class Link:
             return
         if isinstance(body, Bye):
             self._drop(connection, f"it hung up: {body.reason:.300}")
+        elif self.has_pipe(connection):
+            self.refused(connection, 0, UnsupportedError("a message came outside of any frame."))
         elif session := self.mesh.sessions.get(connection):
             self.mesh.handle(session, session.lanes["normal"], id, body)
         elif isinstance(body, Greet):
@@ -197,7 +199,7 @@ class Link:
         else:
             self._outbox.audit_rarely("message_refused", f"refused: {error}", key=party.key)
         asked = session and session.lanes["normal"].backfill.awaited
-        if id and not (asked and asked.id == id):
+        if id and not (asked and asked.id == id) and not self.has_pipe(connection):
             self._outbox.send(connection, id, Failure.of(error))
         else:  # It may have been news that we cannot do without.
             self._hang_up(connection, str(error))

@@ -81,8 +81,8 @@ class Lane:
         self._untold_bytes = 0
 
         # For `sync`.
-        self._flush = self.flush_asked = self._flushed = 0
-        self._wants_all = False
+        self._flush = self._flush_asked = self._flushed = 0
+        self._wants_all = self._owes_all = False
         self._awaited_head = 0
         """The peer waits to hear that we have come this far."""
         self._ours_alone = Inventory()
@@ -201,8 +201,9 @@ class Lane:
             backfill.on_push(notice.push, notice.head, held, now)
         else:
             backfill.on_offer(notice.offered, notice.head, held, now)
-        if self.their_last is None or notice.flush > self.their_last.flush:
-            self._awaited_head = notice.head
+        if self.their_last is None or notice.flush > self._flush_asked:
+            self._awaited_head, self._flush_asked = notice.head, notice.flush
+            self._owes_all |= notice.wants_all and self._pace.ping_s is not None
         notice.offered, notice.gone, notice.push = Inventory(), Inventory(), None
         self.their_last = notice
         self._is_peer_behind &= notice.lacking > 0
@@ -225,11 +226,16 @@ class Lane:
     def is_flushing(self) -> bool:
         return self._flush > (self.their_last.flushed if self.their_last else 0)
 
-    def flushed(self, number: int, offers_all: bool, holdings: Holdings, now: float) -> None:
-        if offers_all:
+    @property
+    def flush_owed(self) -> int:
+        """The peer's last flush, or 0 if that has been done."""
+        return self._flush_asked if self._flush_asked > self._flushed else 0
+
+    def flushed(self, number: int, holdings: Holdings, now: float) -> None:
+        if self._owes_all:
             one_way = holdings.held.on(lambda c: self.sends(c) and not self.backfill.receives(c))
             self._offer_all(one_way, holdings)
-        self._flushed = max(self._flushed, number)
+        self._flushed, self._owes_all = number, False
         self.hurry(now)
 
     # Our notices

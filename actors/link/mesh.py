@@ -81,6 +81,7 @@ class Mesh:
         if session := self.sessions.pop(connection, None):
             self.routes.remove(session, session.patterns)
             self.book.closed(session, not self.recorder.new_holes)
+            self.recorder.hurry()
             self._arrivals.closed(connection)
             for id in session.serving:
                 self._outbox.cancel(id)
@@ -130,20 +131,24 @@ class Mesh:
             session.send(lane, id, refuse(body))
 
     def _on_notice(self, session: Session, lane: Lane, notice: Notice) -> None:
-        holdings, clock = self.holdings, self._outbox.clock
-        number, wants_all = notice.flush, notice.wants_all and bool(session.pipe)
-
-        def flush() -> None:
-            lane.flushed(number, wants_all, holdings, clock())
-            self.wake(session)
-
         self.notices += 1
         if notice.gone:
             self.recorder.found_holes(notice.gone.on(lane.backfill.receives))
-        if number > lane.flush_asked:
-            lane.flush_asked = number
-            holdings.catch_up(flush)
-        lane.on_notice(notice, holdings.held, clock())
+        was_owed = lane.flush_owed
+        lane.on_notice(notice, self.holdings.held, self._outbox.clock())
+        if not was_owed:
+            self._flush(session, lane)
+
+    def _flush(self, session: Session, lane: Lane) -> None:
+        """One at a time, however many the peer asks for, or it could fill the broker's socket."""
+
+        def caught_up() -> None:
+            lane.flushed(number, self.holdings, self._outbox.clock())
+            self.wake(session)
+            self._flush(session, lane)
+
+        if number := lane.flush_owed:
+            self.holdings.catch_up(caught_up)
 
     def _on_answer(
         self, session: Session, lane: Lane, id: int, answer: Batches | Crossing | Failure

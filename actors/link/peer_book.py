@@ -108,7 +108,7 @@ class PeerBook:
         known.sessions.append(session)
         known.status.problem, known.record = None, replace(known.record, their_terms=opening.terms)
         self._agree(known)
-        known.meter.merge(opening.spending)
+        known.meter.meet(opening.spending)
         known.meter.count(HANDSHAKE_BYTES, HANDSHAKE_BYTES)
 
     def closed(self, session: Session, has_all_holes: bool) -> None:

@@ -35,6 +35,10 @@ class Recorder:
         if self._book.on_traffic(session):
             self.wake_at = min(self.wake_at, now + _SHORTEST_INTERVAL_S)
 
+    def hurry(self) -> None:
+        """After a `sync` or a connection, a box may be switched off before the next interval."""
+        self.wake_at = 0.0
+
     def tick(self, now: float) -> float:
         if self._is_recording or not self._holdings.is_known:
             return float("inf")

@@ -58,6 +58,7 @@ class Syncs:
                         wait.level[name] = session
             if len(wait.level) == len(wait.names) or now >= wait.deadline:
                 self._waits.remove(wait)
+                self._mesh.recorder.hurry()
                 self._outbox.answer_broker(wait.id, self._outcome(wait))
         return min((wait.deadline for wait in self._waits), default=float("inf"))
 

@@ -18,7 +18,7 @@ from tidelog.model.batch import Batch
 from tidelog.model.grants import Peer, Roster
 from tidelog.model.policies import Policy
 from tidelog.model.run import OpenRun
-from tidelog.transport.messages.envelope import decode, encode
+from tidelog.transport.messages.envelope import UnreadableError, decode, encode
 from tidelog.transport.messages.peer import Greet
 from tidelog.transport.sockets import fragments
 
@@ -127,14 +127,21 @@ class LinkShell(Member):
         self.core.heard(wire.number, len(frame))
         if is_frame(frame) and self.core.has_pipe(wire.number):
             self.core.frame_received(wire.number, frame)
-        elif message := wire.joiner.add(frame):
+        else:
+            try:
+                self._on_fragment(wire, frame)
+            except UnreadableError as error:
+                self.core.refused(wire.number, error.id, error)
+        if self._dialled.get(wire.far.name) is wire and self.core.is_working(wire.number):
+            self._redials[wire.far.name].worked()
+        self.tick()
+
+    def _on_fragment(self, wire, fragment):
+        if message := wire.joiner.add(fragment):
             envelope = decode(message)
             if isinstance(envelope.body, Greet) and (self.node.is_old or wire.far.is_old):
                 envelope.body = replace(envelope.body, features=(), opening=None)
             self.core.received(wire.number, envelope.id, envelope.body)
-        if self._dialled.get(wire.far.name) is wire and self.core.is_working(wire.number):
-            self._redials[wire.far.name].worked()
-        self.tick()
 
     def on_closed(self, wire):
         if wire.number in self.wires:

@@ -118,6 +118,12 @@ class LinkScript:
         self.link.received(connection, id, _copy(body), size)
         return self.effects()
 
+    def frame(self, connection, frame):
+        self.link.heard(connection, len(frame))
+        if self.link.has_pipe(connection):
+            self.link.frame_received(connection, frame)
+        return self.effects()
+
     def refuse(self, connection, id, error):
         self.link.refused(connection, id, error)
         return self.effects()

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ....journal.clock import Uptime
+from ....model.limits import MAX_NUMBER
 from ....model.peer_record import MeterState, Spending
 from ....model.terms import Budget
 
@@ -21,6 +22,7 @@ SHARE = 0.4
 """Of what is left, one side may have this much in flight. So may the other."""
 
 _SLOTS = 30
+_OLDEST_LINK_S = 1e10
 _CURVE_BYTES, _HEADER_BYTES, _PACKET_BYTES = 35, 52, 1400
 _FRAMES_PER_BUDGET, _FRAME_BYTES = 10, 2000
 _UNSAVED_SHARE, _WORTH_SAVING_S = 1 / 64, 10.0
@@ -88,7 +90,13 @@ class Meter:
         slots = [(period_s, *slot) for period_s, own in self._slots.items() for slot in own.items()]
         return Spending(self._clock(), tuple(slots))
 
-    def merge(self, spending: Spending) -> None:
+    def meet(self, theirs: Spending) -> None:
+        """Counting on from numbers that no link can reach would leave a record beyond reading."""
+        sizes = (size for _, _, size in theirs.slots)
+        if theirs.clock_s <= _OLDEST_LINK_S and max(sizes, default=0) <= MAX_NUMBER // 2:
+            self._merge(theirs)
+
+    def _merge(self, spending: Spending) -> None:
         """Both sides count the same bytes, so whichever has more of a slot has forgotten less."""
         self._offset_s += max(0.0, spending.clock_s - self._clock())
         for period_s, number, size in spending.slots:
@@ -101,9 +109,9 @@ class Meter:
 
     def restore(self, state: MeterState) -> None:
         self.sent, self.received = self.sent + state.sent, self.received + state.received
-        self.merge(state.spending)
+        self._merge(state.spending)
         if state.boot == self._uptime.boot:
-            self.merge(Spending(state.spending.clock_s + self._uptime.seconds() - state.uptime_s))
+            self._merge(Spending(state.spending.clock_s + self._uptime.seconds() - state.uptime_s))
 
     def has_much_since(self, saved: MeterState) -> bool:
         """Whether a budget would miss what a crash of both sides would now forget."""
