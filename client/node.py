@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Self
+from typing import Self, cast
 
 import msgspec
 
@@ -187,4 +187,5 @@ class Node:
 
 
 def _several(given: str | Iterable[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+    is_many = isinstance(given, Iterable) and not isinstance(given, str)
+    return tuple(given) if is_many else (cast(str, given),)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from support.nodes import Faults, Node
+from support.relay import Relay
 from support.release1 import install, why_absent
 from tidelog.tools.chaos.proxy import Proxy
 
@@ -61,6 +62,19 @@ def proxy():
             return relay
 
         yield proxy
+
+
+@pytest.fixture
+def relay():
+    """Like `proxy`, for a link with a rate and a delay, which can be cut or forgotten."""
+    with ExitStack() as stack:
+
+        def relay(node, **line):
+            made = Relay(node, **line)
+            stack.callback(made.stop)
+            return made
+
+        yield relay
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Real nodes, with the means to hurt them from outside."""
 
 import os
+import shutil
 import signal
 import threading
 from contextlib import contextmanager, suppress
@@ -87,6 +88,17 @@ class Node:
         self.release = OURS
         return self.start(**settings)
 
+    def wipe(self):
+        """Kills the node, and leaves only its key and its settings."""
+        self.kill()
+        kept = {name: (self.dir / name).read_bytes() for name in ("node.key", "tidelog.toml")}
+        shutil.rmtree(self.dir)
+        self.dir.mkdir(0o700)
+        for name, content in kept.items():
+            (self.dir / name).touch(0o600)
+            (self.dir / name).write_bytes(content)
+        return self
+
     def pid(self, role):
         return wait_for(lambda: self.bus.status()["actors"][role]["pid"])
 
@@ -115,6 +127,10 @@ class Node:
     def ids(self, channel="*", **selection):
         return [event.id for event in self.bus.read(channel, **selection)]
 
+    def count(self, channel):
+        """Unlike reading, it costs little however large the events are."""
+        return sum(own["events"] for own in self.bus.status()["channels"] if own["name"] == channel)
+
     def peer(self, name):
         return next(peer for peer in self.bus.status()["peers"] if peer["name"] == name)
 
@@ -141,7 +157,7 @@ class Node:
 
 
 def link(dialler, listener, address=None, **grants):
-    """`grants` are the dialler's. The listener shares everything."""
+    """`grants` and flags are the dialler's. The listener shares everything."""
     listener.process.add_peer(dialler.name, dialler.key)
     dialler.process.add_peer(listener.name, listener.key, address or listener.address, **grants)
 

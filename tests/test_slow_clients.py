@@ -1,0 +1,67 @@
+"""A remote client on a thin link: what is still crossing is waited for, whatever its timeout."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from support import noise, tidelog
+from tidelog.client import Event, NodeUnavailableError, connect, connect_async
+
+TIMEOUT_S = 3
+
+
+@pytest.fixture
+def remote(start, relay, tmp_path):
+    node, home = start(listen=True), tmp_path / "client"
+    node.process.add_client(
+        "app", tidelog("key", "--dir", home).stdout.strip(), read="*", write="*"
+    )
+    line = relay(node)
+    return SimpleNamespace(
+        node=node, line=line, home=home, url=f"tidelog://{line.address}/{node.key}"
+    )
+
+
+def test_publish_and_read_that_outlast_the_timeout_cross_once(remote):
+    remote.line.rate, data = 8000, noise(40_000)
+    with connect(remote.url, TIMEOUT_S, dir=remote.home) as bus:
+        bus.publish("c", data)
+        assert [event.data for event in bus.read("c")] == [data]
+    assert remote.node.data() == [data] and remote.line.taken < 2.2 * len(data)
+
+
+def test_asyncio_publish_and_read_that_outlast_the_timeout_cross_once(remote):
+    remote.line.rate, data = 8000, noise(40_000)
+
+    async def use():
+        async with connect_async(remote.url, TIMEOUT_S, dir=remote.home) as bus:
+            await bus.publish("c", data)
+            return [event.data async for event in bus.read("c")]
+
+    assert asyncio.run(use()) == remote.node.data() == [data]
+    assert remote.line.taken < 2.2 * len(data)
+
+
+def test_client_with_the_default_timeout_works_at_2400_bits_a_second(remote):
+    remote.line.rate, remote.line.delay_s = 300, 0.25
+    with connect(remote.url, dir=remote.home) as bus:
+        bus.publish("c", "hello")
+        assert [event.data for event in bus.read("c")] == ["hello"]
+
+
+def test_pages_cross_compressed(remote):
+    readings = [{"probe": "greenhouse-4", "celsius": n % 30, "state": "ok"} for n in range(2000)]
+    remote.node.bus.publish_many("c", map(Event, readings))
+    with connect(remote.url, dir=remote.home) as bus:
+        assert [event.data for event in bus.read("c")] == readings
+    assert remote.line.taken < len(str(readings)) / 10
+
+
+def test_relay_that_leads_nowhere_is_not_blamed_on_the_key(remote):
+    remote.node.stop()
+    with (
+        connect(remote.url, 1, dir=remote.home) as bus,
+        pytest.raises(NodeUnavailableError, match="took the connection, but no node answered"),
+    ):
+        bus.publish("c", 1)
