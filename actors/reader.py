@@ -22,6 +22,7 @@ from .background import Background
 from .heartbeat import Heartbeat
 from .process import Launch, join_broker
 from .queries import answer
+from .tuning import give_back_memory
 from .turns import Turns
 
 _TICK_S = 0.4
@@ -91,6 +92,7 @@ def run(launch: Launch, heartbeat: Heartbeat) -> None:
     reader = Reader(disk, lambda id, body: broker and broker.send(encode(id, body)), time.monotonic)
     while broker := join_broker(launch, heartbeat, _TICK_S):
         heartbeat.ready()
+        has_worked = False
         with suppress(ConnectionLostError):
             while not heartbeat.stopping:
                 heartbeat.turns += 1
@@ -98,7 +100,10 @@ def run(launch: Launch, heartbeat: Heartbeat) -> None:
                     reader.handle(envelope.id, envelope.body)
                 elif reader.busy:
                     reader.work()
-                else:
+                    has_worked = True
+                elif has_worked:
                     reader.rest()
+                    give_back_memory()
+                    has_worked = False
         reader.broker_lost()
         broker.close()

@@ -32,6 +32,12 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 12 * MIB)
 
 
+def give_back_memory() -> None:
+    """What was kept for the next large buffer, when none is coming."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _ask_for_short_slices() -> None:
     """From Linux 6.12, such a thread gets a busy core sooner when it wakes, and no more of it."""
     call = _SCHED_SETATTR.get((os.uname().machine, struct.calcsize("P")))
