@@ -9,7 +9,7 @@ from .filter import may_overlap
 from .grants import Peer
 from .limits import MAX_NUMBER, MAX_POLICIES
 from .policies import PRIORITIES, Policy, Priority, priority_of
-from .units import format_duration, format_size, parse_duration, parse_size
+from .units import format_duration, format_exact_size, parse_duration, parse_size
 
 DEFAULT_PING_S = 3.0
 MAX_BUDGETS = 8
@@ -36,7 +36,7 @@ class Budget(Struct, frozen=True, array_like=True):
         return budget
 
     def __str__(self) -> str:
-        return f"{format_size(self.size)} in {format_duration(self.period_s)}"
+        return f"{format_exact_size(self.size)} in {format_duration(self.period_s)}"
 
 
 class Terms(Struct, frozen=True, array_like=True):

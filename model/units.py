@@ -45,6 +45,14 @@ def format_size(size: float) -> str:
     return f"{size:.4g} TiB"
 
 
+def format_exact_size(size: int) -> str:
+    """As whoever chose it would write it, such as `50 MB` or `64 MiB`."""
+    unit = max(
+        (unit for unit in _BYTES if unit and size % _BYTES[unit] == 0), key=_BYTES.__getitem__
+    )
+    return f"{size // _BYTES[unit]:,} {unit.upper().replace('I', 'i').replace('KB', 'kB')}"
+
+
 def format_duration(seconds: float) -> str:
     unit = next((unit for unit in "dhms" if seconds >= _SECONDS[unit]), "ms" if seconds else "s")
     return f"{round(seconds / _SECONDS[unit], 1):g}{unit}"

@@ -41,7 +41,7 @@ def test_budget_holds_across_kills_and_clock_steps_and_alarms_still_pass(start, 
     wait_for(lambda: is_held(edge, "hub") and is_held(hub, "edge"))
     for node in (edge, hub):
         (record,) = wait_for(lambda node=node: node.audit("budget_spent"))
-        assert "has spent its budget of 58.59 KiB in 1h" in record["message"]
+        assert "has spent its budget of 60 kB in 1h" in record["message"]
 
     for number, step_s in enumerate((1e8, -1e8), 1):
         hurt = [node for node in (edge, hub) if node.name in victims]
@@ -104,7 +104,7 @@ def test_sync_says_that_a_budget_holds_it_and_for_how_long(start, asker):
     link(*nodes.values(), budget="20kB/1h")
     wait_for(lambda: nodes[asker].bus.status()["peers"][0]["held_by_budget"])
     said = tidelog("sync", "--timeout", "2s", "--dir", nodes[asker].dir, status=1).stderr
-    reason = r"its budget of 19.53 KiB in 1h is spent, so only high priority passes\. More .* 1h"
+    reason = r"its budget of 20 kB in 1h is spent, so only high priority passes\. More .* 1h"
     waiting, error = said.splitlines()
     assert re.fullmatch(rf"waiting for \w+: {reason}", waiting) and re.search(reason, error)
 
