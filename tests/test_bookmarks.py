@@ -17,7 +17,7 @@ class Pair:
     def __init__(self, start, relay):
         self.edge, self.hub = start("edge"), start("hub", listen=True)
         self.line = relay(self.hub)
-        link(self.edge, self.hub, self.line.address, ping="5m")
+        link(self.edge, self.hub, self.line.address)
 
     def meet(self):
         """Returns the bytes that it took."""
@@ -146,3 +146,14 @@ def test_hole_from_before_the_bookmark_is_filled_once_the_peer_has_the_events(pa
     hub.bus.sync("archive")
     pair.meet()
     assert (edge.ids(), missing(edge)) == (later + ids, 0)
+
+
+def test_sync_tells_own_events_on_an_inward_channel_from_those_before_the_bookmark(pair):
+    edge, hub = pair.edge, pair.hub
+    link(edge, hub, pair.line.address, receive="*")
+    spread(hub, "down")
+    edge.bus.publish("readings", 1)
+    pair.meet()
+    restart(edge)
+    pair.line.cut_after = float("inf")
+    assert edge.bus.sync()["unshared"] == ["readings"]

@@ -4,10 +4,11 @@ import asyncio
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from itertools import permutations
 
 import pytest
 
-from support import json_lines, only_error, tidelog, wait_for
+from support import json_lines, noise, only_error, tidelog, wait_for
 from support.nodes import link
 from support.releases import OURS
 from tidelog.client import (
@@ -104,6 +105,25 @@ def test_two_connections_to_one_peer_are_one_copy_and_the_error_has_the_receipts
     link(c, a)
     a.bus.publish("c", 3, copies=3)
     assert b.data() == c.data() == [1, 2, 3]
+
+
+def test_many_waits_in_a_mesh_whose_links_drop_each_end_with_the_event_on_every_node(start, relay):
+    nodes = [start(name, listen=True) for name in "abc"]
+    nodes[0].process.set_channel("alarms", priority="high")
+    lines = {node: relay(node, delay_s=0.002, cut_after=10_000) for node in nodes}
+    for one, other in permutations(nodes, 2):
+        one.process.add_peer(other.name, other.key, lines[other].address, linger="1h")
+
+    def publish(node, channel):
+        with connect(node.dir, 30) as bus:
+            for n in range(25):
+                subject = f"{node.name} {n}"
+                bus.publish(channel, noise(300, subject + channel), subject=subject, copies=3)
+                assert all(own.ids(channel, subject=subject) for own in nodes)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(publish, nodes * 2, ["c"] * 3 + ["alarms"] * 3))
+    assert sum(line.connections for line in lines.values()) > 6
 
 
 def test_retry_with_the_same_id_waits_for_the_first_try_to_be_copied(start):

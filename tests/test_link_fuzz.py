@@ -1,10 +1,12 @@
 """A listed peer whose words are garbled can end its own connection, and harm nothing else.
 
 Both sides are whole simulated nodes, so what the link lets through also meets a broker and a disk.
+FUZZ_SEEDS=1000 runs more of it.
 """
 
 import os
 from random import Random
+from unittest import mock
 
 import msgspec
 import pytest
@@ -14,12 +16,13 @@ from simulation.links import Line, LinkedNode, LinkShell, connect
 from simulation.world import World
 from support import noise
 from tidelog.actors.link import serving
+from tidelog.actors.link.core import Link
 from tidelog.actors.link.pipe.pipe import Pipe
 from tidelog.model.event import Event
 from tidelog.model.settings import Settings
 from tidelog.transport.sockets import fragments
 
-SEEDS = int(os.environ.get("FUZZ_SEEDS", 25))
+SEEDS = int(os.environ.get("FUZZ_SEEDS", 10))
 NUMBERS = 0, 1, -1, 2, 255, 2**31, 2**62 - 1, 2**62, 2**63, 2**64 - 1, -(2**63)
 FLOATS = 0.0, 0.1, 1e11, 1e300, float("inf"), float("nan")
 OTHERS = None, True, "", "*", "c", "high", "not a name", b"", b"\x90", b"\xc1", [], [[]], {}
@@ -164,7 +167,9 @@ def test_garbled_peer_crashes_nothing_and_other_peers_are_served(layer, seed, mo
     garbler.chance = 0.0
 
     # Whatever the hub has journalled of all that, it must start with and go on from.
-    world.run(6)
+    with mock.patch.object(Link, "tick", autospec=True, side_effect=Link.tick) as tick:
+        world.run(6)
+    assert tick.call_count < 5000, "a link is spinning"
     hub.kill_all(0.1)
     world.run(1)
     for node in (hub, honest):

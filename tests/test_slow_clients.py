@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support import noise, tidelog
+from support import noise, tidelog, wait_for
 from tidelog.client import Event, NodeUnavailableError, connect, connect_async
 
 TIMEOUT_S = 3
@@ -26,9 +26,10 @@ def remote(start, relay, tmp_path):
 def test_publish_and_read_that_outlast_the_timeout_cross_once(remote):
     remote.line.rate, data = 8000, noise(40_000)
     with connect(remote.url, TIMEOUT_S, dir=remote.home) as bus:
+        bus.publish("warm", 1)
         bus.publish("c", data)
         assert [event.data for event in bus.read("c")] == [data]
-    assert remote.node.data() == [data] and remote.line.taken < 2.2 * len(data)
+    assert remote.node.data("c") == [data] and remote.line.taken < 2.2 * len(data)
 
 
 def test_asyncio_publish_and_read_that_outlast_the_timeout_cross_once(remote):
@@ -36,10 +37,11 @@ def test_asyncio_publish_and_read_that_outlast_the_timeout_cross_once(remote):
 
     async def use():
         async with connect_async(remote.url, TIMEOUT_S, dir=remote.home) as bus:
+            await bus.publish("warm", 1)
             await bus.publish("c", data)
             return [event.data async for event in bus.read("c")]
 
-    assert asyncio.run(use()) == remote.node.data() == [data]
+    assert asyncio.run(use()) == remote.node.data("c") == [data]
     assert remote.line.taken < 2.2 * len(data)
 
 
@@ -60,8 +62,14 @@ def test_pages_cross_compressed(remote):
 
 def test_relay_that_leads_nowhere_is_not_blamed_on_the_key(remote):
     remote.node.stop()
-    with (
-        connect(remote.url, 1, dir=remote.home) as bus,
-        pytest.raises(NodeUnavailableError, match="took the connection, but no node answered"),
-    ):
-        bus.publish("c", 1)
+
+    def is_explained():
+        with (
+            connect(remote.url, 1, dir=remote.home) as bus,
+            pytest.raises(NodeUnavailableError) as caught,
+        ):
+            bus.publish("c", 1)
+        assert "key" not in str(caught.value)
+        return "took the connection, but no node answered" in str(caught.value)
+
+    wait_for(is_explained)

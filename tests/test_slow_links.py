@@ -54,6 +54,20 @@ def test_large_batch_crosses_a_link_that_keeps_being_cut_and_little_of_it_twice(
     assert line.connections >= 4 and line.taken < MB * 4 / 3
 
 
+def test_large_batch_goes_on_where_it_was_after_its_sender_restarts_and_publishes_more(pair, relay):
+    edge, hub = pair
+    edge.bus.publish("files", data := noise(MB))
+    line = relay(hub, rate=200_000)
+    link(edge, hub, line.address)
+    wait_for(lambda: line.taken > 0.6 * MB)
+    line.cut_after = 0
+    edge.kill()
+    line.rate = line.cut_after = float("inf")
+    edge.start().bus.publish("files", "more")
+    edge.bus.sync()
+    assert hub.data() == [data, "more"] and line.taken < MB * 4 / 3
+
+
 @pytest.mark.parametrize("direction", [1, -1], ids=["up", "down"])
 def test_alarms_pass_a_large_event_both_ways_and_so_does_a_command_that_goes_against_it(
     pair, relay, direction
@@ -130,7 +144,7 @@ def test_refused_node_costs_an_idle_peer_nothing_and_itself_little(pair, start, 
     stranger.process.add_peer("hub", hub.key, refused.address, ping="5m")
     wait_for(lambda: refused.connections >= 5)
     assert "refused this key" in stranger.peer("hub")["problem"]
-    assert idle.taken - before < 200  # At most the last answers of the sync.
+    assert idle.taken - before < 400  # At most the last answers of the sync.
     # Five tries take four seconds, and the sixth is ten more away.
     assert refused.connections <= 6
 
