@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 from msgspec.msgpack import encode as pack
 
-from simulation import mesh, one_node, promises, upgrade
+from simulation import copies, mesh, one_node, promises, upgrade
 from simulation.clients import TIME, Client, Follower, history, publish, publisher
 from simulation.disk import failure
 from simulation.journals import check_history, events_of, packs_of
@@ -18,6 +18,7 @@ from simulation.sabotage import SABOTAGE
 from simulation.scale import small_history
 from simulation.world import World
 from support import noise
+from tidelog.actors.link.lane import Lane
 from tidelog.actors.link.pushes import Pushes
 from tidelog.client.protocol import Call
 from tidelog.model.batch import Batch, Entry
@@ -193,6 +194,19 @@ def test_small_meshes_converge_in_order():
     for seed in range(10):
         print("seed", seed)
         mesh.run(seed)
+
+
+def test_no_node_is_counted_as_a_copy_unless_it_has_stored_the_event():
+    happened = sum(map(copies.run, range(6)), Counter())
+    assert len(happened) == 4
+
+
+def test_copies_simulation_notices_a_peer_that_is_counted_too_soon():
+    with (
+        mock.patch.object(Lane, "taken", lambda lane, head: head),
+        pytest.raises(AssertionError, match="lacks the event"),
+    ):
+        copies.run(0)
 
 
 def test_mesh_simulation_notices_pages_out_of_order_on_channels_that_have_holes():
