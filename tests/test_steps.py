@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from support.broker_script import entry, publish
 from tidelog.actors.broker.dedup import IdWindow
-from tidelog.actors.broker.expectation import last_seqs
+from tidelog.actors.broker.expectation import note_last_seqs
 from tidelog.actors.counting import count_events
 from tidelog.actors.turns import Turns
 from tidelog.model.batch import Control, Gap, Holes
@@ -108,7 +108,8 @@ def test_one_pass_counts_for_every_reader_that_is_past_any_damage(journal, reade
 def test_last_event_of_each_subject_leaves_out_hidden_ones(batch):
     (stored,), visible = journal_of([batch])
     expected = {subject: seq for seq, _, _, subject in visible} | {None: visible[-1][0]}
-    assert last_seqs(stored) == expected
+    note_last_seqs(stored, latest := {})
+    assert latest == {stored.batch.channel: expected}
 
 
 def test_state_is_the_same_after_crossing_in_pages_of_bounded_size():
