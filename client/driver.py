@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 from ..model.errors import InvalidEventError, NodeUnavailableError, TidelogError
 from ..transport.messages.envelope import Body, encode
 from ..transport.sockets.direct import DirectConnection
+from ..transport.sockets.fragments import FIRST_BYTES
 from ..transport.sockets.targets import ConnectionLostError, Local, Target
 from .protocol import Call, Flow, Pause
 
@@ -20,6 +21,7 @@ AnyConnection: TypeAlias = "Connection | DirectConnection"
 
 _IDLE_CONNECTIONS = 96
 _LEAST_DIAL_S = 0.25
+_HANDSHAKE_BYTES = 800
 
 
 class Connections:
@@ -30,6 +32,8 @@ class Connections:
         self.ids = itertools.count(1)
         self._idle: list[AnyConnection] = []
         self._closed = False
+        self._handshake_s = 0.0
+        """The last one's, over a network. It is all that is known of how thin the link is."""
 
     def take_and_send(self, call: Call, frame: bytes) -> "AnyConnection | None":
         """An idle connection that took the frame, if there is one."""
@@ -47,6 +51,17 @@ class Connections:
 
     def create(self, call: Call) -> AnyConnection:
         return self._create(call.to)
+
+    def on_dialled(self, began_at: float) -> None:
+        if not isinstance(self.target, Local):
+            self._handshake_s = time.monotonic() - began_at
+
+    def on_sent(self, call: Call, frame: bytes) -> None:
+        """Nothing can be heard until two of its fragments have crossed, and one of the reply."""
+        if self._handshake_s:
+            unheard = min(len(frame), 2 * FIRST_BYTES) + FIRST_BYTES
+            crossing_s = self._handshake_s * unheard / _HANDSHAKE_BYTES
+            call.deadline = max(call.deadline, time.monotonic() + crossing_s)
 
     def give_back(self, call: Call, connection: AnyConnection) -> None:
         if call.to == "broker" and not self._closed and len(self._idle) < _IDLE_CONNECTIONS:
@@ -126,8 +141,11 @@ class Driver:
         connection = self.connections.take_and_send(call, frame)
         try:
             if connection is None:
-                connection = self.connections.create(call)
-                send(connection.dial(dial_deadline(call)), frame)
+                connection, began_at = self.connections.create(call), time.monotonic()
+                connection.dial(dial_deadline(call))
+                self.connections.on_dialled(began_at)
+                send(connection, frame)
+            self.connections.on_sent(call, frame)
             if call.meanwhile:
                 call.meanwhile()
             while (reply := connection.reply_to(id)) is None:

@@ -73,10 +73,12 @@ class Line:
             self._count_sent()
         else:
             connection = self._connection = self._connections.create(first)
+            began_at = time.monotonic()
             for _ in connection.dialling(dial_deadline(first)):
                 await self._activity(connection, DIAL_TICK_S)
                 if not self._calls:
                     return
+            self._connections.on_dialled(began_at)
         check_at = time.monotonic() + TICK_S
         while True:
             self._exchange(connection)
@@ -103,7 +105,8 @@ class Line:
             self._settle(envelope.id, envelope.body)
 
     def _count_sent(self) -> None:
-        self._unsent.popleft()
+        id, frame = self._unsent.popleft()
+        self._connections.on_sent(self._calls[id][0], frame)
         self._unanswered += 1
 
     def _check(self, connection: AnyConnection) -> None:

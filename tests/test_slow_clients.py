@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from support import noise, tidelog, wait_for
-from tidelog.client import Event, NodeUnavailableError, connect, connect_async
+from tidelog.client import Event, NodeUnavailableError, OutcomeUnknownError, connect, connect_async
 
 TIMEOUT_S = 3
 
@@ -45,11 +45,27 @@ def test_asyncio_publish_and_read_that_outlast_the_timeout_cross_once(remote):
     assert remote.line.taken < 2.2 * len(data)
 
 
-def test_client_with_the_default_timeout_works_at_2400_bits_a_second(remote):
-    remote.line.rate, remote.line.delay_s = 300, 0.25
-    with connect(remote.url, dir=remote.home) as bus:
-        bus.publish("c", "hello")
-        assert [event.data for event in bus.read("c")] == ["hello"]
+@pytest.mark.parametrize("is_async", [False, True])
+def test_publish_whose_first_fragments_outlast_the_timeout_is_waited_for(remote, is_async):
+    remote.line.rate, data = 600, noise(4500)
+
+    async def publish():
+        async with connect_async(remote.url, 5, dir=remote.home) as bus:
+            await bus.publish("c", data)
+
+    if is_async:
+        asyncio.run(publish())
+    else:
+        with connect(remote.url, 5, dir=remote.home) as bus:
+            bus.publish("c", data)
+    assert remote.node.data() == [data] and remote.line.connections == 1
+
+
+def test_link_that_has_gone_silent_still_ends_at_the_timeout(remote):
+    with connect(remote.url, TIMEOUT_S, dir=remote.home) as bus:
+        bus.publish("c", 1)
+        with remote.line.silent(), pytest.raises(OutcomeUnknownError):
+            bus.publish("c", noise(40_000))
 
 
 def test_pages_cross_compressed(remote):
