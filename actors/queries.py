@@ -38,7 +38,7 @@ from .counting import count_events
 
 _BLOCKS_PER_PAGE = 512
 """A page that matches little ends after this much reading, so that its reader sees progress."""
-_BLOCKS_PER_OFFER = 4096
+_BLOCKS_PER_OFFER, _BLOCKS_PER_STRETCH = 4096, 512
 
 
 def answer(replay: Replay, selector: Selector, query: Lookup) -> Steps[Body]:
@@ -51,6 +51,8 @@ def answer(replay: Replay, selector: Selector, query: Lookup) -> Steps[Body]:
             return EventsRead(events.encode(), len(events.items), events.position, more)
         case ReadBatches():
             return (yield from _read_batches(replay, query))
+        case FindSpans(most_spans=int(most_spans)):
+            return (yield from _find_stretch(replay, query, most_spans))
         case FindSpans():
             return (yield from _find_spans(replay, query))
         case CountEvents():
@@ -105,14 +107,29 @@ def _find_spans(replay: Replay, query: FindSpans) -> Steps[Body]:
     """It may name a few from outside the stretch, which a run has beside those within."""
     found, channels, blocks = Inventory(), set(query.channels), 0
     search = Search.of([Filter(channel) for channel in channels])
-    for block in replay.blocks(query.bookmark.position, query.until, search, expand=False):
+    for block in replay.blocks(query.after, query.until, search, expand=False):
         for span in [e.batch.span for e in block] if isinstance(block, list) else block.held():
             if span[0] in channels:
                 found.add(*span)
         if (blocks := blocks + bool(block)) > _BLOCKS_PER_OFFER:
             raise TooLargeError("so much has come since the bookmark that a full offer is quicker.")
         yield
-    return SpansFound(found)
+    return SpansFound(found, query.until)
+
+
+def _find_stretch(replay: Replay, query: FindSpans, most_spans: int) -> Steps[Body]:
+    found, channels, blocks = Inventory(), set(query.channels), 0
+    search, origins = Search.of([Filter(channel) for channel in channels]), set[tuple[str, int]]()
+    for entries in replay.forward(query.after, query.until, search):
+        blocks += bool(entries)
+        for entry in entries:
+            if (batch := entry.batch).channel in channels:
+                found.add(*batch.span)
+                origins.add((batch.channel, batch.origin_id))
+            if len(origins) >= most_spans or blocks > _BLOCKS_PER_STRETCH:
+                return SpansFound(found, entry.last)
+        yield
+    return SpansFound(found, query.until)
 
 
 def _find_last(replay: Replay, selector: Selector, query: FindLast) -> Steps[Body]:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from ..model.batch import Entry, Gap
 from ..model.files import FOLDER, FileName, Header
+from ..model.peer_record import PEERS, decode_peer_records
 from ..model.ranges import Inventory, RangeSet
 from ..model.state import End, JournalState, Tally
 from ..model.steps import finish
@@ -211,6 +212,9 @@ def _state(
         state.absorb(file.summary.contents())
     outcome.gaps = [Gap(start, stop - 1, serial) for start, stop in lost]
     state.head, state.controls = head, known.controls
+    # What a bookmark vouches for may be lost, even where no sequence number is.
+    for name, record in decode_peer_records(state.controls.get(PEERS, {})).items():
+        state.controls[PEERS][name] = replace(record, bookmark=None).encode()
     state.gaps = sorted({*known.gaps, *outcome.gaps}, key=lambda gap: gap.last)
     state.absorb(JournalState(epochs=sorted(known.epochs)))
     missing = known.holes.copy()

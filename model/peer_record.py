@@ -3,6 +3,7 @@
 No event depends on it. Without it a reconnect costs a full offer, and the peer says what is spent.
 """
 
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -51,8 +52,6 @@ class PeerRecord(Struct, frozen=True, array_like=True):
     """Retention has been checked against `taken` up to this sequence number."""
     last_seen: float | None = None
     bookmark: Bookmark | None = None
-    repairs: int = 0
-    """How many this node had had at the bookmark. Another may have taken what that vouches for."""
     their_terms: Terms = Terms()
     meter: MeterState = MeterState()
 
@@ -60,4 +59,10 @@ class PeerRecord(Struct, frozen=True, array_like=True):
         return msgspec.msgpack.encode(self)
 
 
-decode_peer_record = msgspec.msgpack.Decoder(PeerRecord).decode
+def decode_peer_records(encoded: dict[str, bytes]) -> dict[str, PeerRecord]:
+    """One that cannot be read counts as absent."""
+    records = {}
+    for name, record in encoded.items():
+        with suppress(msgspec.DecodeError):
+            records[name] = msgspec.msgpack.decode(record, type=PeerRecord)
+    return records

@@ -99,6 +99,22 @@ def test_repaired_node_gets_back_what_lies_before_its_bookmark(pair):
     assert sorted(edge.ids()) == sorted(ids) and not missing(edge)
 
 
+def test_repair_that_finds_no_gap_still_forgets_the_bookmark(pair):
+    edge, hub = pair.edge, pair.hub
+    ids = spread(hub, "down")
+    pair.meet()
+    ids.append(hub.bus.publish("c", "victim").id)
+    pair.meet()
+    edge.stop()
+    (segment,) = edge.segments()
+    segment.write_bytes(segment.read_bytes().replace(b"victim", b"victin"))
+    (edge.dir / "mark").unlink()  # Nothing else says that there was a last event.
+    tidelog("repair", "--dir", edge.dir)
+    assert "victim" not in edge.start().data() and not missing(edge)
+    pair.meet()
+    assert sorted(edge.ids()) == sorted(ids)
+
+
 @pytest.mark.parametrize("narrow", ["edge", "hub"])
 def test_wider_grants_bring_what_lies_before_the_bookmark(pair, narrow):
     edge, hub = pair.edge, pair.hub

@@ -17,12 +17,14 @@ MB = 1_000_000
 
 
 class Pair:
-    def __init__(self, line, alarms="high", **flags):
+    def __init__(self, line, alarms="high", both_dial=False, **flags):
         self.world, self.line = World(1), line
         settings = {"max_event_size": 8 * MB, "dedup_ids": 100}
         self.edge, self.hub = (LinkedNode(self.world, Settings(n, **settings)) for n in "eh")
         self.edge.priorities["alarms"] = alarms
         connect(self.edge, self.hub, line, **flags)
+        if both_dial:
+            connect(self.hub, self.edge, line)
         self.edge.start()
         self.hub.start()
         self.world.run(1)
@@ -82,6 +84,43 @@ def test_large_batch_crosses_a_line_that_keeps_being_cut_and_little_of_it_twice(
         pair.line.cut()
         assert (cuts := cuts + 1) < 20
     assert cuts >= 3 and sum(size for _, size in pair.line.log) < MB * 1.07 * 4 / 3
+
+
+def test_large_batch_is_resumed_although_empty_pages_come_before_it(monkeypatch):
+    monkeypatch.setattr("tidelog.actors.queries._BLOCKS_PER_PAGE", 2)
+    pair = Pair(Line())
+    put(pair.edge, "files", *noise(33_000, 10))
+    pair.wait_for(pair.hub, "files", 10, 10)
+    pair.world.run(400)  # They leave the window.
+    pair.line.rate, pair.line.delay_s = 16_000, 0.02
+    put(pair.edge, "files", os.urandom(MB))
+    for _ in range(4):
+        pair.world.run(20)
+        pair.line.cut()
+    assert held(pair.hub, "files") == 11
+
+
+@pytest.mark.parametrize("sender", ["edge", "hub"])
+def test_first_offer_that_outlasts_every_connection_crosses_a_stretch_at_a_time(sender):
+    pair = Pair(Line(300, 1, is_up=False))
+    source, names = getattr(pair, sender), [f"s.{name.hex()}" for name in noise(8, 400)]
+    for name in names:
+        put(source, name, 1)
+    pair.line.is_up = True
+    for _ in range(20):
+        pair.world.run(100, lambda: pair.line.wires)
+        pair.world.run(30)
+        pair.line.cut()
+        pair.world.run(0.01)
+    assert [held(pair.other(source), name) for name in names] == [1] * 400
+
+
+def test_backlog_crosses_once_where_both_sides_dial():
+    pair = Pair(Line(8000, 0.15, is_up=False), both_dial=True)
+    put(pair.edge, "readings", *noise(2000, 250))
+    pair.line.is_up = True
+    pair.wait_for(pair.hub, "readings", 250, 100)
+    assert len(pair.line.wires) == 4 and sum(size for _, size in pair.line.log) < 650_000
 
 
 @pytest.mark.parametrize("backlog_from", ["edge", "hub"])
@@ -190,13 +229,28 @@ def test_budget_holds_in_any_stretch_across_power_cuts_and_alarms_still_pass(fau
     assert 10_000 < most_in_any(pair.line.log, 1) <= 20_000
 
 
-def test_budget_refills_while_a_box_sleeps_by_the_uptime_of_its_hub():
+def test_box_that_is_switched_off_whenever_its_budget_is_spent_keeps_most_of_what_it_paid_for():
+    pair = Pair(Line(100_000, 0.02, is_up=False), ping="5m", budget=("100kB/10m",))
+    put(pair.hub, "commands", *noise(1000, 200))
+    pair.line.is_up = True
+    for wakes in (1, 2, 3):
+        pair.world.run(60)
+        assert held(pair.edge, "commands") >= 60 * wakes
+        pair.edge.cut_power(640)
+        pair.world.run(640)
+
+
+@pytest.mark.parametrize("hub_reboots", [False, True])
+def test_budget_refills_while_a_box_sleeps_by_the_uptime_of_its_hub(hub_reboots):
     pair = Pair(Line(), ping="5m", budget=("50kB/10m",))
     put(pair.edge, "readings", *noise(1000, 60))
     pair.world.run(10)
     assert held(pair.hub, "readings") < 50
-    pair.edge.cut_power(700)
-    pair.world.run(700)
+    pair.edge.cut_power(760)
+    pair.world.run(750)
+    if hub_reboots:
+        pair.hub.cut_power(1)
+    pair.world.run(10)
     pair.wait_for(pair.hub, "readings", 60, 10)
 
 

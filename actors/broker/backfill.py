@@ -175,16 +175,16 @@ class Backfill:
         return Batches(pager.encode(), pager.position, more, runs, pager.between)
 
     def find_spans(self, request: FindSpans) -> Work[SpansFound]:
-        committed, bookmark = self._committed, request.bookmark
-        if bookmark.position > bookmark.witness.seq or not committed.state.knows(bookmark.witness):
+        committed, after, witness = self._committed, request.after, request.witness
+        if witness and (after > witness.seq or not committed.state.knows(witness)):
             raise InvalidCursorError("the bookmark is from another history.")
         tallies, none, changed = committed.state.channels, Tally(), list[str]()
         for names in parts(request.channels):
-            changed += [name for name in names if tallies.get(name, none).last > bookmark.position]
+            changed += [name for name in names if tallies.get(name, none).last > after]
             yield None
         if not changed:
-            return SpansFound(Inventory())
-        if bookmark.position < committed.retention.floor:
+            return SpansFound(Inventory(), request.until)
+        if after < committed.retention.floor:
             raise CursorExpiredError("retention has passed the bookmark.")
         request.channels = changed
         return (yield from committed.read(request, SpansFound, PEERS))

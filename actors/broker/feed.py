@@ -62,4 +62,4 @@ def _everything(committed: Committed, epoch: int) -> Iterator[Feed]:
     yield from (Feed(0, holes=page) for page in state.holes.pages())
     yield from (Feed(0, removed=page) for page in committed.retention.removed.pages())
     peers = dict(state.controls.get(PEERS, {}))
-    yield Feed(0, past=Past(peers, state.repairs(), committed.head(), epoch))
+    yield Feed(0, past=Past(peers, committed.head(), epoch))

@@ -25,11 +25,13 @@ TURN_S = 1.0
 ASK_RETRY_S = 1.0
 LARGEST_PAGE = 2 * MIB
 
+_PAGE_S = 4 * TURN_S
 _STORE_RETRY_S = 0.2
 _STEPS_PER_TURN = 200
 _REASK_S = 60.0
 _OVERDUE_S = 90.0
-_SMALLEST_PAGE, _FIRST_PAGE = 32 * KIB, 128 * KIB
+_FIRST_PAGE, _SMALL_PAGE = 8 * KIB, 32 * KIB
+"""What has arrived of a page is lost when a box is switched off, so the first is soon over."""
 _NEVER = float("inf")
 
 
@@ -57,7 +59,7 @@ class _Pushed:
 
 
 class Backfill:
-    """Others read its fields. Only its own methods change them, or an `OpenAsk`."""
+    """Others read its fields, and set only `is_standby`."""
 
     def __init__(self, receives: Callable[[str], bool], ping_s: float | None) -> None:
         """`ping_s` is None for a peer of release 1."""
@@ -68,18 +70,22 @@ class Backfill:
         self.position = 0
         self.asks: deque[OpenAsk] = deque()
         """In order. The next page of a catch-up crosses while the one before it is stored."""
-        self.is_slow = False
+        self.is_slow = self.was_answered = False
+        self.is_standby = False
+        """A newer connection to the same node does the asking and the pushing."""
         self.asked_at = -_NEVER
         self._due_since: float | None = None
         self.retry_at = 0.0
         self.problem: str | None = None
+        # Places in the peer's journal: position <= _resume <= _covered <= _their_head.
+        self._resume = 0
+        """Where the next page starts. It passes what is refused, which `position` does not."""
         self._their_head = 0
         self._covered = 0
         """What the peer has up to here is held, a hole, wanted or refused."""
         self._pushed: _Pushed | None = None
         self._refused = Inventory()
         """What is wanted on channels that had a bad batch. It waits, so other channels need not."""
-        self._resume = 0
         self._unfinished: Ask | None = None
         """The last ask, if its page stopped short."""
         self._reask_at = self._arrived_at = 0.0
@@ -111,8 +117,8 @@ class Backfill:
             self._covered = head
             self._settle()
 
-    def on_push(self, push: Batches, head: int, held: Inventory, now: float) -> None:
-        """Raises `ValueError` unless its spans can be told. A bad batch counts as offered."""
+    def on_push(self, push: Batches, head: int, held: Inventory, now: float) -> Inventory:
+        """Returns its spans, or raises `ValueError`. A bad batch counts as offered."""
         batches = [one for one in finish(open_page(push, PUSH_BYTES)) if isinstance(one, Batch)]
         has_room = self.pushes.has_room(batches)
         placed: list[tuple[int, bool, Span | Batch]] = [
@@ -121,16 +127,18 @@ class Backfill:
         for number, batch in enumerate(batches):
             is_kept = has_room and not finish(find_fault(batch, self.receives))
             placed.append((number, True, batch if is_kept else batch.span))
-        lacking, count = list[Span | Batch](), 0
+        lacking, named, count = list[Span | Batch](), Inventory(), 0
         for _, _, item in sorted(placed, key=lambda place: place[:2]):
             channel, _, start, stop = span = item.span if isinstance(item, Batch) else item
             if not 0 < start < stop <= MAX_NUMBER:
                 raise ValueError("a number is out of range")
             count += stop - start
+            named.add(*span)
             if self.receives(channel) and not held.has_all(span):
                 lacking.append(item)
         self._note_offer(count, head)
         self._line_up(lacking, now)
+        return named
 
     def _note_offer(self, count: int, head: int) -> None:
         self.seen, self._their_head = min((self.seen or 0) + count, MAX_NUMBER), head
@@ -199,7 +207,7 @@ class Backfill:
 
     def is_due(self, now: float) -> bool:
         """It asks on every connect, even if nothing seems to be missing."""
-        if self.seen is None or now < self.retry_at:
+        if self.seen is None or self.is_standby or now < self.retry_at:
             return False
         if self.asks:
             answer = self.asks[0].answer
@@ -211,25 +219,31 @@ class Backfill:
         self._due_since = now if self._due_since is None else self._due_since
         return self._due_since
 
-    def ask(self, now: float, is_alone: bool, begun: Crossing | None) -> tuple[int, Ask]:
+    def ask(
+        self, now: float, is_alone: bool, begun: Crossing | None, budget_left: int | None = None
+    ) -> tuple[int, Ask]:
         """`is_alone` if no other peer can bring any of it, so that the last ask still holds."""
         ahead = self.asks[0].answer if self.asks else None
         if ahead is None and now >= self._reask_at:
-            self._reask_at = _NEVER if self._ping_s else now + _REASK_S
-            if self._refused:
-                self.wanted.update(self._refused)
-                self._refused, self._resume, self._unfinished = Inventory(), self.position, None
+            self._want_refused_again(now)
         self._last_id, self.asked_at, self._due_since = self._last_id + 1, now, None
-        after = ahead.position if ahead else self._resume
+        after, size = ahead.position if ahead else self._resume, self._page_bytes
+        if budget_left is not None:
+            size = min(size, max(budget_left // 3, _FIRST_PAGE))
         last, self._unfinished = self._unfinished, None
         if last and is_alone and self._ping_s and after < last.until:
-            ask = Ask(last.wanted, after, last.until, self._page_bytes)
-            sent = replace(ask, wanted=Inventory(), goes_on=True)
+            ask = Ask(last.wanted, after, last.until, size, goes_on=True)
         else:
-            sent = ask = Ask(self.wanted.copy(), after, self._their_head, self._page_bytes)
-            ask.begun = begun if begun and after < begun.position <= ask.until else None
+            ask = Ask(self.wanted.copy(), after, self._their_head, size)
+        ask.begun = begun if begun and after < begun.position <= ask.until else None
         self.asks.append(OpenAsk(self._last_id, ask, now))
-        return self._last_id, sent
+        return self._last_id, replace(ask, wanted=Inventory()) if ask.goes_on else ask
+
+    def _want_refused_again(self, now: float) -> None:
+        self._reask_at = _NEVER if self._ping_s else now + _REASK_S
+        if self._refused:
+            self.wanted.update(self._refused)
+            self._refused, self._resume, self._unfinished = Inventory(), self.position, None
 
     def on_refusal(self, reason: str, now: float) -> None:
         """The peer could not answer the last ask. The page before it is good, and is stored."""
@@ -244,6 +258,7 @@ class Backfill:
         """Returns what was wrong with it."""
         if not asked.ask.after + answer.truncated <= answer.position <= asked.ask.until:
             return self.refuse_page("its position does not move towards the end", now)
+        self.was_answered = True
         asked.answer, self._unfinished = answer, asked.ask if answer.truncated else None
         if isinstance(answer, Batches):
             self.on_page(asked, answer, now)
@@ -256,10 +271,13 @@ class Backfill:
 
     def _adapt(self, took_s: float, was_full: bool) -> None:
         self.is_slow = took_s > TURN_S
-        if took_s > 4 * TURN_S:
-            self._page_bytes = max(self._page_bytes // 2, _SMALLEST_PAGE)
-        elif was_full and took_s < TURN_S:
-            self._page_bytes = min(self._page_bytes * 2, LARGEST_PAGE)
+        size = self._page_bytes
+        if was_full and (took_s < TURN_S or size < _SMALL_PAGE):
+            self._page_bytes = min(size * 4, LARGEST_PAGE)
+        elif was_full and took_s < _PAGE_S / 2:
+            self._page_bytes = min(size * 2, LARGEST_PAGE)
+        elif took_s > _PAGE_S:
+            self._page_bytes = max(size // 2, min(size, _SMALL_PAGE))
 
     def check_some(self, now: float) -> list[str] | None:
         """Goes on checking a page. Returns what is wrong with it so far, or None if none waits."""

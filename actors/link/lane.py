@@ -7,15 +7,17 @@ stands: what was published here is pushed with its offer, for as long as the pee
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec import msgpack
 
 from ...model.policies import Priority
 from ...model.ranges import Inventory
 from ...model.terms import DEFAULT_PING_S
-from ...transport.messages.internal import ReadBatches
+from ...transport.messages.internal import ReadBatches, SpansFound
 from ...transport.messages.peer import Notice, Start
 from .backfill import Backfill
+from .first_offer import FirstOffer
 from .holdings import Holdings
 from .pipe.pipe import ANSWER_DELAY_S
 from .pushes import PUSH_BYTES, STANDING_BYTES
@@ -35,6 +37,12 @@ class Pace:
     """None for release 1."""
     linger_s: float = 0.0
     pushes_relayed: bool = False
+
+
+class _Progress(NamedTuple):
+    position: int
+    seen: int | None
+    lacking: int
 
 
 @dataclass(slots=True)
@@ -62,6 +70,9 @@ class Lane:
         self.is_started = False
         self.is_reading = False
         """The next notice waits for the broker, and no other may pass it."""
+        self.first_offer: FirstOffer | None = None
+        """No news passes it."""
+        self._was_asked = False
         self._start: Start | None = None
         self._origin_id: int | None = None
 
@@ -77,7 +88,7 @@ class Lane:
         self._pushed: deque[tuple[int, int]] = deque()
         """Each push that the peer has not reported: its head and its size."""
         self._is_peer_behind = False
-        self._told: tuple[int, int | None, int] | None = None
+        self._told: _Progress | None = None
         self._untold_bytes = 0
 
         # For `sync`.
@@ -94,7 +105,17 @@ class Lane:
 
     @property
     def _has_news(self) -> bool:
-        return bool(self._opening or self._offer or self._carried or self._gone)
+        return any((self.first_offer, self._opening, self._offer, self._carried, self._gone))
+
+    @property
+    def has_their_offer(self) -> bool:
+        return self.their_last is not None and not self.their_last.is_stretch
+
+    @property
+    def has_opened(self) -> bool:
+        """Whether both first offers have crossed whole, and an ask after each."""
+        is_ours_over = self._was_asked and not self.first_offer
+        return is_ours_over and self.has_their_offer and self.backfill.was_answered
 
     def taken(self, head: int) -> int:
         """The peer holds all that it may have in this lane, up to this place in our journal."""
@@ -105,7 +126,7 @@ class Lane:
 
     def unsent(self) -> int | None:
         last = self.their_last
-        if last is None or last.seen is None:
+        if last is None or last.seen is None or self.first_offer:
             return None
         unoffered = sum(own.count() for own in (self._opening, self._offer, self._carried))
         return max(0, last.lacking + self._offered - last.seen) + unoffered
@@ -138,24 +159,42 @@ class Lane:
         self._opening.update(kept)
         self._gone.update(known.minus(kept))
 
-    def resume(self, position: int, since: Inventory, holdings: Holdings) -> None:
-        """Cuts the first offer down to what came after the peer's bookmark."""
-        assert self._start
-        self._start.position, self._opening = position, since.shared_with(self._opening)
-        self._gone = holdings.holes.on(self.sends)
+    def hold_back(self, known: Inventory, holdings: Holdings, most_spans: int | None) -> FirstOffer:
+        """Keeps the first offer until a search has cut it down."""
+        ends = holdings.removed.head, holdings.head
+        self.first_offer = FirstOffer([*known.channels], self._opening, *ends, most_spans)
+        self._opening = Inventory()
+        return self.first_offer
 
-    def on_commit(self, committed: Inventory, after: int, is_standby: bool, now: float) -> None:
-        """All of it lies after `after`. A standby leaves pushing to a newer connection."""
+    def resume(self, position: int, holdings: Holdings) -> None:
+        """The peer's bookmark holds, so it knows of all that expired before that."""
+        assert self._start
+        self._start.position, self._gone = position, holdings.holes.on(self.sends)
+
+    def on_found(self, found: SpansFound | None, now: float) -> None:
+        """With nothing `found`, all the rest is offered."""
+        first = self.first_offer
+        assert first
+        if found and found.position < first.until:
+            first.cut(found.spans, found.position)
+        else:
+            self._opening.update(found.spans.shared_with(first.rest) if found else first.rest)
+            self.first_offer = None
+        self.hurry(now)
+
+    def on_commit(self, committed: Inventory, after: int, now: float) -> None:
+        """All of it lies after `after`."""
         if self.is_started:
             self.taken(after)
             fresh = self.backfill.not_offered(committed)
             self._ours_alone.update(fresh.on(self._only_receives))
             if news := fresh.on(self.sends):
-                self._add_news(news, after, is_standby, now)
+                self._add_news(news, after, now)
         self.backfill.on_commit(committed)
         self.note_progress(now)
 
-    def _add_news(self, news: Inventory, after: int, is_standby: bool, now: float) -> None:
+    def _add_news(self, news: Inventory, after: int, now: float) -> None:
+        is_standby = self.backfill.is_standby
         if not (self._offer or self._carried):
             self._news_after = after
         delay_s = _STANDBY_DELAY_S if is_standby else _RELAY_DELAY_S
@@ -165,7 +204,8 @@ class Lane:
             delay_s = 0.0 if is_first else delay_s
         if self._is_peer_behind:
             delay_s = ANSWER_DELAY_S
-        self.hurry(now + delay_s + self._pace.linger_s)
+        if not self.first_offer:
+            self.hurry(now + delay_s + self._pace.linger_s)
 
     def on_holes(self, holes: Inventory, now: float) -> None:
         if self.is_started and (gone := holes.on(self.sends)):
@@ -177,6 +217,9 @@ class Lane:
         if self._is_peer_behind and not is_truncated and self._has_news:
             self.hurry(now + self._pace.linger_s)
         self._is_peer_behind = is_truncated and self._pace.ping_s is not None
+        self._was_asked = True
+        if self.first_offer:
+            self.first_offer.is_due |= not is_truncated
 
     # The peer's notices
 
@@ -184,33 +227,43 @@ class Lane:
         """Raises `ValueError` for a push that cannot be read."""
         backfill = self.backfill
         if self._pace.ping_s is None:
-            notice.push = notice.start = None
+            notice.push, notice.start, notice.is_stretch = None, None, False
             backfill.check_overdue(now)
         if notice.start and self.their_last is None:
             self.their_start = notice.start
             backfill.start_at(min(notice.start.position, notice.head))
+        if notice.push:
+            notice.offered = backfill.on_push(notice.push, notice.head, held, now)
+        else:
+            backfill.on_offer(notice.offered, notice.head, held, now)
+        self._note_theirs(notice)
+        if self.their_last is None or notice.flush > self._flush_asked:
+            self._awaited_head, self._flush_asked = notice.head, notice.flush
+            self._owes_all |= notice.wants_all and self._pace.ping_s is not None
+        elif not self.has_their_offer:
+            self._awaited_head = notice.head
+        notice.offered, notice.gone, notice.push = Inventory(), Inventory(), None
+        self.their_last = notice
+        self._is_peer_behind &= notice.lacking > 0
+        is_level = (notice.seen, notice.lacking) == (self._offered, 0)
+        if self.first_offer:
+            self.first_offer.is_due |= is_level
+        while self._pushed and (is_level or self._pushed[0][0] <= notice.position):
+            self._pushed.popleft()
+        self.note_progress(now)
+
+    def _note_theirs(self, notice: Notice) -> None:
+        """What the peer has shown to have need not be offered to it."""
         if notice.offered:
             for own in (self._opening, self._offer, self._carried):
                 own.subtract(notice.offered)
+            if self.first_offer:
+                self.first_offer.rest.subtract(notice.offered)
         for theirs in (notice.offered, notice.gone):
             if self.is_started:
                 self._ours_alone.subtract(theirs)
             else:
                 self._shown.update(theirs)
-        if notice.push:
-            backfill.on_push(notice.push, notice.head, held, now)
-        else:
-            backfill.on_offer(notice.offered, notice.head, held, now)
-        if self.their_last is None or notice.flush > self._flush_asked:
-            self._awaited_head, self._flush_asked = notice.head, notice.flush
-            self._owes_all |= notice.wants_all and self._pace.ping_s is not None
-        notice.offered, notice.gone, notice.push = Inventory(), Inventory(), None
-        self.their_last = notice
-        self._is_peer_behind &= notice.lacking > 0
-        is_level = (notice.seen, notice.lacking) == (self._offered, 0)
-        while self._pushed and (is_level or self._pushed[0][0] <= notice.position):
-            self._pushed.popleft()
-        self.note_progress(now)
 
     # Flushes
 
@@ -244,8 +297,8 @@ class Lane:
         if self.is_started:
             self._news_at = min(self._news_at, at)
 
-    def _progress(self) -> tuple[int, int | None, int]:
-        return self.backfill.position, self.backfill.seen, self.backfill.lacking()
+    def _progress(self) -> _Progress:
+        return _Progress(self.backfill.position, self.backfill.seen, self.backfill.lacking())
 
     def note_progress(self, now: float, stored_bytes: int = 0) -> None:
         """The peer hears of it at once only if it waits to, or its credit runs low."""
@@ -253,14 +306,16 @@ class Lane:
         if told is None:
             return
         self._untold_bytes += stored_bytes
-        has_moved = told[:2] != (backfill.position, backfill.seen)
-        is_awaited = has_moved and (told[0] < self._awaited_head or told[1] is None)
+        has_moved = (told.position, told.seen) != (backfill.position, backfill.seen)
+        is_awaited = has_moved and (told.position < self._awaited_head or told.seen is None)
         if self._pace.ping_s is None:
             if has_moved:
-                self.hurry(now if told[0] < self._awaited_head else now + _OLD_REPORT_DELAY_S)
+                self.hurry(now if told.position < self._awaited_head else now + _OLD_REPORT_DELAY_S)
         elif is_awaited or self._untold_bytes >= PUSH_BYTES:
             self._report_at = now
-        elif self._report_at == _NEVER and told[1:] != self._progress()[1:]:
+        elif self._report_at == _NEVER and (
+            told.seen != backfill.seen or told.lacking != backfill.lacking()
+        ):
             self._report_at = now + min(ANSWER_DELAY_S, self._pace.ping_s)
 
     @property
@@ -279,6 +334,8 @@ class Lane:
     def notice(self, head: int, now: float) -> Notice | Push:
         """News that may linger is left out of one that is sent for the sake of a report."""
         self._told, self._untold_bytes, self._report_at = self._progress(), 0, _NEVER
+        if self.first_offer:
+            return self._stretch(self.first_offer)
         if now < self._news_at and self._has_news:
             return Notice(self._head, *self._told, flush=self._flush, flushed=self._flushed)
         offer, carried, gone, self._head = self._offer, self._carried, self._gone, head
@@ -298,6 +355,17 @@ class Lane:
         self._start, self._wants_all = None, False
         self._news_at = _NEVER if self._pace.ping_s else now + DEFAULT_PING_S
         return push or notice
+
+    def _stretch(self, first: FirstOffer) -> Notice:
+        """It says that nothing is flushed, since not all is offered."""
+        notice = Notice(first.position, *self._progress(), flush=self._flush, is_stretch=True)
+        if first.stretch is not None:
+            notice.offered, first.stretch, first.is_due = first.stretch, None, False
+            self._offered += notice.offered.count()
+        notice.gone, notice.start, notice.wants_all = self._gone, self._start, self._wants_all
+        self._gone, self._start, self._wants_all = Inventory(), None, False
+        self._head, self._news_at = first.position, _NEVER
+        return notice
 
     def on_pushed(self, head: int, size: int) -> None:
         self._pushed.append((head, size))

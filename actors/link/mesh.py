@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 from ...model.batch import Fetched
+from ...model.columns import MALFORMED
 from ...model.errors import UnsupportedError
 from ...model.grants import Peer
 from ...model.ranges import Inventory
@@ -70,8 +71,14 @@ class Mesh:
         self.sessions[connection] = session
         self.routes.add(session, session.patterns)
         self.book.opened(session, greet)
-        self.wake(session)
+        self._choose_asker(session)
         self.holdings.catch_up(lambda: self._start(session))
+
+    def _choose_asker(self, changed: Session) -> None:
+        for session in self.book.peers[changed.peer.name].sessions:
+            for lane in session.lanes.values():
+                lane.backfill.is_standby = self.book.is_standby(session)
+            self.wake(session)
 
     def _start(self, session: Session) -> None:
         if session.connection in self.sessions:
@@ -81,6 +88,7 @@ class Mesh:
         if session := self.sessions.pop(connection, None):
             self.routes.remove(session, session.patterns)
             self.book.closed(session, not self.recorder.new_holes)
+            self._choose_asker(session)
             self.recorder.hurry()
             self._arrivals.closed(connection)
             for id in session.serving:
@@ -97,7 +105,7 @@ class Mesh:
         try:
             if piece := session.pipe.receive(frame, self._outbox.clock()):
                 self._on_piece(session, piece)
-        except ValueError as error:
+        except (ValueError, *MALFORMED) as error:
             raise UnsupportedError(f"a frame is malformed: {error!s:.200}.") from None
 
     def _on_piece(self, session: Session, piece: Piece) -> None:
@@ -172,7 +180,7 @@ class Mesh:
     def _on_feed(self, feed: Feed, after: int) -> None:
         now = self._outbox.clock()
         for (session, lane), committed in self._by_lane(feed.held).items():
-            lane.on_commit(committed, after, self.book.is_standby(session), now)
+            lane.on_commit(committed, after, now)
             self.wake(session)
         for (session, lane), holes in self._by_lane(feed.holes).items():
             lane.on_holes(holes, now)
@@ -209,10 +217,12 @@ class Mesh:
         if at > now:
             self._agenda.add(session.connection, at)
             return
-        is_alone = not any(rival.wanted.overlaps(backfill.wanted) for rival in rivals)
-        begun = self._arrivals.begun(session.connection, session.peer.key, lane.priority)
-        session.send(lane, *backfill.ask(now, is_alone, begun if session.pipe else None))
-        self.book.peers[session.peer.name].status.backfill_requests += 1
+        is_alone = all(r.is_standby or not r.wanted.overlaps(backfill.wanted) for r in rivals)
+        known = self.book.peers[session.peer.name]
+        begun = self._arrivals.begun(session.peer.key, lane.priority) if session.pipe else None
+        left = known.meter.lasting() if session.pipe else None
+        session.send(lane, *backfill.ask(now, is_alone, begun, left))
+        known.status.backfill_requests += 1
 
     def _advance(self, session: Session, lane: Lane, now: float) -> None:
         """Stores what is next, or meanwhile checks a page."""

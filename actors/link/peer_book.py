@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ...model.batch import Control
 from ...model.filter import matches_any, may_overlap
 from ...model.grants import Peer, Roster
-from ...model.peer_record import PEERS, MeterState, PeerRecord, decode_peer_record
+from ...model.peer_record import PEERS, MeterState, PeerRecord, decode_peer_records
 from ...model.state import JournalState
 from ...model.status import PeerStatus
 from ...model.terms import Agreement, Terms
@@ -18,7 +18,7 @@ from ...transport.messages.internal import Past
 from ...transport.messages.peer import Greet, Opening
 from .holdings import Holdings
 from .outbox import Outbox
-from .pipe.meter import HANDSHAKE_BYTES, Meter
+from .pipe.meter import HANDSHAKE_BYTES, SAVE_CLOCK_S, Meter
 from .routes import Routes
 from .session import Session, opening_of
 
@@ -39,6 +39,8 @@ class KnownPeer:
     sessions: list[Session] = field(default_factory=list)
     """Oldest first."""
     audit_budget_at: float = 0.0
+    is_fragile: bool = False
+    """Its last connection ended before the first offers had been made and asked for."""
 
     @property
     def agreement(self) -> Agreement:
@@ -55,6 +57,8 @@ class PeerBook:
         self._stored: dict[str, PeerRecord] = {}
         self._changed: dict[str, None] = {}
         """The names whose records may differ from the journal's."""
+        self._look_at = 0.0
+        """At all budgets, whose clocks run while a peer is away."""
         self._dialled = Routes[KnownPeer]()
 
     def configure(self, roster: Roster) -> None:
@@ -77,16 +81,14 @@ class PeerBook:
         self.has_urgent_channels |= bool(known.peer.address) and "high" in agreement.priorities
 
     def load(self, past: Past) -> None:
-        self._stored = {name: decode_peer_record(record) for name, record in past.peers.items()}
+        self._stored = decode_peer_records(past.peers)
         self._changed |= dict.fromkeys([*self._stored, *self.peers])
         for name, known in self.peers.items():
             record = self._stored.get(name)
             if record is None or record.key != known.peer.key:
                 known.record = replace(known.record, audited=self._holdings.removed.head)
                 continue
-            known.record = (
-                record if record.repairs == past.repairs else replace(record, bookmark=None)
-            )
+            known.record = record
             self._agree(known)
             known.meter.restore(record.meter)
 
@@ -101,11 +103,13 @@ class PeerBook:
             for ours in peer.receive
             for theirs in other.peer.receive
         )
-        return Opening(known.terms, known.meter.spending(), known.record.bookmark, is_only_source)
+        spending, bookmark = known.meter.spending(), known.record.bookmark
+        return Opening(known.terms, spending, bookmark, is_only_source, known.is_fragile)
 
     def opened(self, session: Session, greet: Greet) -> None:
         known, opening = self.peers[session.peer.name], opening_of(greet) or Opening()
         known.sessions.append(session)
+        session.is_fragile = bool(session.pipe) and (known.is_fragile or opening.is_fragile)
         known.status.problem, known.record = None, replace(known.record, their_terms=opening.terms)
         self._agree(known)
         known.meter.meet(opening.spending)
@@ -115,9 +119,10 @@ class PeerBook:
         known = self.peers[session.peer.name]
         self.note(known, has_all_holes)
         known.sessions.remove(session)
+        known.is_fragile = not all(lane.has_opened for lane in session.lanes.values())
 
     def is_standby(self, session: Session) -> bool:
-        """Two nodes that dial each other have two sessions, and only the newer pushes."""
+        """Two nodes that dial each other have two sessions, and only the newer is used."""
         newest = self.peers[session.peer.name].sessions[-1]
         return newest is not session and newest.instance == session.instance and bool(newest.pipe)
 
@@ -147,15 +152,14 @@ class PeerBook:
 
     def note(self, known: KnownPeer, has_all_holes: bool = False) -> None:
         """Brings the record up to date. A session that has not got anywhere changes nothing."""
-        if not (sessions := [own for own in known.sessions if own.unsent() is not None]):
+        if not (sessions := [own for own in known.sessions if own.has_reported()]):
             return
         latest, record = max(sessions, key=lambda session: session.heard_at), known.record
         seen = self._outbox.wall() - (self._outbox.clock() - latest.heard_at)
         taken = max(session.taken(self._holdings.head) for session in sessions)
         known.record = replace(record, taken=taken or record.taken, last_seen=seen)
         if has_all_holes and (bookmark := sessions[-1].bookmark()):
-            repairs = self._holdings.past.repairs
-            known.record = replace(known.record, bookmark=bookmark, repairs=repairs)
+            known.record = replace(known.record, bookmark=bookmark)
         self._changed[known.peer.name] = None
 
     def audit_retention(self, removed: JournalState) -> None:
@@ -177,6 +181,9 @@ class PeerBook:
 
     def changes(self, has_all_holes: bool) -> list[Control]:
         """The records that differ enough from the journal's to be worth a write."""
+        if (now := self._outbox.clock()) >= self._look_at:
+            self._look_at = now + SAVE_CLOCK_S
+            self._changed |= {name: None for name, own in self.peers.items() if own.meter.budgets}
         changes = []
         for name in list(islice(self._changed, _RECORDS_PER_WRITE)):
             known, stored = self.peers.get(name), self._stored.get(name)
@@ -197,7 +204,7 @@ class PeerBook:
             elif change.value is None:
                 self._stored.pop(change.key, None)
             else:
-                self._stored[change.key] = decode_peer_record(change.value)
+                self._stored |= decode_peer_records({change.key: change.value})
 
 
 def _differs(known: KnownPeer, stored: PeerRecord) -> bool:

@@ -1,18 +1,19 @@
 """What a peer is told and sent: the first offer, notices and pushes, and pages for its asks."""
 
 from collections.abc import Callable
-from itertools import islice
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from ...model.errors import NodeUnavailableError
+from ...model.peer_record import Bookmark
 from ...model.ranges import Inventory
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import FindSpans, ReadBatches, SpansFound
+from ...transport.messages.internal import ReadBatches, SpansFound
 from ...transport.messages.peer import Ask, Batches, Crossing, Notice
 from .backfill import LARGEST_PAGE
+from .first_offer import FIRST_SPANS, FirstOffer, has_more_spans
 from .holdings import Holdings
 from .lane import Lane, Push
 from .outbox import Outbox
@@ -36,7 +37,7 @@ class Serving:
             then(reply)
             self._wake(session)
 
-        request: list[int] = []
+        request: list[int] = []  # The answer may come before the request's number is known.
         request.append(self._outbox.ask_broker(query, answered))
         session.serving.update(request)
 
@@ -48,21 +49,49 @@ class Serving:
     def _start_lane(self, session: Session, lane: Lane) -> None:
         holdings, bookmark = self._holdings, session.their_bookmark
         known = lane.start(holdings, self._outbox.clock())
-        if bookmark is None or not any(islice(known, _FEW_SPANS, None)):
-            return
+        if (bookmark or session.is_fragile) and has_more_spans(known, _FEW_SPANS):
+            most_spans = FIRST_SPANS if session.is_fragile else None
+            first = lane.hold_back(known, holdings, most_spans)
+            self._search(session, lane, first, bookmark)
+
+    def _search(
+        self, session: Session, lane: Lane, first: FirstOffer, bookmark: Bookmark | None = None
+    ) -> None:
+        """Finds what to offer of the first offer: that after a bookmark, or the next stretch."""
+        query = first.search(bookmark)
 
         def found(reply: Body) -> None:
-            lane.is_reading = False
-            if isinstance(reply, SpansFound):
-                lane.resume(bookmark.position, reply.spans, holdings)
+            lane.is_reading, is_found = False, isinstance(reply, SpansFound)
+            if bookmark and is_found:
+                lane.resume(bookmark.position, self._holdings)
+            if bookmark and not is_found and session.is_fragile:
+                self._search(session, lane, first)
+            else:
+                lane.on_found(
+                    reply if isinstance(reply, SpansFound) else None, self._outbox.clock()
+                )
 
-        lane.is_reading = True
-        self._ask_broker(session, FindSpans(list(known.channels), bookmark, holdings.head), found)
+        lane.is_reading, first.is_due = True, False
+        self._ask_broker(session, query, found)
+
+    def _go_on_offering(self, session: Session, lane: Lane, now: float) -> None:
+        """Not while a page is crossing, since a notice would go before its parts."""
+        first, pipe = lane.first_offer, session.pipe
+        if not (first and first.is_due and first.stretch is None and pipe) or lane.is_reading:
+            return
+        if pipe.waiting_pages(lane.priority):
+            return
+        if has_more_spans(first.rest, first.most_spans or 0):
+            self._search(session, lane, first)
+        else:
+            lane.on_found(None, now)
 
     # Notices
 
     def send_notices(self, session: Session, now: float) -> None:
         head, pipe = self._holdings.head, session.pipe
+        for lane in session.lanes.values():
+            self._go_on_offering(session, lane, now)
         clear = [lane for lane in session.lanes.values() if session.is_clear(lane)]
         if any(now >= lane.notice_at for lane in clear) or (pipe and pipe.owes_answer(now)):
             for lane in clear:
@@ -71,7 +100,7 @@ class Serving:
 
     def _send_notice(self, session: Session, lane: Lane, notice: Notice | Push) -> None:
         if isinstance(notice, Notice):
-            is_news = notice.offered or notice.gone or notice.start
+            is_news = notice.offered or notice.gone or notice.start or notice.is_stretch
             session.send(lane, 0, notice, is_news=bool(is_news or lane.is_flushing))
             return
 

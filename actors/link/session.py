@@ -60,6 +60,7 @@ class Session:
         """Every channel that flows either way matches one."""
         self._grants = _checksum(peer.receive, greet.send)
         self.their_bookmark: Bookmark | None = None
+        self.is_fragile = False
         self.pipe: Pipe | None = None
         """None for release 1."""
         paces: dict[Priority, Pace] = {"normal": Pace()}
@@ -145,12 +146,16 @@ class Session:
     def taken(self, head: int) -> int:
         return min(lane.taken(head) for lane in self.lanes.values())
 
+    def has_reported(self) -> bool:
+        lasts = [lane.their_last for lane in self.lanes.values()]
+        return all(last and last.seen is not None for last in lasts)
+
     def unsent(self) -> int | None:
         counts = [lane.unsent() for lane in self.lanes.values()]
         return None if None in counts else sum(filter(None, counts))
 
     def behind(self) -> int | None:
-        if not all(lane.is_started and lane.their_last for lane in self.lanes.values()):
+        if not all(lane.is_started and lane.has_their_offer for lane in self.lanes.values()):
             return None
         return sum(lane.backfill.lacking() for lane in self.lanes.values())
 

@@ -10,7 +10,6 @@ from ...model.batch import Batch, Change, CheckedRun, Control, Fetched
 from ...model.cursor import Cursor
 from ...model.files import FileName, Sealed
 from ...model.filter import Filter
-from ...model.peer_record import Bookmark
 from ...model.ranges import Inventory
 from ...model.state import End, JournalState
 from .client import Failure, Message
@@ -150,15 +149,20 @@ class ReadBatches(Message, tag=77):
 
 
 class FindSpans(Message, tag=84):
-    """What came on these channels after a peer's bookmark. Fails if that cannot be told."""
+    """What came on these channels between two places. Fails if that cannot be told."""
 
     channels: list[str]
-    bookmark: Bookmark
+    after: int
     until: int
+    witness: Cursor | None
+    """Of a peer's bookmark, if `after` is one."""
+    most_spans: int | None
+    """If given, it may stop short."""
 
 
 class SpansFound(Message, tag=85):
     spans: Inventory
+    position: int
 
 
 class CountEvents(Message, tag=67):
@@ -272,7 +276,6 @@ class Past(msgspec.Struct, array_like=True):
 
     peers: dict[str, bytes] = {}
     """What was last recorded about each."""
-    repairs: int = 0
     head: Cursor = Cursor(0, 0)
     epoch: int = 0
     """This broker's, and so the origin of what is published here from now on."""

@@ -21,6 +21,8 @@ class Opening(Struct, array_like=True):
     bookmark: Bookmark | None = None
     is_only_source: bool = False
     """The sender has no other peer for these channels, so relayed events are pushed too."""
+    is_fragile: bool = False
+    """The last connection ended too soon, so first offers are made a stretch at a time."""
 
 
 class Greet(Message, tag=30):
@@ -77,6 +79,8 @@ class Notice(Message, tag=31):
     """In a lane's first notice."""
     wants_all: bool = False
     """With a flush: offer all on the channels that flow one way, whatever the bookmark said."""
+    is_stretch: bool = False
+    """More of the first offer follows, once the receiver has this much."""
 
 
 class Crossing(Message, tag=86):

@@ -69,12 +69,10 @@ class Arrivals:
         self._orphans: dict[_Arrival, None] = {}
         """Those of them whose connection has ended, oldest first."""
 
-    def begun(self, connection: int, key: str, priority: Priority) -> Crossing | None:
-        """What another connection has brought of a page, for an ask on this one."""
+    def begun(self, key: str, priority: Priority) -> Crossing | None:
+        """What a connection that has ended had brought of a page."""
         arrival = self._latest.get((key, priority))
-        if arrival is None or arrival.crossing is None:
-            return None
-        if arrival in self._queue(connection, priority, True):
+        if arrival is None or arrival.crossing is None or arrival not in self._orphans:
             return None
         return replace(arrival.crossing, skipped=len(arrival.data))
 

@@ -21,7 +21,11 @@ HANDSHAKE_BYTES = 1050
 SHARE = 0.4
 """Of what is left, one side may have this much in flight. So may the other."""
 
+SAVE_CLOCK_S = 60.0
+"""The link's clock is worth journalling once in a slot, and no more often than this."""
+
 _SLOTS = 30
+_LONG_S = 60.0
 _OLDEST_LINK_S = 1e10
 _CURVE_BYTES, _HEADER_BYTES, _PACKET_BYTES = 35, 52, 1400
 _FRAMES_PER_BUDGET, _FRAME_BYTES = 10, 2000
@@ -38,7 +42,7 @@ class Meter:
     def __init__(self, uptime: Uptime) -> None:
         self._uptime, self._offset_s = uptime, -uptime.seconds()
         self.sent = self.received = 0
-        self._budgets: Sequence[Budget] = ()
+        self.budgets: Sequence[Budget] = ()
         self._slots: dict[float, Counter[int]] = {}
         """For each period."""
 
@@ -46,7 +50,7 @@ class Meter:
         return self._uptime.seconds() + self._offset_s
 
     def set_budgets(self, budgets: Sequence[Budget]) -> None:
-        self._budgets = budgets
+        self.budgets = budgets
         self._slots = {b.period_s: self._slots.get(b.period_s, Counter()) for b in budgets}
 
     def count(self, sent: int = 0, received: int = 0) -> None:
@@ -66,21 +70,25 @@ class Meter:
         return max(0, budget.size - self._slots[budget.period_s].total())
 
     def left(self) -> int | None:
-        return min(map(self._left_of, self._budgets), default=None)
+        return min(map(self._left_of, self.budgets), default=None)
+
+    def lasting(self) -> int | None:
+        """Like `left`, of the budgets that take long to refill."""
+        return min((self._left_of(b) for b in self.budgets if b.period_s >= _LONG_S), default=None)
 
     def least_frame(self) -> int:
         """Rather than send a smaller one, which would be mostly headers, wait for a refill."""
-        return min([_FRAME_BYTES, *(b.size // _FRAMES_PER_BUDGET for b in self._budgets)])
+        return min([_FRAME_BYTES, *(b.size // _FRAMES_PER_BUDGET for b in self.budgets)])
 
     def spent(self) -> Budget | None:
         """The longest of the budgets that have no room for a frame."""
         least = (cost(self.least_frame()) + cost(0) + 8) / SHARE
-        spent = [b for b in self._budgets if self._left_of(b) < least]
+        spent = [b for b in self.budgets if self._left_of(b) < least]
         return max(spent, key=lambda budget: budget.period_s, default=None)
 
     def refill_s(self) -> float:
         """How long until the tightest budget gets anything back."""
-        budget = self.spent() or min(self._budgets, key=self._left_of)
+        budget = self.spent() or min(self.budgets, key=self._left_of)
         oldest = min(self._slots[budget.period_s], default=self._forget(budget.period_s))
         return max((oldest + _SLOTS + 1) * budget.period_s / _SLOTS - self._clock(), 0.001)
 
@@ -116,7 +124,10 @@ class Meter:
     def has_much_since(self, saved: MeterState) -> bool:
         """Whether a budget would miss what a crash of both sides would now forget."""
         unsaved = self.sent + self.received - saved.sent - saved.received
+        passed_s = self._clock() - saved.spending.clock_s if saved.spending.slots else 0
         return any(
-            unsaved > budget.size * _UNSAVED_SHARE and budget.period_s >= _WORTH_SAVING_S
-            for budget in self._budgets
+            unsaved > budget.size * _UNSAVED_SHARE
+            or passed_s >= max(budget.period_s / _SLOTS, SAVE_CLOCK_S)
+            for budget in self.budgets
+            if budget.period_s >= _WORTH_SAVING_S
         )

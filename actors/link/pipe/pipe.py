@@ -175,7 +175,8 @@ class Pipe:
             return size
         credit = self._credit
         room = int((left - credit.in_flight) * SHARE) - credit.frames_in_flight * 2 * _ANSWER_BYTES
-        fitting = 2 * room - cost(room) - _ANSWER_BYTES if room > 0 else 0
+        # Headers grow with the data, so those of `room` bytes are enough for any less.
+        fitting = room - (cost(room) - room) - _ANSWER_BYTES if room > 0 else 0
         if fitting >= min(size, self._meter.least_frame()):
             return min(size, fitting)
         self._refill_at = now + self._meter.refill_s()
