@@ -156,7 +156,8 @@ def test_peer_has_eight_connections_at_most():
     audited = Audited("limit_reached", f"refused HUB: {reason}")
     assert script.receive(9, 0, replace(THEIRS, instance=9)) == [audited, *hung_up(9, reason)]
     script.close(1)
-    assert script.receive(10, 0, THEIRS)[0] == Sent(10, 0, OURS)
+    after_a_cut = replace(OURS, opening=replace(OURS.opening, is_fragile=True))
+    assert script.receive(10, 0, THEIRS)[0] == Sent(10, 0, after_a_cut)
 
 
 def test_peer_that_dials_again_replaces_its_connection():

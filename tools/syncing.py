@@ -47,4 +47,6 @@ def _watch(
             left = sum((peer["behind"] or 0) + (peer["unsent"] or 0) for peer in peers)
             away = ", ".join(peer["name"] for peer in peers if not peer["connected"])
             most = max(most, left)
-            show(most - left, most or None, f"waiting for {away}" if away else f"{left:,} to go")
+            note = f"waiting for {away}" if away else f"{left:,} to go"
+            # Learning the total counts as a step, so that the first page already gives a speed.
+            show(most and most + 1 - left, most + 1 if most else None, note)

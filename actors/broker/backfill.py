@@ -153,6 +153,14 @@ class Backfill:
         self._path.submit(Write(proposal, [caller], PEERS, now, self._timeout_s))
 
     def serve(self, ask: ReadBatches) -> Work[Batches]:
+        retention, expired = self._committed.retention, None
+        if ask.after < retention.floor and len(ask.wanted) <= _SMALL_ASK_BYTES:
+            expired = decode_inventory(ask.wanted).shared_with(retention.removed.held)
+        page = yield from self._page(ask)
+        page.expired = expired or None
+        return page
+
+    def _page(self, ask: ReadBatches) -> Work[Batches]:
         committed, is_push = self._committed, ask.offered is not None
         if is_push and ask.after < committed.retention.floor:
             return Batches(NO_ITEMS, ask.after, True)

@@ -32,6 +32,7 @@ _REASK_S = 60.0
 _OVERDUE_S = 90.0
 _FIRST_PAGE, _SMALL_PAGE = 8 * KIB, 32 * KIB
 """What has arrived of a page is lost when a box is switched off, so the first is soon over."""
+_FIRST_OLD_PAGE = 128 * KIB
 _NEVER = float("inf")
 
 
@@ -90,7 +91,7 @@ class Backfill:
         """The last ask, if its page stopped short."""
         self._reask_at = self._arrived_at = 0.0
         self._retry_s = ASK_RETRY_S
-        self._page_bytes = _FIRST_PAGE
+        self._page_bytes = _FIRST_PAGE if ping_s else _FIRST_OLD_PAGE
         self._last_id = 0
 
     def lacking(self) -> int:

@@ -124,7 +124,8 @@ class Mesh:
                 fault = "its parts do not add up"
                 self._audit(session, lane.backfill.refuse_page(fault, self._outbox.clock()))
             elif asked.answer and asked.checking is None and asked.batches is None:
-                lane.backfill.on_page(asked, decode_page(data), self._outbox.clock())
+                self._note_holes(lane, (page := decode_page(data)).expired)
+                lane.backfill.on_page(asked, page, self._outbox.clock())
 
     def handle(self, session: Session, lane: Lane, id: int, body: Body) -> None:
         self.wake(session)
@@ -140,12 +141,15 @@ class Mesh:
 
     def _on_notice(self, session: Session, lane: Lane, notice: Notice) -> None:
         self.notices += 1
-        if notice.gone:
-            self.recorder.found_holes(notice.gone.on(lane.backfill.receives))
+        self._note_holes(lane, notice.gone)
         was_owed = lane.flush_owed
         lane.on_notice(notice, self.holdings.held, self._outbox.clock())
         if not was_owed:
             self._flush(session, lane)
+
+    def _note_holes(self, lane: Lane, gone: Inventory | None) -> None:
+        if gone:
+            self.recorder.found_holes(gone.on(lane.backfill.receives))
 
     def _flush(self, session: Session, lane: Lane) -> None:
         """One at a time, however many the peer asks for, or it could fill the broker's socket."""
@@ -168,6 +172,7 @@ class Mesh:
             if isinstance(answer, Failure):
                 backfill.on_refusal(answer.message, now)
             else:
+                self._note_holes(lane, answer.expired if isinstance(answer, Batches) else None)
                 self._audit(session, backfill.on_answer(asked, answer, now))
 
     def _audit(self, session: Session, faults: list[str]) -> None:

@@ -39,6 +39,8 @@ class KnownPeer:
     sessions: list[Session] = field(default_factory=list)
     """Oldest first."""
     audit_budget_at: float = 0.0
+    is_only_source: bool | None = None
+    """Worked out when it is first needed, since that looks at every other peer."""
     is_fragile: bool = False
     """Its last connection ended before the first offers had been made and asked for."""
 
@@ -70,6 +72,7 @@ class PeerBook:
                 meter = Meter(self._outbox.uptime)
                 known = KnownPeer(peer, terms, PeerStatus(peer.name), record, meter)
             known.peer, known.terms, self.peers[peer.name] = peer, terms, known
+            known.is_only_source = None
             self._agree(known)
             if peer.address:
                 self._dialled.add(known, peer.send)
@@ -96,15 +99,16 @@ class PeerBook:
 
     def opening(self, peer: Peer) -> Opening:
         known = self.peers[peer.name]
-        is_only_source = not any(
-            may_overlap(ours, theirs)
-            for other in self.peers.values()
-            if other is not known
-            for ours in peer.receive
-            for theirs in other.peer.receive
-        )
+        if known.is_only_source is None:
+            known.is_only_source = not any(
+                may_overlap(ours, theirs)
+                for other in self.peers.values()
+                if other is not known
+                for ours in peer.receive
+                for theirs in other.peer.receive
+            )
         spending, bookmark = known.meter.spending(), known.record.bookmark
-        return Opening(known.terms, spending, bookmark, is_only_source, known.is_fragile)
+        return Opening(known.terms, spending, bookmark, known.is_only_source, known.is_fragile)
 
     def opened(self, session: Session, greet: Greet) -> None:
         known, opening = self.peers[session.peer.name], opening_of(greet) or Opening()

@@ -11,6 +11,7 @@ def small_history(seed):
         "actors.background._SLICE_STEPS": (3, 200)[seed % 2],
         "actors.broker.upkeep._INTERVAL_S": 0.25,
         "actors.link.backfill._FIRST_PAGE": (400, 128_000)[seed % 2],
+        "actors.link.backfill._FIRST_OLD_PAGE": (400, 128_000)[seed % 2],
         "actors.link.backfill._SMALL_PAGE": 400,
         "actors.link.lane._STALE_EVENTS": 5,
         "actors.link.pages._ROWS_BYTES": (100, 300, 2048)[seed % 3],

@@ -46,6 +46,8 @@ class Batches(Message, tag=33):
     """Not in release 1. Their batches come before the others."""
     between: list[tuple[Count, str, int, Count, Count]] = []
     """In a push: each span that is only offered, after how many of the batches it stands."""
+    expired: Inventory | None = None
+    """Wanted, and passed over since retention took it. The last page of an ask tells that too."""
 
 
 class Start(Struct, array_like=True):
