@@ -30,8 +30,7 @@ def most_in_any(log, seconds):
     return max(sum(size for at, size in log if 0 <= at - start < seconds) for start, _ in log)
 
 
-@pytest.mark.parametrize("victims", ["edge", "hub", "edge hub"])
-def test_budget_holds_across_kills_and_clock_steps_and_alarms_still_pass(start, relay, victims):
+def test_budget_holds_across_kills_and_clock_steps_and_alarms_still_pass(start, relay):
     edge, hub = start("edge", faults=True), start("hub", faults=True, listen=True)
     edge.process.set_channel("alarms", priority="high")
     fill(edge, 100)
@@ -43,8 +42,7 @@ def test_budget_holds_across_kills_and_clock_steps_and_alarms_still_pass(start, 
         (record,) = wait_for(lambda node=node: node.audit("budget_spent"))
         assert "has spent its budget of 60 kB in 1h" in record["message"]
 
-    for number, step_s in enumerate((1e8, -1e8), 1):
-        hurt = [node for node in (edge, hub) if node.name in victims]
+    for number, (hurt, step_s) in enumerate((([edge], 1e8), ([hub], -1e8), ([edge, hub], 2e8))):
         for node in hurt:
             node.faults.set("clock", step_s)
             node.kill()
@@ -58,7 +56,7 @@ def test_budget_holds_across_kills_and_clock_steps_and_alarms_still_pass(start, 
         assert is_held(edge, "hub") and is_held(hub, "edge")
 
     assert edge.peer("hub")["budget_left_bytes"] < 6000
-    assert 30_000 < line.taken < 60_000 + 3 * GREETING_BYTES * 2
+    assert 30_000 < line.taken < 60_000 + 3 * 2 * GREETING_BYTES
     assert hub.count("edge") + edge.count("hub") < 60
 
 

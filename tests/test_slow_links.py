@@ -183,8 +183,6 @@ def test_journalled_progress_of_a_peer_does_not_fall_when_a_link_drops_before_it
     wait_for(lambda: line.taken > before + 10_000)
     with line.closed():
         wait_for(lambda: not edge.peer("hub")["connected"])
-        groups = edge.bus.status()["counters"]["groups"]
-        wait_for(lambda: edge.bus.status()["counters"]["groups"] > groups)
-        edge.stop()
+        edge.stop()  # The end of a connection is journalled at once.
     with open_journal(NodeDirectory(edge.dir)) as journal:
         assert decode_peer_record(journal.state.controls[PEERS]["hub"]).taken == 50
