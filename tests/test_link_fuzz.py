@@ -148,7 +148,7 @@ def test_garbled_peer_crashes_nothing_and_other_peers_are_served(layer, seed, mo
     hub, honest = (LinkedNode(world, Settings(name=name)) for name in ("hub", "honest"))
     odd = LinkedNode(world, Settings(name="odd"), layer == "plain_messages" and seed % 3 == 0)
     odd.priorities["alarms"] = "high"
-    flags = {"send": ("c", "alarms"), "budget": ("1GB/1h",), "ping": "2s"}
+    flags = {"send": ("c*", "alarms"), "budget": ("1GB/1h",), "ping": "2s"}
     line = connect(odd, hub, Line(1e6, 0.005), **flags)
     connect(honest, hub, send=("own",), receive=("own",))
     garbler = Garbler(odd, layer, random, monkeypatch)
@@ -156,6 +156,12 @@ def test_garbled_peer_crashes_nothing_and_other_peers_are_served(layer, seed, mo
         node.start()
     world.run(1)
 
+    if seed % 2:  # With many channels, first offers start at bookmarks, or come in stretches.
+        line.is_up = False
+        line.cut()
+        for number in range(60):
+            put(random.choice((odd, hub)), f"c{number}", [Event(number)])
+        line.is_up = True
     garbler.chance = 0.15
     for turn in range(30):
         size, count = random.choice(((10, 1), (10, 1), (10, 300), (3000, 1), (50_000, 3)))

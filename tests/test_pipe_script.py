@@ -17,7 +17,7 @@ from tidelog.model.grants import Peer
 from tidelog.model.limits import KIB, MAX_NUMBER, MIB
 from tidelog.model.paging import NO_ITEMS
 from tidelog.model.payload import Payload
-from tidelog.model.peer_record import Spending, decode_peer_record
+from tidelog.model.peer_record import Spending, decode_peer_records
 from tidelog.model.ranges import Inventory
 from tidelog.model.terms import Budget, Terms
 from tidelog.transport.messages.envelope import decode, encode
@@ -202,6 +202,6 @@ def test_wild_spending_leaves_a_record_and_a_greeting_that_can_be_read(spending)
     opening = Opening(Terms(budgets=(Budget(10**6, 60.0),)), spending)
     script = with_hub(replace(THEIRS, opening=opening))
     (stored,) = to_broker(script.tick(1), Store)
-    assert decode_peer_record(stored.body.controls[0].value).key == "HUB"
+    assert decode_peer_records({"hub": stored.body.controls[0].value})
     (greeting,) = script.open(2, HUB, dialled=True)
     assert decode(encode(0, greeting.body)).body.opening.spending.clock_s

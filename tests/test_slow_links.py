@@ -7,7 +7,7 @@ import pytest
 from support import noise, wait_for
 from support.nodes import link
 from tidelog.client import Event
-from tidelog.model.peer_record import PEERS, decode_peer_record
+from tidelog.model.peer_record import PEERS, decode_peer_records
 from tidelog.tools.access import open_journal
 from tidelog.tools.chaos.proxy import Proxy
 from tidelog.transport.directory.layout import NodeDirectory
@@ -185,4 +185,4 @@ def test_journalled_progress_of_a_peer_does_not_fall_when_a_link_drops_before_it
         wait_for(lambda: not edge.peer("hub")["connected"])
         edge.stop()  # The end of a connection is journalled at once.
     with open_journal(NodeDirectory(edge.dir)) as journal:
-        assert decode_peer_record(journal.state.controls[PEERS]["hub"]).taken == 50
+        assert decode_peer_records(journal.state.controls[PEERS])["hub"].taken == 50
