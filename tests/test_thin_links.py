@@ -115,6 +115,13 @@ def test_first_offer_that_outlasts_every_connection_crosses_a_stretch_at_a_time(
     assert [held(pair.other(source), name) for name in names] == [1] * 400
 
 
+def test_pages_grow_on_a_wide_line_with_a_long_round_trip():
+    pair = Pair(Line(1e6, 1.2, is_up=False))
+    put(pair.edge, "readings", *["x" * 10_000] * 500)
+    pair.line.is_up = True
+    pair.wait_for(pair.hub, "readings", 500, 40)
+
+
 def test_backlog_crosses_once_where_both_sides_dial():
     pair = Pair(Line(8000, 0.15, is_up=False), both_dial=True)
     put(pair.edge, "readings", *noise(2000, 250))

@@ -45,6 +45,7 @@ class OpenAsk:
     asked_at: float
     answer: Batches | Crossing | None = None
     """Says where the page ends, which may be known long before it is all here."""
+    answered_at: float = 0.0
     batches: list[Fetched] | None = None
     """The page's good batches, once it has been checked."""
     checking: Steps[list[str]] | None = None
@@ -259,7 +260,7 @@ class Backfill:
         """Returns what was wrong with it."""
         if not asked.ask.after + answer.truncated <= answer.position <= asked.ask.until:
             return self.refuse_page("its position does not move towards the end", now)
-        self.was_answered = True
+        self.was_answered, asked.answered_at = True, now
         asked.answer, self._unfinished = answer, asked.ask if answer.truncated else None
         if isinstance(answer, Batches):
             self.on_page(asked, answer, now)
@@ -267,11 +268,13 @@ class Backfill:
 
     def on_page(self, asked: OpenAsk, page: Batches, now: float) -> None:
         assert asked.answer
-        self._adapt(now - max(asked.asked_at, self._arrived_at), asked.answer.truncated)
+        self.is_slow = now - max(asked.asked_at, self._arrived_at) > TURN_S
+        # A long round trip is a reason for larger pages, so where it can be told it does not count.
+        began_at = asked.answered_at if self._ping_s else asked.asked_at
+        self._adapt(now - max(began_at, self._arrived_at), asked.answer.truncated)
         asked.checking, self._arrived_at = self._check(asked, page, now), now
 
     def _adapt(self, took_s: float, was_full: bool) -> None:
-        self.is_slow = took_s > TURN_S
         size = self._page_bytes
         if was_full and (took_s < TURN_S or size < _SMALL_PAGE):
             self._page_bytes = min(size * 4, LARGEST_PAGE)
