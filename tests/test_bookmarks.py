@@ -54,6 +54,7 @@ def pair(start, relay):
 def test_reconnect_costs_what_is_new_and_not_what_is_held_also_after_restarts(pair):
     ids = spread(pair.edge, "up", CHANNELS) + spread(pair.hub, "down", CHANNELS)
     pair.meet()
+    pair.meet()  # A bookmark passes what came from its own node only with the next notice.
     assert pair.meet() < 4000
     restart(pair.edge)
     restart(pair.hub)

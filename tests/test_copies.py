@@ -11,6 +11,7 @@ import pytest
 from support import json_lines, noise, only_error, tidelog, wait_for
 from support.nodes import link
 from support.releases import OURS
+from tidelog.actors.link.pipe.meter import HANDSHAKE_BYTES
 from tidelog.client import (
     Event,
     InvalidConfigError,
@@ -93,7 +94,7 @@ def test_two_connections_to_one_peer_are_one_copy_and_the_error_has_the_receipts
     a, b = start("a", listen=True), start("b", listen=True)
     a.process.add_peer("b", b.key, b.address)
     b.process.add_peer("a", a.key, a.address)
-    wait_for(lambda: b.peer("a")["backfill_answers"] >= 2)
+    wait_for(lambda: a.peer("b")["bytes_sent"] > 2 * HANDSHAKE_BYTES)
     with connect(a.dir, 3) as bus, pytest.raises(TooFewCopiesError) as caught:
         bus.publish_many("c", [Event(1), Event(2)], copies=3)
     for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):

@@ -10,6 +10,7 @@ import pytest
 
 from support import noise, tidelog, wait_for
 from support.nodes import link
+from tidelog.actors.link.pipe.meter import HANDSHAKE_BYTES
 from tidelog.client import Event, NodeUnavailableError
 from tidelog.model.batch import Batch
 from tidelog.model.payload import Payload
@@ -143,8 +144,8 @@ def test_silent_link_is_shown_down_and_catches_up_when_it_heals(start, proxy, bo
     b.process.add_peer("a", a.key, to_a.address)
 
     def every_connection_has_reported():
-        peers = a.bus.status()["peers"]
-        return any(p["backfill_answers"] >= 1 + both_dial and p["unsent"] == 0 for p in peers)
+        peer = a.peer("b")
+        return peer["bytes_sent"] > HANDSHAKE_BYTES * (1 + both_dial) and peer["unsent"] == 0
 
     wait_for(every_connection_has_reported)
     with to_a.silent(), to_b.silent():
