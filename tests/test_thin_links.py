@@ -173,6 +173,24 @@ def test_connection_that_died_in_silence_is_replaced(sender, within_s, idle_s):
     pair.wait_for(pair.other(source), "alarms", 1, within_s)
 
 
+@pytest.mark.parametrize("sender", [0, 1])
+def test_alarm_takes_the_older_of_two_connections_if_the_newer_died_in_silence(sender):
+    world = World(1)
+    a, b = nodes = [LinkedNode(world, Settings(name)) for name in "ab"]
+    a.priorities["alarms"] = "high"
+    line = connect(a, b, Line(8000, 0.1), ping="5m")
+    connect(b, a)
+    a.start()
+    b.start()
+    world.run(10)
+    line.wires, older = line.wires[:2], line.wires[2:]
+    line.cut()  # When it is back, both sides agree that this one is the newer.
+    world.run(30)
+    assert line.forget() and older
+    put(nodes[sender], "alarms", "fire")
+    assert world.run(30, lambda: held(nodes[1 - sender], "alarms"))
+
+
 def test_alarm_ends_the_long_pause_between_dials_and_a_reading_does_not():
     pair = Pair(Line(is_up=False), ping="5m")
     pair.world.run(3600)

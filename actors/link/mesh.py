@@ -65,14 +65,18 @@ class Mesh:
         for other in list(known.sessions):
             if (other.instance, other.has_dialled) == (session.instance, has_dialled):
                 self._hang_up(other.connection, "a newer connection has replaced this one")
-            elif other.pipe:
-                other.pipe.ping(self._outbox.clock())
-                self.wake(other)
+            else:
+                self._ping(other)
         self.sessions[connection] = session
         self.routes.add(session, session.patterns)
         self.book.opened(session, greet)
         self._choose_asker(session)
         self.holdings.catch_up(lambda: self._start(session))
+
+    def _ping(self, session: Session) -> None:
+        if session.pipe:
+            session.pipe.ping(self._outbox.clock())
+            self.wake(session)
 
     def _choose_asker(self, changed: Session) -> None:
         for session in self.book.peers[changed.peer.name].sessions:
@@ -144,6 +148,9 @@ class Mesh:
         self._note_holes(lane, notice.gone)
         was_owed = lane.flush_owed
         lane.on_notice(notice, self.holdings.held, self._outbox.clock())
+        if lane.backfill.is_standby and lane.backfill.wanted:
+            # The newer connection should have brought that, and may have died in silence.
+            self._ping(self.book.peers[session.peer.name].sessions[-1])
         if not was_owed:
             self._flush(session, lane)
 
