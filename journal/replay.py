@@ -82,6 +82,10 @@ class Search:
         return cls([token_keys(tokens)], [tokens, [channel]])
 
 
+def _tables_only(block: Block) -> Block:
+    return block if isinstance(block, list) or block.is_table else block.entries()
+
+
 def _pausing(steps: Steps[T], nothing: P) -> Generator[P, None, T]:
     try:
         while True:
@@ -305,13 +309,13 @@ class Replay:
             with opened:
                 if isinstance(opened, Segment):
                     for stored in self._stored(opened, following, 0, search, -1):
-                        yield from zip(blocks_of(stored), repeat(counts_until))
+                        yield from zip(map(_tables_only, blocks_of(stored)), repeat(counts_until))
                     continue
                 runs = self.run_list(opened)
                 if (at := bisect_right(runs.seqs, seq) - 1) >= 0:
                     until = runs.seqs[at] - 1
                     with opened.opened(runs, at) as run:
-                        block = run if run.is_table else run.entries()
+                        block = _tables_only(run)
                     yield block, counts_until
 
     def _stored(

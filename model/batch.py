@@ -72,18 +72,22 @@ class Run(Struct, tag=5, array_like=True, gc=False):
     batches: bytes
     """Compressed: what a table lacks to be entries again. Clients never see it."""
     id_digests: bytes
+    arrived: tuple[int, int] | None = None
+    """If a peer made it: the epoch and the time of its arrival here. Whatever is compressed in it
+    that was local to that peer is then void."""
 
     @property
     def last(self) -> int:
         return self.seq + self.count - 1
 
 
-class CheckedRun(Struct):
-    """A peer's table of single events with no given ids, each of which is a valid batch."""
+class PeerRun(Struct, tag=8, array_like=True):
+    """A run that a peer sent, journalled in place of its entries. None has a given id."""
 
     run: Run
     held: Inventory
     lasts: dict[str, int]
+    """The offset of each channel's last event."""
     size: int
     """About as many bytes as its batches take."""
 
@@ -91,16 +95,13 @@ class CheckedRun(Struct):
     def count(self) -> int:
         return self.run.count
 
+    @property
+    def epoch(self) -> int:
+        return (self.run.arrived or (0, 0))[0]
 
-class PeerRun(Struct, tag=8, array_like=True):
-    """A `CheckedRun` in this node's journal, in place of its entries."""
-
-    run: Run
-    epoch: int
-    arrival_ms: int
-    held: Inventory
-    lasts: dict[str, int]
-    """The offset of each channel's last event."""
+    @property
+    def arrival_ms(self) -> int:
+        return (self.run.arrived or (0, 0))[1]
 
     @property
     def seq(self) -> int:
@@ -142,6 +143,6 @@ class Gap(Struct, tag=4, array_like=True, frozen=True, gc=False):
     """Which repair found it, counting from 1."""
 
 
-Fetched = Batch | CheckedRun
+Fetched = Batch | PeerRun
 Stored = Entry | PeerRun
 Change = Entry | PeerRun | Control | Holes | Gap

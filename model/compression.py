@@ -44,6 +44,11 @@ def compress(data: bytes) -> bytes:
     return zstd.compress(data, _LEVEL)
 
 
+def stated_size(frame: bytes) -> int:
+    """Of a frame that has been decompressed."""
+    return zstd.get_frame_info(frame).decompressed_size or 0
+
+
 def decompress(frame: bytes, most: int) -> bytes:
     """Raises `ValueError` unless this is one frame that holds what it says, and at most `most`."""
     try:

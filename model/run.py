@@ -36,6 +36,8 @@ _FEW_COMMAS = 64 * KIB
 ATTRIBUTES = NodePayload.__struct_fields__[2:-1]
 """A payload's columns but for `position`. Bit N of a shape says that the Nth was not shared."""
 POSITIONED = 1 << len(ATTRIBUTES)
+_LOCAL_COLUMNS = slice(3, 5)
+"""A table's `hidden` and `epoch`."""
 
 
 class BadRunError(ValueError):
@@ -84,6 +86,7 @@ class _Labels(Struct, array_like=True, gc=False):
 _encode = msgspec.msgpack.Encoder().encode
 _encode_json = msgspec.json.Encoder().encode
 _decode_entry = msgspec.msgpack.Decoder(Entry).decode
+_decode_columns = msgspec.msgpack.Decoder(Column[Raw]).decode
 _decode_labels = msgspec.msgpack.Decoder(_Labels).decode
 _decode_table = msgspec.msgpack.Decoder(NodeTable).decode
 _decode_batches = msgspec.msgpack.Decoder(BatchColumns).decode
@@ -115,7 +118,13 @@ class OpenRun:
 
     @cached_property
     def encoded(self) -> bytes:
-        return decompress(self.run.events, MAX_TABLE_BYTES)
+        with _checking():
+            encoded = decompress(self.run.events, MAX_TABLE_BYTES)
+            if self.run.arrived is None:
+                return encoded
+            columns: list[object] = [*_decode_columns(encoded)]
+        columns[_LOCAL_COLUMNS] = (), self.run.arrived[:1]
+        return _encode(columns)
 
     @cached_property
     def labels(self) -> _Labels:
@@ -148,6 +157,9 @@ class OpenRun:
             batches: BatchColumns = _decode_batches(decompress(self.run.batches, MAX_TABLE_BYTES))
         counts = batches.count
         _require(sum(counts) == self.run.count and min(counts) > 0, "its batches do not add up")
+        if arrived := self.run.arrived:
+            batches.arrival_ms = (arrived[1], *repeat(0, len(counts) - 1))
+            batches.publisher, batches.left_out = ABSENT, {}
         _check_lengths(structs.astuple(batches)[1:-2], len(counts))
         return batches
 
@@ -193,6 +205,10 @@ class OpenRun:
             yield *key, first, first + count
 
     def held(self) -> Inventory:
+        return self._held
+
+    @cached_property
+    def _held(self) -> Inventory:
         if not self.is_table:
             return Inventory.of([self.only_entry.batch.span])
         batches = self.batches
@@ -214,6 +230,8 @@ class OpenRun:
         run = self.run
         with _checking():
             entry: Entry = _decode_entry(decompress(run.events, MAX_MESSAGE_BYTES))
+        if run.arrived:
+            entry = Entry(run.seq, *run.arrived, entry.batch)
         _require((entry.seq, entry.last) == (run.seq, run.last), "it holds other events")
         entry.id_digests = run.id_digests
         return entry
@@ -296,6 +314,13 @@ class OpenRun:
 
 
 Block = list[Entry] | OpenRun
+
+
+def opened(stored: Stored) -> Entry | OpenRun:
+    """A run that is no table is just an entry."""
+    if isinstance(stored, Entry):
+        return stored
+    return run if (run := OpenRun(stored.run)).is_table else run.only_entry
 
 
 def blocks_of(stored: Iterable[Stored]) -> Iterator[Block]:

@@ -28,8 +28,8 @@ def _quantity(value: object, units: dict[str, float] | dict[str, int], expected:
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
         return value
     match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
-    if match and match[2].lower() in units:
-        return float(match[1]) * units[match[2].lower()]
+    if match and (quantity := float(match[1]) * units.get(match[2].lower(), math.inf)) < math.inf:
+        return quantity
     raise ValueError(f"{value!r} is not {expected}")
 
 

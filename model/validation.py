@@ -81,8 +81,7 @@ def check_payload(
                 yield from check_depth(bytes(text))
             yield
     for times in parts(payload.time):
-        for time in set(times):
-            _check_time(time)
+        _check_times(times)
         if is_large:
             yield
     if payload.extensions != NO_EXTENSIONS:
@@ -90,7 +89,7 @@ def check_payload(
     return payload
 
 
-def check_batch(batch: Batch) -> Steps[None]:
+def check_batch(batch: Batch) -> Steps[NodePayload]:
     """Checks a peer's batch against the protocol's limits. Local settings play no part."""
     check_codec(batch)
     check_channel(batch.channel)
@@ -102,7 +101,7 @@ def check_batch(batch: Batch) -> Steps[None]:
     if batch.size > len(batch.payload) + MAX_EXTRAS_BYTES:
         raise TooLargeError("the batch's optional fields are too large.")
     check_size(batch.payload, batch.count, MAX_BATCH_BYTES)
-    yield from check_payload(batch.payload, batch.count, MAX_BATCH_BYTES)
+    return (yield from check_payload(batch.payload, batch.count, MAX_BATCH_BYTES))
 
 
 def _decode(encoded: bytes) -> NodePayload:
@@ -146,6 +145,13 @@ def _check_sizes(payload: NodePayload, data: list[Raw], limit: int) -> Steps[Non
 def _event_size(text: Raw, binary: bytes | None, extensions: Raw) -> int:
     size = len(text if binary is None else binary)
     return size + len(extensions) if extensions != NO_EXTENSIONS[0] else size
+
+
+def _check_times(times: Sequence[str]) -> None:
+    # Where all are well formed, only their dates can be wrong, and one of each is enough.
+    is_worthwhile = len(times) > 1 and all(map(_TIME.fullmatch, times))
+    for time in {time[:10]: time for time in times}.values() if is_worthwhile else times:
+        _check_time(time)
 
 
 def _check_time(time: str) -> None:

@@ -56,6 +56,7 @@ def test_policy_can_be_set_before_a_node_has_ever_run(tmp_path):
         ("channel unset c", 1, "no policy is set for c"),
         (f"peer add p --key {KEY} --ping soon", 1, "not a duration"),
         (f"peer add p --key {KEY} --linger 2d", 1, "linger is from 0s to 1d"),
+        (f"peer add p --key {KEY} --budget {'9' * 400}MB/1d", 1, "not a budget"),
         (f"peer add p --key {KEY} --budget 50MB", 1, "not a budget such as 50MB/30d"),
         ("publish c 1 --copies 0", 2, "--copies"),
     ],

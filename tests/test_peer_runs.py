@@ -1,4 +1,4 @@
-"""A peer's table is checked and journalled whole, and nothing can tell that from its entries."""
+"""A peer's run is checked and journalled whole, and nothing can tell that from its entries."""
 
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
@@ -22,7 +22,7 @@ from tidelog.model.compression import compress
 from tidelog.model.errors import TidelogError
 from tidelog.model.limits import MAX_NUMBER
 from tidelog.model.payload import Payload
-from tidelog.model.peer_run import check_whole, place
+from tidelog.model.peer_run import check_whole
 from tidelog.model.run import BadRunError, OpenRun
 from tidelog.model.run_maker import RunMaker
 from tidelog.model.state import JournalState
@@ -54,16 +54,29 @@ def any_table(random):
     return run
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_placed_table_is_what_storing_each_batch_would_have_made(seed):
-    opened = OpenRun(any_table(Random(seed)))
+def any_large_batch(random, *last):
+    events = [*(any_event(random, n) for n in range(300)), *last]
+    batch = Batch("c", 7, "n", 5, len(events), Payload.of(events, "t", TIME).encode())
+    (run,) = RunMaker().add(Entry(100, 1, 2, batch, hidden=(3,), left_out={1: 2}, publisher="key"))
+    return run
+
+
+@pytest.mark.parametrize("last", [Event(id="given"), Event(type=""), Event(bytes(2 << 20))])
+def test_large_batch_with_an_id_or_a_fault_or_too_much_in_it_goes_the_long_way(last):
+    assert check_whole(OpenRun(any_large_batch(Random(0), last))) is None
+
+
+@pytest.mark.parametrize("any_run", [any_table, any_large_batch])
+@pytest.mark.parametrize("seed", range(10))
+def test_journalled_run_is_what_storing_each_batch_would_have_made(seed, any_run):
+    opened = OpenRun(any_run(Random(seed)))
     whole, singly = (Draft(JournalState(), IdWindow(1), 99, "me", 1234) for _ in range(2))
     finish(whole.backfill_run(check_whole(opened)))
     for entry in opened.entries():
         singly.backfill(entry.batch)
 
     (stored,) = whole.changes
-    assert (OpenRun(stored.run).entries(), whole.head) == (singly.changes, COUNT)
+    assert (OpenRun(stored.run).entries(), whole.head) == (singly.changes, singly.head)
     for asked in ((channel, subject) for channel in "cde" for subject in (None, "x", "y", "z")):
         assert whole.last_seq(*asked) == singly.last_seq(*asked)
     for draft in (whole, singly):
@@ -130,7 +143,7 @@ def test_table_passes_whole_only_if_each_of_its_batches_would(seed):
         if checked is None:
             refused += 1
             continue
-        entries = OpenRun(place(checked, 1, 1, 1).run).entries()
+        entries = OpenRun(replace(checked.run, seq=1, arrived=(1, 1))).entries()
         try:
             for entry in entries:
                 finish(check_batch(entry.batch))
@@ -142,7 +155,8 @@ def test_table_passes_whole_only_if_each_of_its_batches_would(seed):
 
 # Real nodes
 
-EVENTS = 2500
+EVENTS, ALL = 2500, 2800
+"""Single events, and those with a large batch after them."""
 
 
 @pytest.fixture
@@ -150,6 +164,7 @@ def source(start, tmp_path):
     with filling(tmp_path / "a") as journal:
         for n in range(EVENTS):
             journal.add("cd"[n % 2], Event(n, type=f"t{n % 3}", subject=f"s{n % 100}"))
+        journal.add("e", *[Event(n, subject=f"s{n % 100}") for n in range(EVENTS, ALL)])
     return start("a", listen=True)
 
 
@@ -163,7 +178,7 @@ def everything(node):
     selections = [{}, {"type": "t1"}, {"type": "t*", "subject": "s7"}, {"last": 5}, {"last": 1200}]
     return [
         [(event.id, event.origin, event.data) for event in node.bus.read(channel, **selection)]
-        for channel in ("*", "d")
+        for channel in "*de"
         for selection in selections
     ]
 
@@ -182,15 +197,15 @@ def test_runs_read_like_entries_from_the_window_the_tail_and_packs(start, source
     expected = everything(source)
 
     assert everything(b) == expected
-    assert b.data("*", since="1h") == list(range(EVENTS))
+    assert b.data("*", since="1h") == list(range(ALL))
     assert b.bus.consumers()[0]["lag"] == len(source.data("d", type="t1"))
     cursors = [event.cursor for event in b.bus.read("*")]
-    assert b.data("*", after=cursors[1234]) == list(range(1235, EVENTS))
+    assert b.data("*", after=cursors[1234]) == list(range(1235, ALL))
     with pytest.raises(ConflictError):
         b.bus.publish("c", subject="s98", expect=cursors[2398])
 
     b.kill()
-    assert sum(record.body.run.count for record in runs_in_tail(b)) > EVENTS // 2
+    assert sum(record.body.run.count for record in runs_in_tail(b)) > ALL // 2
     assert everything(b.start()) == expected
     b.restart(segment_size="1KiB").wait_until_packed()
     assert everything(b) == expected
@@ -205,9 +220,9 @@ def test_runs_are_relayed_to_both_releases_and_read_by_old_clients(start, source
     link(c, b, receive="d")
     link(old, b)
     b.bus.sync()
-    assert (c.data(), old.data()) == (list(range(1, EVENTS, 2)), list(range(EVENTS)))
+    assert (c.data(), old.data()) == (list(range(1, EVENTS, 2)), list(range(ALL)))
     printed = release1.tidelog("read", "*", "--data", "--dir", b.dir).stdout
-    assert list(map(int, printed.split())) == list(range(EVENTS))
+    assert list(map(int, printed.split())) == list(range(ALL))
 
 
 def test_runs_are_verified_backed_up_and_repaired(start, source, tmp_path):
@@ -217,16 +232,16 @@ def test_runs_are_verified_backed_up_and_repaired(start, source, tmp_path):
     tidelog("backup", tmp_path / "copy", "--dir", b.dir)
     b.stop()
     verified = tidelog("verify", "--dir", b.dir)
-    assert f"{EVENTS:,} events" in verified.stdout + verified.stderr
+    assert f"{ALL:,} events" in verified.stdout + verified.stderr
     copy = start("copy")
-    assert copy.data() == list(range(EVENTS))
+    assert copy.data() == list(range(ALL))
     copy.stop()
 
     hurt = runs_in_tail(b)[1]
     flip(b.segments()[-1], hurt.end - 100)
     tidelog("repair", "--dir", b.dir)
     source.stop()
-    assert len(b.start().data()) == EVENTS - hurt.body.run.count
+    assert len(b.start().data()) == ALL - hurt.body.run.count
     source.start()
     b.bus.sync()
-    assert sorted(b.data()) == list(range(EVENTS))
+    assert sorted(b.data()) == list(range(ALL))

@@ -5,9 +5,10 @@ A draft changes nothing outside itself, so a group that is revoked or abandoned 
 its numbers are free again. Nothing commits while there is one.
 """
 
-from ...model.batch import Batch, Change, CheckedRun, Control, Entry, Stored
+from msgspec.structs import replace
+
+from ...model.batch import Batch, Change, Control, Entry, PeerRun, Stored
 from ...model.id_digests import KEY_BYTES, Fingerprints, make_digest
-from ...model.peer_run import place
 from ...model.ranges import Inventory
 from ...model.run import OpenRun
 from ...model.state import JournalState
@@ -88,7 +89,7 @@ class Draft:
         self._backfilled.add(*span)
         return self._add(batch)
 
-    def backfill_run(self, checked: CheckedRun) -> Steps[None]:
+    def backfill_run(self, checked: PeerRun) -> Steps[None]:
         """Adds it whole if it can, and otherwise those of its batches that are not held."""
         held = checked.held
         is_ours = any(self._epoch in origins for origins in held.channels.values())
@@ -97,7 +98,8 @@ class Draft:
                 self.backfill(entry.batch)
         else:
             self._backfilled.update(held)
-            self.changes.append(place(checked, self.head + 1, self._epoch, self._arrival_ms))
+            run = replace(checked.run, seq=self.head + 1, arrived=(self._epoch, self._arrival_ms))
+            self.changes.append(replace(checked, run=run))
             self.head += checked.count
         yield
 

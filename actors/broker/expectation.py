@@ -6,7 +6,7 @@ from itertools import cycle
 from ...model.batch import Entry, Stored
 from ...model.columns import labels_of
 from ...model.errors import ConflictError
-from ...model.run import OpenRun
+from ...model.run import opened
 from ...model.state import JournalState
 
 LastSeqs = dict[str, dict[str | None, int]]
@@ -62,10 +62,10 @@ class Expectations:
 
 
 def note_last_seqs(stored: Stored, latest: LastSeqs) -> None:
-    if isinstance(stored, Entry):
-        latest.setdefault(stored.batch.channel, {}).update(_last_seqs(stored))
+    if isinstance(inside := opened(stored), Entry):
+        latest.setdefault(inside.batch.channel, {}).update(_last_seqs(inside))
         return
-    labels, seqs = OpenRun(stored.run).labels, range(stored.seq, stored.last + 1)
+    labels, seqs = inside.labels, range(stored.seq, stored.last + 1)
     for seq, channel, subject in zip(seqs, cycle(labels.channel), cycle(labels.subject)):
         own = latest.setdefault(channel, {})
         own[subject] = own[None] = seq

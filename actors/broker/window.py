@@ -66,6 +66,6 @@ class Window:
 
 def _size(entry: Stored) -> int:
     if isinstance(entry, PeerRun):  # Waking its readers expands it.
-        return entry.run.count * _ENTRY_BYTES + len(entry.run.events)
+        return entry.size + _ENTRY_BYTES * (entry.count if entry.run.batches else 1)
     numbers = len(entry.left_out) + len(entry.hidden)
     return entry.batch.size + len(entry.id_digests) + _ENTRY_BYTES + numbers * _NUMBER_BYTES

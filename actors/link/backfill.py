@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ...model.batch import Batch, Fetched
 from ...model.limits import KIB, MAX_NUMBER, MIB
 from ...model.ranges import Inventory, Span
+from ...model.run import OpenRun
 from ...model.steps import Steps, advance, finish
 from ...transport.messages.peer import Ask, Batches, Crossing
 from .pages import MAX_OPENED_BYTES, find_fault, open_page
@@ -308,7 +309,8 @@ class Backfill:
         good: list[Fetched] = []
         faults: dict[str, str] = {}
 
-        def takes_whole(held: Inventory) -> bool:
+        def takes_whole(run: OpenRun) -> bool:
+            held = run.held()
             is_open = self._refused.channels.keys().isdisjoint(held.channels)
             return is_open and all(map(asked.ask.wanted.has_all, held))
 

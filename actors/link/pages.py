@@ -11,7 +11,6 @@ from ...model.errors import TidelogError
 from ...model.limits import KIB, MAX_BATCH_BYTES, MIB
 from ...model.paging import NO_ITEMS, decode_batches
 from ...model.peer_run import check_whole
-from ...model.ranges import Inventory
 from ...model.run import OpenRun
 from ...model.run_maker import RunMaker
 from ...model.steps import Steps
@@ -43,11 +42,11 @@ def compact(page: Batches) -> Batches:
 
 
 def open_page(
-    page: Batches, most_bytes: int, takes_whole: Callable[[Inventory], bool] = lambda held: False
+    page: Batches, most_bytes: int, takes_whole: Callable[[OpenRun], bool] = lambda run: False
 ) -> Steps[list[Fetched]]:
     """Raises `ValueError` if it is malformed, or more than one batch and more than `most_bytes`.
 
-    A table stays one if it is faultless and `takes_whole` what it holds. No batch is checked yet.
+    A run stays one if it is faultless and the caller `takes_whole`. No batch is checked yet.
     """
     fetched: list[Fetched] = []
     size = 0
@@ -60,8 +59,9 @@ def open_page(
             raise OverflowError
 
     try:
-        for opened in map(OpenRun, _decode_runs(page.runs) if is_dense(page) else ()):
-            whole = check_whole(opened) if opened.is_table and takes_whole(opened.held()) else None
+        for run in _decode_runs(page.runs) if is_dense(page) else ():
+            opened = OpenRun(replace(run, id_digests=b"", arrived=(0, 0)))
+            whole = check_whole(opened) if takes_whole(opened) else None
             take([whole] if whole else [entry.batch for entry in opened.entries()])
             yield
         take(decode_batches(page.batches))

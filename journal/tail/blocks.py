@@ -15,12 +15,12 @@ from zlib import crc32
 import msgspec
 from msgspec import Struct
 
-from ...model.batch import PeerRun, Stored
+from ...model.batch import Entry, Stored
 from ...model.columns import labels_of
 from ...model.errors import UnsupportedError
 from ...model.limits import KIB
 from ...model.ranges import Inventory
-from ...model.run import BadRunError, OpenRun
+from ...model.run import BadRunError, opened
 from ...model.steps import Steps
 from ..disk import Disk, read_whole
 from ..history.index import FOLDER
@@ -96,15 +96,15 @@ class Blocks(Struct, array_like=True):
         self.arrivals_ms.append(arrival_ms)
 
     def _note(self, stored: Stored, keys: set[str | None]) -> None:
-        if isinstance(stored, PeerRun):
-            self.held.update(stored.held)
-            table = OpenRun(stored.run).table
-            keys.update(table.channel, table.token, table.type, table.subject)
+        if isinstance(inside := opened(stored), Entry):
+            self.id_digests += inside.id_digests
+            self.held.add(*inside.batch.span)
+            labels = labels_of(inside.batch)
+            keys.update((inside.batch.channel, labels.token), labels.type, labels.subject)
         else:
-            self.id_digests += stored.id_digests
-            self.held.add(*stored.batch.span)
-            labels = labels_of(stored.batch)
-            keys.update((stored.batch.channel, labels.token), labels.type, labels.subject)
+            self.held.update(inside.held())
+            table = inside.table
+            keys.update(table.channel, table.token, table.type, table.subject)
 
     def having(self, after: int, needs: Collection[Collection[str]]) -> Iterator[int]:
         """The blocks that may hold an event after `after` with one key of each of `needs`."""

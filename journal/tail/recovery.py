@@ -17,8 +17,8 @@ from ..mark_and_fence import Mark
 from ..record import FIRST, LAST, BadRecordError, find_header, read_records
 from .segment import Segment
 
-_RUN_EVENTS = 10
-"""So many events of a run take about as long to recover and to index as one entry."""
+_RUN_BYTES = 4096
+"""So much of a peer's run takes about as long to recover and to index as one entry."""
 
 
 @dataclass(slots=True)
@@ -57,8 +57,7 @@ class Tail:
             self.state.apply(change)
             self.summary.note(change)
             if isinstance(change, Stored):
-                is_entry = isinstance(change, Entry)
-                self.entries += 1 if is_entry else 1 + (change.last - change.seq) // _RUN_EVENTS
+                self.entries += 1 if isinstance(change, Entry) else 1 + change.size // _RUN_BYTES
                 self.arrival_ms = max(self.arrival_ms, change.arrival_ms)
         self.end = group.end
         self.undecided = None

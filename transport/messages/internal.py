@@ -6,7 +6,7 @@ from typing import Literal, Self
 import msgspec
 
 from ...model.audit import AuditRecord
-from ...model.batch import Batch, Change, CheckedRun, Control, Fetched
+from ...model.batch import Batch, Change, Control, Fetched, PeerRun
 from ...model.cursor import Cursor
 from ...model.files import FileName, Sealed
 from ...model.filter import Filter
@@ -303,12 +303,12 @@ class Store(Message, tag=63):
     batches: list[Batch]
     holes: Inventory = msgspec.field(default_factory=Inventory)
     controls: list[Control] = []
-    runs: dict[int, CheckedRun] = {}
+    runs: dict[int, PeerRun] = {}
     """By their places among all that was fetched. One list cannot hold both kinds."""
 
     @classmethod
     def of(cls, fetched: Sequence[Fetched]) -> Self:
-        runs = {at: one for at, one in enumerate(fetched) if isinstance(one, CheckedRun)}
+        runs = {at: one for at, one in enumerate(fetched) if isinstance(one, PeerRun)}
         return cls([one for one in fetched if isinstance(one, Batch)], runs=runs)
 
     def fetched(self) -> list[Fetched]:
