@@ -72,7 +72,7 @@ class Backfill:
         self.seen: int | None = None
         self.position = 0
         self.asks: deque[OpenAsk] = deque()
-        """In order. The next page of a catch-up crosses while the one before it is stored."""
+        """In order. In a catch-up, one page is made while another crosses and a third is stored."""
         self.is_slow = self.was_answered = False
         self.is_standby = False
         """A newer connection to the same node does the asking and the pushing."""
@@ -213,8 +213,8 @@ class Backfill:
         if self.seen is None or self.is_standby or now < self.retry_at:
             return False
         if self.asks:
-            answer = self.asks[0].answer
-            return len(self.asks) == 1 and answer is not None and answer.truncated
+            answer, most = self.asks[-1].answer, 3 if self._ping_s and not self.is_slow else 2
+            return len(self.asks) < most and answer is not None and answer.truncated
         return bool(self.wanted) or now >= self._reask_at
 
     def due_since(self, now: float) -> float:
@@ -226,7 +226,7 @@ class Backfill:
         self, now: float, is_alone: bool, begun: Crossing | None, budget_left: int | None = None
     ) -> tuple[int, Ask]:
         """`is_alone` if no other peer can bring any of it, so that the last ask still holds."""
-        ahead = self.asks[0].answer if self.asks else None
+        ahead = self.asks[-1].answer if self.asks else None
         if ahead is None and now >= self._reask_at:
             self._want_refused_again(now)
         self._last_id, self.asked_at, self._due_since = self._last_id + 1, now, None
