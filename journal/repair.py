@@ -214,7 +214,8 @@ def _state(
     state.head, state.controls = head, known.controls
     # What a bookmark vouches for may be lost, even where no sequence number is.
     for name, record in decode_peer_records(state.controls.get(PEERS, {})).items():
-        state.controls[PEERS][name] = replace(record, bookmark=None).encode()
+        if record.bookmark:
+            state.controls[PEERS][name] = replace(record, bookmark=None).encode()
     state.gaps = sorted({*known.gaps, *outcome.gaps}, key=lambda gap: gap.last)
     state.absorb(JournalState(epochs=sorted(known.epochs)))
     missing = known.holes.copy()

@@ -107,8 +107,9 @@ class LinkShell(Member):
 
     def _note_source(self, store, session, lane, batches):
         for one in batches:
-            for span in [one.span] if isinstance(one, Batch) else OpenRun(one.run).spans():
-                self.wires[session.connection].far.served[span].append(self.node)
+            own = [one] if isinstance(one, Batch) else [e.batch for e in OpenRun(one.run).entries()]
+            for batch in own:
+                self.wires[session.connection].far.served[batch.span].append(self.node)
         store(session, lane, batches)
 
     def on_lost(self):
