@@ -13,6 +13,7 @@ from .owner import Owner
 DEFAULT = "tidelog-data"
 
 _MAX_SOCKET_PATH = 103
+_LOOKERS_PATIENCE_S = 30.0
 _LOCK_PATIENCE_S = 0.3
 
 
@@ -67,11 +68,12 @@ class NodeDirectory:
 
     def lock(self) -> int | None:
         """Takes the directory for this process, until the descriptor is closed. None if taken."""
-        # Someone who only looks holds the lock for an instant.
-        deadline = time.monotonic() + _LOCK_PATIENCE_S
+        began_at = time.monotonic()
         with self.usable():
             while (fd := _try_lock(self.path, fcntl.LOCK_EX)) is None:
-                if time.monotonic() > deadline:
+                # Clients that only look share the lock, which on a busy machine can take seconds.
+                patience_s = _LOCK_PATIENCE_S if self.is_locked() else _LOOKERS_PATIENCE_S
+                if time.monotonic() > began_at + patience_s:
                     return None
                 time.sleep(0.01)
         return fd
