@@ -245,6 +245,7 @@ def publish(
 @click.option("--after", metavar="CURSOR", help="Start after this cursor.")
 @click.option("--since", metavar="TIME", help="Start at this arrival: 1h, a date, or RFC 3339.")
 @click.option("--last", metavar="N", type=click.IntRange(0), help="Start with the last N events.")
+@click.option("--latest", is_flag=True, help="Only each subject's latest event.")
 @patterns_option("--type", "Only events of this type.")
 @click.option("--subject", help="Only events with exactly this subject.")
 @click.option("--limit", metavar="N", type=click.IntRange(0), help="End after N events.")
@@ -273,6 +274,10 @@ def read(
     starts = [name for name in ("after", "since", "last") if selection[name] is not None]
     if len(starts) > 1:
         raise click.UsageError("give only one of --after, --since and --last.")
+    if selection["latest"] and starts and starts != ["after"]:
+        raise click.UsageError(f"--latest does not go with --{starts[0]}.")
+    if selection["since"] is not None:
+        output.show_warnings()
     if not starts:
         selection["after"] = "0"
     with open_bus(directory, url) as bus:
@@ -294,27 +299,48 @@ def channel() -> None:
     """See channels, and set their policies."""
 
 
-@channel.command("set", epilog=example("tidelog channel set 'alarms.*' --priority high"))
+@channel.command(
+    "set",
+    epilog=example(
+        "tidelog channel set 'alarms.*' --until-peer hub --priority high",
+        "tidelog channel set logs --age 7d --size 100MB",
+        "tidelog channel set config --latest",
+    ),
+)
 @click.argument("pattern")
+@click.option("--age", metavar="TIME", help="Drop events this long after they arrived here.")
+@click.option("--size", metavar="SIZE", help="Keep each channel below this, as published.")
+@click.option("--latest/--no-latest", default=None, help="Keep only each subject's latest event.")
+@click.option(
+    "--until-peer",
+    metavar="NAME",
+    multiple=True,
+    help="Remove nothing until this peer has it, or '*' for all. May be repeated.",
+)
+@click.option(
+    "--until-consumer",
+    metavar="NAME",
+    multiple=True,
+    help="Remove nothing until this consumer has committed it. May be repeated.",
+)
 @click.option(
     "--priority",
     type=click.Choice([*PRIORITIES, "none"]),
     help="The order on links. High is held back by no backlog, linger or budget.",
 )
 @dir_option
-def channel_set(pattern: str, directory: NodeDirectory, **fields: str | None) -> None:
+def channel_set(pattern: str, directory: NodeDirectory, **fields: Any) -> None:
     """Set a policy for the channels that match. Only the fields given change; none clears one."""
-    from .transport.directory.config import set_policy
+    from .tools.policies import set_channel
 
-    set_policy(directory, pattern, **fields)
-    say(f"set the policy of {pattern}")
+    set_channel(directory, pattern, fields)
 
 
 @channel.command("list", epilog=example("tidelog channel list --json"))
 @json_option
 @dir_option
 def channel_list(as_json: bool, directory: NodeDirectory) -> None:
-    """Show each channel's events and policy."""
+    """Show each channel's events, bytes and policy, and what waits for whom."""
     from .tools.channels import print_channels
 
     print_channels(directory, as_json)
@@ -628,10 +654,11 @@ def backup(dest: str, directory: NodeDirectory) -> None:
 )
 @dir_option
 def trim(before: float, directory: NodeDirectory) -> None:
-    """Remove the files whose events all arrived before a time. Works on a full disk."""
+    """Remove the files from before a time, but for what policies spare. Works on a full disk."""
     from .tools import upkeep
 
-    say(upkeep.trim(directory, before))
+    for line in upkeep.trim(directory, before):
+        say(line)
 
 
 # Services

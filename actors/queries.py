@@ -5,6 +5,7 @@ from typing import assert_never
 
 from msgspec import msgpack
 
+from ..journal.channel_walk import untaken_events
 from ..journal.replay import Replay, Search
 from ..model.batch import Entry
 from ..model.columns import Selector, decode_node_payload, labels_of
@@ -20,29 +21,44 @@ from ..transport.messages.envelope import Body
 from ..transport.messages.internal import (
     CountEvents,
     EventsRead,
+    FindFirsts,
     FindGenerated,
     FindLast,
+    FindLatest,
     FindPublish,
     FindSince,
     FindSpans,
+    FirstsFound,
     Found,
     IdDigests,
     LoadIds,
     Lookup,
     ReadBatches,
     ReadEvents,
+    ReadLatest,
     SpansFound,
+    Weighed,
+    WeighTaken,
 )
 from ..transport.messages.peer import Batches
 from .counting import count_events
+from .latest import Latest
 
 _BLOCKS_PER_PAGE = 512
 """A page that matches little ends after this much reading, so that its reader sees progress."""
 _BLOCKS_PER_OFFER, _BLOCKS_PER_STRETCH = 4096, 512
 
 
-def answer(replay: Replay, selector: Selector, query: Lookup) -> Steps[Body]:
+def answer(replay: Replay, selector: Selector, latest: Latest, query: Lookup) -> Steps[Body]:
     match query:
+        case ReadLatest():
+            return (yield from latest.read(query))
+        case FindLatest():
+            return Found((yield from latest.find(query.channel, query.subject, query.until)))
+        case FindFirsts():
+            return (yield from _find_firsts(replay, query))
+        case WeighTaken():
+            return (yield from _weigh_taken(replay, selector, query))
         case ReadEvents():
             events = EventPager(query.filter, query.after, query.max_events, selector)
             more = yield from _fill(
@@ -100,7 +116,36 @@ def _read_batches(replay: Replay, query: ReadBatches) -> Steps[Body]:
         sought = wanted.copy()
         sought.update(offered)
     more = yield from _fill(pager, replay, Search.of_batches(sought), query.until, query.takes_runs)
-    return Batches(pager.encode(), pager.position, more, msgpack.encode(pager.runs), pager.between)
+    page = Batches(pager.encode(), pager.position, more, msgpack.encode(pager.runs), pager.between)
+    page.name_dropped(sought, replay.dropped, query.until)
+    return page
+
+
+def _find_firsts(replay: Replay, query: FindFirsts) -> Steps[Body]:
+    wanted, seqs = decode_inventory(query.wanted), dict[str, int]()
+    after = max(query.after, replay.floor())
+    for entries in replay.forward(after, query.until, Search.of_batches(wanted)):
+        for entry in entries:
+            if wanted.has_any(*entry.batch.span):
+                seqs.setdefault(entry.batch.channel, entry.seq)
+        if len(seqs) == len(wanted.channels):
+            break
+        yield
+    return FirstsFound(seqs)
+
+
+def _weigh_taken(replay: Replay, selector: Selector, query: WeighTaken) -> Steps[Body]:
+    size, after = 0, max(query.after, replay.floor())
+    for entries in replay.forward(after, query.until, Search.of([Filter(query.channel)])):
+        for entry in entries:
+            if entry.batch.channel == query.channel and not any(
+                untaken_events(entry, claim, selector) for claim in query.claims
+            ):
+                size += len(entry.batch.payload)
+        if size >= query.enough_bytes:
+            break
+        yield
+    return Weighed(size)
 
 
 def _find_spans(replay: Replay, query: FindSpans) -> Steps[Body]:
@@ -138,11 +183,12 @@ def _find_last(replay: Replay, selector: Selector, query: FindLast) -> Steps[Bod
         for part in block if isinstance(block, list) else [block]:
             offsets: Sequence[int] = ()
             if not isinstance(part, Entry):
-                first, offsets = part.run.seq, (yield from part.offsets(filter, 0, until))
+                offsets = yield from part.offsets(filter, 0, until)
             elif part.seq <= until and filter.covers(part.batch.channel):
-                first, offsets = part.seq, (yield from selector.offsets(part, filter))
+                offsets = yield from selector.offsets(part, filter)
             if offsets:
-                seq = first + offsets[max(0, len(offsets) - remaining)]
+                at = offsets[max(0, len(offsets) - remaining)]
+                seq = part.seq + at if isinstance(part, Entry) else part.seqs[at]
                 remaining -= len(offsets)
                 if remaining <= 0:
                     return Found(seq)

@@ -15,11 +15,12 @@ from ..model.run import BadRunError
 from ..model.steps import Steps, advance
 from ..transport.messages.client import Failure
 from ..transport.messages.envelope import Body, encode
-from ..transport.messages.internal import Cancel, FloorMoved, Index, Pack, Read
+from ..transport.messages.internal import Cancel, Chore, DroppedPage, FloorMoved, Read
 from ..transport.sockets.targets import ConnectionLostError
 from ..transport.sockets.zeromq import NOBLOCK
 from .background import Background
 from .heartbeat import Heartbeat
+from .latest import Latest
 from .process import Launch, join_broker
 from .queries import answer
 from .tuning import give_back_memory
@@ -35,6 +36,7 @@ class Reader:
         self, disk: Disk, send: Callable[[int, Body], object], clock: Callable[[], float]
     ) -> None:
         self._replay, self._selector = Replay(disk), Selector()
+        self._latest = Latest(self._replay, self._selector)
         self._send, self._clock = send, clock
         self._background = Background(disk, self._replay, clock)
         self._open: dict[int, tuple[str, Steps[Body]]] = {}
@@ -50,13 +52,17 @@ class Reader:
             self._turns.add(message.asker, id)
         elif isinstance(message, Cancel):
             self._open.pop(message.id, None)
+        elif isinstance(message, DroppedPage):
+            with suppress(FloorMovedError, JournalCorruptError, OSError):  # Queries meet it again.
+                self._replay.learn_drops(message.drops, message.part)
 
     def _answer(self, message: Read) -> Steps[Body]:
         try:
             self._replay.advance(message.oldest_segment, message.end)
-            if isinstance(message.query, Index | Pack):
+            self._replay.learn_drops(message.drops)
+            if isinstance(message.query, Chore):
                 return self._background.go_on(message.query)
-            return (yield from answer(self._replay, self._selector, message.query))
+            return (yield from answer(self._replay, self._selector, self._latest, message.query))
         except FloorMovedError:
             return FloorMoved()
         except TidelogError as error:
@@ -84,6 +90,7 @@ class Reader:
     def broker_lost(self) -> None:
         self._open.clear()
         self._background.forget()
+        self._replay.forget_drops()
         self._turns = Turns()
 
 

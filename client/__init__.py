@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..model.errors import (
+    ChannelFullError,
     ConflictError,
     CursorExpiredError,
     ForbiddenError,
@@ -36,6 +37,7 @@ __all__ = [
     "AsyncPublisher",
     "AsyncSubscription",
     "Bus",
+    "ChannelFullError",
     "ConflictError",
     "CursorExpiredError",
     "Event",

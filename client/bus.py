@@ -89,6 +89,7 @@ class Bus(Client):
     publish_many = method(Flows.publish_many, _run)
     subscribe = method(Flows.subscribe, _subscription)
     read = method(Flows.read, _history)
+    latest = method(Flows.latest, _run)
     work = method(make_job, _work)
     status = method(Flows.status, _run)
     consumers = method(Flows.consumers, _run)

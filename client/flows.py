@@ -117,14 +117,16 @@ class Flows:
         last: int | None = None,
         consumer: str | None = None,
         raw: bool = False,
+        latest: bool = False,
     ) -> Flow[Reading]:
         """Starts from now, unless told otherwise. The start is fixed before this returns.
 
         A `consumer` goes on from its last commit. A new one starts from the oldest event kept.
+        With `latest` it gives each subject's latest event, and then each that becomes the latest.
         """
-        default = None if consumer is None else OLDEST
+        default = OLDEST if latest or consumer is not None else None
         start = make_start(make_filter(channel, type, subject), after, since, last, default)
-        reading = Reading(self.conversation, start, raw, consumer)
+        reading = Reading(self.conversation, start, raw, consumer, latest)
         yield from reading.open()
         return reading
 
@@ -138,10 +140,25 @@ class Flows:
         since: Moment | None = None,
         last: int | None = None,
         raw: bool = False,
+        latest: bool = False,
     ) -> Reading:
         """The events stored by now, from the oldest kept unless told otherwise."""
         start = make_start(make_filter(channel, type, subject), after, since, last, OLDEST)
-        return Reading(self.conversation, start, raw)
+        return Reading(self.conversation, start, raw, None, latest)
+
+    def latest(
+        self, channel: str, *, subject: str | None = None, raw: bool = False
+    ) -> Flow[dict[str, Event]]:
+        """Each subject's latest event, which is the same on all nodes that have synced."""
+        check_channel(channel)
+        reading, events = (
+            self.read(channel, subject=subject, raw=raw, latest=True),
+            dict[str, Event](),
+        )
+        yield from reading.open(history_only=True)
+        while (yield from reading.fetch_history()):
+            events |= {event.subject or "": event for event in reading.hand_out()}
+        return events
 
     def status(self, *, channels: bool = True) -> Flow[dict[str, Any]]:
         """What `tidelog status --json` prints. A node of many channels is quicker without them."""

@@ -1,8 +1,10 @@
 """Fetches long listings a page at a time, or whole from a node of release 1."""
 
 from ..model.catalog import TypeStatus
+from ..model.channels import ChannelRow
 from ..model.consumers import ConsumerStatus
 from ..transport.messages.catalog import GetCatalog, PageCatalog, Types
+from ..transport.messages.client import Channels, PageChannels
 from ..transport.messages.consumers import Consumers, GetConsumers, PageConsumers
 from ..transport.messages.features import PAGES
 from .protocol import Conversation, Flow
@@ -17,6 +19,15 @@ def list_consumers(conversation: Conversation) -> Flow[list[ConsumerStatus]]:
     while page.more:
         page = yield from conversation.request(PageConsumers(rows[-1].name), Consumers, _PATIENCE_S)
         rows += page.consumers
+    return rows
+
+
+def list_channels(conversation: Conversation) -> Flow[list[ChannelRow]]:
+    page = yield from conversation.request(PageChannels(""), Channels, _PATIENCE_S)
+    rows = page.channels
+    while page.more:
+        page = yield from conversation.request(PageChannels(rows[-1].name), Channels, _PATIENCE_S)
+        rows += page.channels
     return rows
 
 

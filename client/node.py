@@ -170,9 +170,23 @@ class Node:
     def remove_client(self, name: str) -> None:
         remove_party(self._directory, "clients", name)
 
-    def set_channel(self, pattern: str, *, priority: str | None = None) -> None:
-        """Like `tidelog channel set`."""
-        set_policy(self._directory, pattern, priority=priority)
+    def set_channel(
+        self,
+        pattern: str,
+        *,
+        age: Duration | None = None,
+        size: int | str | None = None,
+        latest: bool | None = None,
+        priority: str | None = None,
+        until_peer: str | Iterable[str] | None = None,
+        until_consumer: str | Iterable[str] | None = None,
+    ) -> None:
+        """Like `tidelog channel set`. Only the fields given change, and "none" clears one."""
+        peers, consumers = (
+            None if own is None else _several(own) or "none" for own in (until_peer, until_consumer)
+        )
+        limits = {"age": age, "size": size, "latest": latest, "priority": priority}
+        set_policy(self._directory, pattern, **limits, until_peer=peers, until_consumer=consumers)
 
     def unset_channel(self, pattern: str) -> None:
         remove_policy(self._directory, pattern)

@@ -102,6 +102,10 @@ class Conversation:
         """Asks anew each time, because a node can be upgraded while its clients run."""
         return feature in (yield from self.request(Hello(VERSION), Welcome)).features
 
+    def require(self, feature: str) -> Flow[None]:
+        if not (yield from self.offers(feature)):
+            raise UnsupportedError(f"the node's release lacks {feature}. Upgrade tidelog there.")
+
     def request(
         self,
         request: Body,
@@ -112,8 +116,8 @@ class Conversation:
         meanwhile: Callable[[], None] | None = None,
     ) -> Flow[Reply]:
         """For a request that is safe to repeat. `wait_s` is how long the node may hold it."""
-        if (feature := getattr(request, "feature", None)) and not (yield from self.offers(feature)):
-            raise UnsupportedError(f"the node's release lacks {feature}. Upgrade tidelog there.")
+        if feature := getattr(request, "feature", None):
+            yield from self.require(feature)
         deadline = self.clock() + self.timeout_s
         for attempt in itertools.count(1):
             sent_at = self.clock()
@@ -189,8 +193,7 @@ class Conversation:
         if type(copies) is not int or not 0 < copies <= _MOST_COPIES:
             raise InvalidConfigError(f"copies: {copies!r} is not a count of nodes.")
         deadline = self.clock() + self.timeout_s
-        if not (yield from self.offers(COPIES)):
-            raise UnsupportedError(f"the node's release lacks {COPIES}. Upgrade tidelog there.")
+        yield from self.require(COPIES)
         return deadline
 
     def await_copies(

@@ -17,9 +17,10 @@ from ..model.event import Event, Page
 from ..model.filter import Filter
 from ..model.limits import MAX_MESSAGE_BYTES
 from ..model.paging import decode_slices
-from ..model.units import parse_moment
-from ..transport.messages.client import Done, Events, Locate, Located, Poll
+from ..model.units import format_time, parse_moment
+from ..transport.messages.client import Done, Events, Locate, Located, Poll, PollLatest
 from ..transport.messages.consumers import Commit, OpenConsumer
+from ..transport.messages.features import POLICIES
 from .protocol import Conversation, Flow
 
 Types = str | Iterable[str] | None
@@ -63,13 +64,29 @@ def _slices_of(page: Events) -> bytes:
     return decompress(page.slices, MAX_MESSAGE_BYTES)
 
 
+def _warn(message: str) -> None:
+    import logging
+
+    logging.getLogger("tidelog").warning("%s", message)
+
+
 class Reading:
     def __init__(
-        self, conversation: Conversation, start: Locate, raw: bool, consumer: str | None = None
+        self,
+        conversation: Conversation,
+        start: Locate,
+        raw: bool,
+        consumer: str | None = None,
+        latest: bool = False,
     ) -> None:
         """With `raw`, JSON data is not parsed: it stays `msgspec.Raw`, exactly as written."""
         self.conversation, self._start, self._parse = conversation, start, not raw
         self.filter, self._consumer = start.filter, consumer
+        self._kind = PollLatest if latest else Poll
+        self._subjects: set[tuple[str | None, str | None]] | None = None
+        """Those handed out, if each may be only once."""
+        if latest and (start.since_ms is not None or start.last is not None):
+            raise InvalidConfigError("latest does not go with since or last.")
         self.buffer: deque[Event] = deque()
         """Fetched, and not handed out yet."""
         self.handed: str | None = None
@@ -92,13 +109,20 @@ class Reading:
         return self._closed or self.conversation.closed
 
     def open(self, history_only: bool = False) -> Flow[None]:
+        if self._kind is PollLatest:
+            yield from self.conversation.require(POLICIES)
         located = yield from self.conversation.request(self._start, Located)
+        if located.lost_ms:
+            _warn(
+                f"some events of {self.filter.channel} from that time are gone. The last of them "
+                f"arrived at {format_time(located.lost_ms / 1000)[:19]}Z."
+            )
         if self._consumer is not None:
             opening = OpenConsumer(self._consumer, self.filter, located.cursor, located.repairs)
             located = yield from self.conversation.request(opening, Located)
         self._repairs = located.repairs
         if history_only:
-            self._until = located.head
+            self._until, self._subjects = located.head, set() if self._kind is PollLatest else None
         # To a reader of history, "0" is whatever is oldest when the first page is read.
         if self._consumer or not (history_only and self._start.after == OLDEST):
             self._fetched = located.cursor
@@ -123,7 +147,7 @@ class Reading:
         return True
 
     def _request(self, max_events: int, wait_s: float) -> Flow[None]:
-        poll = Poll(
+        poll = self._kind(
             self.filter, self._fetched, max_events, wait_s, self._repairs, self._until, True
         )
         try:
@@ -140,7 +164,11 @@ class Reading:
     def _decode(self) -> None:
         slices, self._slices = self._slices, None
         for part in decode_slices(slices) if slices else ():
-            self.buffer += part.events(self._parse)
+            events = part.events(self._parse)
+            if (subjects := self._subjects) is not None:  # One may be revised between two pages.
+                events = [own for own in events if (own.channel, own.subject) not in subjects]
+                subjects.update((own.channel, own.subject) for own in events)
+            self.buffer += events
 
     def follow(self) -> Flow[None]:
         """Like `fetch`, for a reader that waits out an absent node and ends when closed."""
@@ -150,9 +178,7 @@ class Reading:
         except SubscriptionNotFoundError:
             pass
         except NodeUnavailableError as error:
-            import logging
-
-            logging.getLogger("tidelog").warning("waiting for the node: %s", error)
+            _warn(f"waiting for the node: {error}")
 
     def hand_out(self) -> Iterator[Event]:
         while self.buffer and not self._closed:

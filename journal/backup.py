@@ -36,7 +36,10 @@ def copy_journal(disk: Disk, target: Disk, committed: End, progress: Progress) -
     tries = 0
     while True:
         logs = [StateLog.read(disk, path, 1 << 62) for path in COPIES]
-        names = kept_files(disk, read_mark(disk), committed)
+        mark = read_mark(disk)
+        if mark and any(log.drops for log in logs):  # They may name events that came since.
+            committed = max(committed, mark.end)
+        names = kept_files(disk, mark, committed)
         tries, before = tries + 1 if names == before else 1, names
         try:
             finished = _copy_moment(disk, target, logs, names, committed, copied, progress)
@@ -83,6 +86,8 @@ def _accounts_for(disk: Disk, log: StateLog, names: list[FileName]) -> bool:
     """Whether a node could start on these files with this log, and remove any of them."""
     packs = (name for name in names if name.is_pack)
     if log.through < names[-1].first - 1 or not all(log.covers(n.first, n.last) for n in packs):
+        return False
+    if any(name.edition > log.drops for name in names):
         return False
     with open_file(disk, names[0]) as oldest:
         has_checkpoint = isinstance(oldest, Segment) and oldest.has_checkpoint

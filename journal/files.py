@@ -1,7 +1,7 @@
 """Which files make up a journal.
 
 A pack gets its name before the files that it replaces are removed, so a folder can hold both. The
-one that covers more counts, and the others are leftovers.
+one that covers more counts, or else the later edition, and the others are leftovers.
 """
 
 import re
@@ -12,7 +12,7 @@ from ..model.errors import JournalCorruptError
 from ..model.files import FOLDER, FileName
 from .disk import Disk, write_whole
 
-_NAME = re.compile(r"([0-9]{12})(?:\.seg|-([0-9]{12})\.pack)")
+_NAME = re.compile(r"([0-9]{12})(?:\.seg|-([0-9]{12})(?:-([1-9][0-9]*))?\.pack)")
 
 
 def segment_file(number: int) -> FileName:
@@ -21,12 +21,14 @@ def segment_file(number: int) -> FileName:
 
 def list_all(disk: Disk) -> list[FileName]:
     matches = filter(None, map(_NAME.fullmatch, disk.list(FOLDER)))
-    return [FileName(int(m[1]), int(m[2] or m[1]), bool(m[2])) for m in matches]
+    return [FileName(int(m[1]), int(m[2] or m[1]), bool(m[2]), int(m[3] or 0)) for m in matches]
 
 
 def without_leftovers(names: Sequence[FileName]) -> list[FileName]:
     kept: list[FileName] = []
-    for name in sorted(names, key=lambda name: (name.first, -name.last, not name.is_pack)):
+    for name in sorted(
+        names, key=lambda own: (own.first, -own.last, not own.is_pack, -own.edition)
+    ):
         if not kept or name.last > kept[-1].last:
             kept.append(name)
     return kept

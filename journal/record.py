@@ -30,7 +30,7 @@ _FIELDS = struct.Struct("<2sHIQI")  # Magic, flags, body length, group, body che
 _HEADER = struct.Struct(_FIELDS.format + "I")
 _CHUNK_BYTES = MIB
 
-Kind = Literal["removed", "state", "summary"]
+Kind = Literal["removed", "dropped", "state", "summary"]
 
 
 class RunList(Struct, tag=6, array_like=True):
@@ -45,7 +45,8 @@ class RunList(Struct, tag=6, array_like=True):
 
 
 class StatePart(Struct, tag=7, array_like=True, frozen=True):
-    """In the state log: a snapshot after segment `last`, or a summary of `first` to `last`."""
+    """In the state log: a snapshot after segment `last`, a summary of `first` to `last`, or what
+    was dropped up to drop number `first`."""
 
     kind: Kind
     first: int

@@ -5,6 +5,9 @@ become a `Gap`, so cursors across it expire, and lost events become holes for pe
 that state is saved, the tail is sealed, and each damaged file is replaced with a pack of what was
 good in it. Its bad bytes are copied aside first.
 
+What was dropped stays so, and is neither a gap nor a hole. Thinned packs are all rewritten, since
+the new state counts only the events that are still in them.
+
 The mark says that a repair is under way until it is done, so no node starts on half of one, and a
 repair that was interrupted can simply be run again.
 """
@@ -14,11 +17,12 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ..model.batch import Entry, Gap
+from ..model.batch import Entry, Gap, Tally
+from ..model.dropped import Dropped
 from ..model.files import FOLDER, FileName, Header
 from ..model.peer_record import PEERS, decode_peer_records
 from ..model.ranges import Inventory, RangeSet
-from ..model.state import End, JournalState, Tally
+from ..model.state import End, JournalState
 from ..model.steps import finish
 from .disk import Disk, publish, write_whole
 from .files import segment_file, set_aside
@@ -26,7 +30,7 @@ from .history.index import remove_index
 from .history.packing import stage_pack
 from .mark_and_fence import MARK, Mark, read_fence, read_mark, reset_fence
 from .salvage import Remains, salvage
-from .state_log import COPIES, StateLog, part
+from .state_log import COPIES, StateLog, dropped_part, part
 from .tail.recovery import kept_files
 from .tail.segment import HEADER_BYTES, encode_header
 from .verify import Progress
@@ -48,6 +52,8 @@ class _File:
     summary: JournalState = field(default_factory=JournalState)
     seqs: RangeSet = field(default_factory=RangeSet)
     arrival_ms: int = 0
+    dropped: JournalState = field(default_factory=JournalState)
+    """The part of its summary that is dropped."""
     header: Header = field(init=False)
     """The one that it will have."""
 
@@ -60,20 +66,24 @@ def repair(disk: Disk, progress: Progress) -> Outcome:
         mark = replace(mark, end=max(mark.end, End(names[-1].first, 0)), repairing=True)
     write_whole(disk, MARK, mark.encode())
     fenced, outcome = read_fence(disk), Outcome()
-    log = max((StateLog.read(disk, path, names[-1].last) for path in COPIES), key=_reach)
-    files, known = _read_all(disk, names, log, fenced, mark.end, progress, outcome)
+    logs = [StateLog.read(disk, path, names[-1].last) for path in COPIES]
+    log, dropped = max(logs, key=_reach), max(logs, key=lambda own: own.drops).dropped()
+    dropped.serial = max(dropped.serial, *(name.edition for name in names))
+    files, known = _read_all(disk, names, log, dropped, fenced, mark.end, progress, outcome)
     outcome.kept_undecided = not fenced and any(file.remains.is_undecided for file in files)
     serial = known.repairs() + 1
     removed = _removed(log, files, known, serial)
     tail = _plan_headers(files, removed.head, max(known.head, mark.head), mark.clock_s)
-    state = _state(removed, files, known, tail.head, serial, outcome)
+    _recount(dropped, removed, files)
+    state = _state(removed, files, known, dropped, tail.head, serial, outcome)
 
     summaries = [
         part("summary", file.remains.name.first, file.remains.name.last, file.summary.contents())
         for file in files
     ]
     before = part("removed", 0, names[0].first - 1, removed.contents())
-    StateLog([before, *summaries, part("state", 0, names[-1].last, state)]).save(disk)
+    drops = [dropped_part(dropped)] if dropped.serial else []
+    StateLog([before, *drops, *summaries, part("state", 0, names[-1].last, state)]).save(disk)
     write_whole(disk, segment_file(tail.number).path, encode_header(tail))
     for file, following in zip(files, [*(file.header for file in files[1:]), tail]):
         if _needs_rewriting(file, following):
@@ -97,6 +107,7 @@ def _read_all(
     disk: Disk,
     names: list[FileName],
     log: StateLog,
+    dropped: Dropped,
     fenced: set[int],
     durable: End,
     progress: Progress,
@@ -115,6 +126,10 @@ def _read_all(
             if isinstance(change, Entry):
                 file.seqs.add(change.seq, change.last + 1)
                 file.arrival_ms = max(file.arrival_ms, change.arrival_ms)
+                if dropped.hides(change):
+                    file.dropped.apply(change)
+        for start, stop in file.remains.unbroken():
+            file.seqs.add(start, stop)
         if (checkpoint := file.remains.checkpoint) and name.first - 1 > log.through:
             known, through, outcome.lost_state = checkpoint.copy(), name.first - 1, False
         if has_checkpoint:
@@ -199,10 +214,21 @@ def _plan_headers(files: list[_File], floor: int, known_head: int, clock_s: floa
     return header
 
 
+def _recount(dropped: Dropped, removed: JournalState, files: list[_File]) -> None:
+    """Counts as gone only what the new state will count as ever stored."""
+    gone = JournalState(channels=dict(removed.channels))
+    for file in files:
+        gone.absorb(file.dropped)
+    for name, own in dropped.channels.items():
+        tally = gone.channels.get(name, Tally())
+        own.events, own.bytes, own.inherited_bytes = tally.events, tally.bytes, 0
+
+
 def _state(
     removed: JournalState,
     files: list[_File],
     known: JournalState,
+    dropped: Dropped,
     head: int,
     serial: int,
     outcome: Outcome,
@@ -210,6 +236,13 @@ def _state(
     state, lost = removed.copy(), _lost(files, known.gaps, removed.head, head)
     for file in files:
         state.absorb(file.summary.contents())
+    state.held.update(dropped.held)
+    for name, own in dropped.channels.items():
+        tally = state.channels.setdefault(name, Tally())
+        tally.last = max(tally.last, min(own.reach, head))
+    for name in state.channels.keys() & known.channels.keys():
+        state.channels[name].stamp = max(state.channels[name].stamp, known.channels[name].stamp)
+    state.names, state.superseded = known.names, known.superseded.minus(state.held)
     outcome.gaps = [Gap(start, stop - 1, serial) for start, stop in lost]
     state.head, state.controls = head, known.controls
     # What a bookmark vouches for may be lost, even where no sequence number is.
@@ -223,7 +256,7 @@ def _state(
     for channel, origin_id, start, _ in state.held:
         if start > 1:
             missing.add(channel, origin_id, 1, start)  # Every origin's numbers are dense.
-    state.holes = missing.minus(state.held)
+    state.holes = missing.minus(state.held).minus(state.superseded)
     return state
 
 
@@ -232,7 +265,7 @@ def _needs_rewriting(file: _File, following: Header) -> bool:
     if not remains.is_whole or old is None or old.head != file.header.head:
         return True
     if remains.name.is_pack:
-        return False
+        return remains.name.edition > 0
     last = file.seqs.bounds[-1] - 1 if file.seqs.bounds else old.head
     return (remains.size, last) != (following.previous_size, following.head)
 

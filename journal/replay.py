@@ -1,5 +1,7 @@
 """The journal, as the reader sees it: committed entries only, found through the indexes.
 
+No walk shows a dropped event, unless its search asks for those.
+
 A walk yields one block at a time, and now and then an empty one, so that its caller can turn to
 other readers. It goes by sequence number and keeps its file open, so packing does not disturb it.
 """
@@ -12,6 +14,7 @@ from itertools import repeat
 from typing import Self, TypeVar
 
 from ..model.batch import Entry, Stored
+from ..model.dropped import Dropped
 from ..model.errors import JournalCorruptError
 from ..model.files import FileName, Header
 from ..model.filter import Filter
@@ -28,6 +31,7 @@ from .history.keys import Needs, filter_needs, inventory_needs, token_keys
 from .history.pack import Pack, open_file
 from .mark_and_fence import read_mark
 from .record import RunList
+from .state_log import COPIES, StateLog
 from .tail.blocks import BlockCache, Blocks
 from .tail.segment import HEADER_BYTES, Segment
 
@@ -54,6 +58,8 @@ class Search:
     worthwhile: Callable[[Inventory], bool] = lambda held: True
     """Of a segment, by what it holds."""
     since_ms: int = 0
+    with_dropped: bool = False
+    """As far as packing has left them."""
 
     @classmethod
     def of(cls, filters: Collection[Filter]) -> Self:
@@ -79,7 +85,7 @@ class Search:
 
     @classmethod
     def of_tokens(cls, channel: str, tokens: Collection[str]) -> Self:
-        return cls([token_keys(tokens)], [tokens, [channel]])
+        return cls([token_keys(tokens)], [tokens, [channel]], with_dropped=True)
 
 
 def _tables_only(block: Block) -> Block:
@@ -102,10 +108,32 @@ class Replay:
         self._names: list[FileName] = []
         self._headers: dict[FileName, Header] = {}
         self._arrivals_ms: dict[FileName, int] = {}
+        self._pack_bytes: dict[FileName, int] = {}
         self._run_lists: dict[FileName, RunList] = {}
         self._blocks = BlockCache(disk)
         self._index: Index | None = None
         self._oldest, self._end = 0, End(0, 0)
+        self.dropped = Dropped()
+        self._loaded_drops = 0
+
+    # Drops
+
+    def learn_drops(self, drops: int, part: Dropped | None = None) -> None:
+        """The first that it hears of are read from the state log. Later ones come in parts."""
+        if drops and not self._loaded_drops:
+            logs = [StateLog.read(self._disk, path, MAX_NUMBER) for path in COPIES]
+            if not (whole := [log for log in logs if log.drops >= drops]):
+                raise logs[0].corrupt(self._disk, COPIES[0])
+            # A drop that only one copy has may yet fail.
+            self.dropped = min(whole, key=lambda log: log.drops).dropped()
+            self._loaded_drops = self.dropped.serial
+        if drops < self._loaded_drops:
+            raise FloorMovedError
+        if part and drops > self._loaded_drops:
+            self.dropped.merge(part)
+
+    def forget_drops(self) -> None:
+        self.dropped, self._loaded_drops = Dropped(), 0
 
     # Files
 
@@ -123,7 +151,7 @@ class Replay:
         names = covering(list_all(self._disk), self._oldest, newest)
         self._names = [name for name in names if name.first <= newest]
         kept = set(self._names)
-        for cache in (self._headers, self._arrivals_ms, self._run_lists):
+        for cache in (self._headers, self._arrivals_ms, self._pack_bytes, self._run_lists):
             for name in cache.keys() - kept:
                 del cache[name]
         self._blocks.keep({name.first for name in kept if not name.is_pack})
@@ -142,7 +170,7 @@ class Replay:
         opened = open_file(self._disk, name)
         self._headers[name] = opened.header
         if isinstance(opened, Pack):
-            self._arrivals_ms[name] = opened.arrival_ms
+            self._arrivals_ms[name], self._pack_bytes[name] = opened.arrival_ms, opened.size
         return opened
 
     def _header(self, name: FileName) -> Header:
@@ -164,6 +192,8 @@ class Replay:
                 at = bisect_left(names, seq, key=lambda name: self._header(name).head)
             if at == 0:
                 raise FloorMovedError
+            if names[at - 1].edition > self.dropped.serial:
+                raise FloorMovedError  # It lacks events that nobody has been told are gone.
             following = self._header(names[at]) if at < len(names) else None
             return self._open(names[at - 1]), following
 
@@ -197,10 +227,22 @@ class Replay:
     def stamp_at(self, seq: int) -> int | None:
         """What tells this history from any other that has come as far as `seq`."""
         with suppress(JournalCorruptError, FloorMovedError):
-            for entries in self.forward(seq - 1, seq, Search()):
+            for entries in self.forward(seq - 1, seq, Search(with_dropped=True)):
                 if entries:
                     return entries[0].epoch
+        log = StateLog.read(self._disk, COPIES[0], MAX_NUMBER) if self.dropped.held else StateLog()
+        if log.through >= 0 and seq <= (state := log.state()).head:
+            return state.cursor(seq).epoch
         return None
+
+    def thinned_bytes(self) -> int | None:
+        """The size of all packs, if any of them may lack dropped events."""
+
+        def look() -> int:
+            packs = [name for name in self._names if name.is_pack and self._header(name)]
+            return sum(self._pack_bytes[name] for name in packs)
+
+        return self._settled(look) if any(name.edition for name in self._names) else None
 
     def packed_runs(self, after: int) -> Generator[tuple[Pack, RunList, int], None, None]:
         """From `after` up to the first segment that has events."""
@@ -243,8 +285,17 @@ class Replay:
             assert isinstance(block, list)
             yield block
 
-    def blocks(self, after: int, until: int, search: Search, expand: bool) -> Iterator[Block]:
+    def blocks(
+        self, after: int, until: int, search: Search, expand: bool
+    ) -> Generator[Block, None, None]:
         """Like `forward`. A run that is not expanded may reach past either end."""
+        for block in self._all_blocks(after, until, search, expand):
+            rest = block if search.with_dropped else self.dropped.rest_of(block)
+            if rest is not block and isinstance(rest, list):
+                rest = [entry for entry in rest if entry.last > after and entry.seq <= until]
+            yield rest
+
+    def _all_blocks(self, after: int, until: int, search: Search, expand: bool) -> Iterator[Block]:
         position = max(after, self._before(search.since_ms)) if search.since_ms else after
         while position < until:
             opened, following = self._open_at(position + 1)
@@ -300,6 +351,12 @@ class Replay:
 
         Each block comes with how far it counts: a merge can join a run to one that was passed.
         """
+        for block, counts_until in self._all_backward(until, search):
+            rest = self.dropped.rest_of(block)
+            is_expanded = isinstance(rest, list) and not isinstance(block, list)
+            yield rest[::-1] if is_expanded and isinstance(rest, list) else rest, counts_until
+
+    def _all_backward(self, until: int, search: Search) -> Iterator[tuple[Block, int]]:
         while True:
             seq = yield from _pausing(self._find(search.in_history, until, -1), (_NO_ENTRIES, 0))
             if seq <= self.floor():

@@ -28,6 +28,21 @@ class Remains:
     """Where each stretch of bad bytes starts and ends."""
     is_whole: bool = False
     is_undecided: bool = False
+    runs: list[tuple[int, int, int, int]] = field(default_factory=list)
+    """The offsets and the sequence numbers that each good run lies between."""
+    runs_end: tuple[int, int] | None = None
+    """Of a pack whose header is good: the offset of its list, and its last sequence number."""
+
+    def unbroken(self) -> Iterator[tuple[int, int]]:
+        """Of a thinned pack: ranges of sequence numbers in which what is missing was dropped."""
+        offset, head = (pack.HEADER_BYTES, self.header.head) if self.header else (0, 0)
+        ending = (
+            [(self.runs_end[0], 0, self.runs_end[1] + 1, self.runs_end[1])] if self.runs_end else []
+        )
+        for start, end, seq, last in [*self.runs, *ending] if self.name.edition else ():
+            if (first := head + 1 if start == offset else seq) <= last:
+                yield first, last + 1
+            offset, head = end, last
 
 
 def salvage(
@@ -53,6 +68,8 @@ def salvage(
                     entries = OpenRun(run).entries()
                 except BadRunError:
                     remains.bad.append((found.offset, found.end))
+                else:
+                    remains.runs.append((found.offset, found.end, run.seq, run.last))
                 yield from entries
             elif not isinstance(found.body, RunList | StatePart | None):
                 yield found.body
@@ -69,6 +86,7 @@ def _extent(
     if name.is_pack:
         with suppress(JournalCorruptError), Pack(disk, name) as opened:
             remains.header, end = opened.header, opened.size
+            remains.runs_end = opened.list_offset, opened.last_seq
         return pack_salt(name), pack.HEADER_BYTES, end
     with suppress(JournalCorruptError), Segment(disk, name.first) as segment:
         remains.header = segment.header

@@ -5,7 +5,7 @@ state is its snapshot plus the summaries after it, and what retention has remove
 snapshot plus the summaries of the files that are gone. Moving the floor writes nothing here.
 
 A roll appends one summary. When the log has doubled it is rewritten, with new snapshots and one
-summary for each file.
+summary for each file. Drops are appended too, and become one when it is rewritten.
 
 Nothing else holds consumers or the catalog for long, so there are two copies, and each mends the
 other.
@@ -18,6 +18,7 @@ from copy import copy
 import msgspec
 
 from ..model.compression import compress, decompress
+from ..model.dropped import Dropped
 from ..model.errors import JournalCorruptError
 from ..model.files import FileName
 from ..model.limits import KIB
@@ -32,8 +33,12 @@ _SALT = 0x57A7E
 _SLACK_BYTES = 16 * KIB
 
 
-def part(kind: Kind, first: int, last: int, state: JournalState) -> StatePart:
+def part(kind: Kind, first: int, last: int, state: JournalState | Dropped) -> StatePart:
     return StatePart(kind, first, last, compress(msgspec.msgpack.encode(state)))
+
+
+def dropped_part(dropped: Dropped) -> StatePart:
+    return part("dropped", dropped.serial, 0, dropped)
 
 
 def _state(stored: StatePart) -> JournalState:
@@ -47,6 +52,7 @@ class StateLog:
         """The last segment that the state is known after."""
         self._removed = self._snapshot = StatePart("removed", 0, -1, b"")
         self._summaries: dict[int, StatePart] = {}
+        self._drops: tuple[StatePart, ...] = ()
         self._rewrite_at = 0
         self._stale = set(COPIES)
         """Those that may differ from `encoded`."""
@@ -66,11 +72,11 @@ class StateLog:
 
     @classmethod
     def open(cls, disk: Disk, newest: int) -> "StateLog":
-        """From the first copy that has the state before segment `newest`."""
-        logs = (cls.read(disk, path, newest - 1) for path in COPIES)
-        if log := next((log for log in logs if log.through == newest - 1), None):
-            return log
-        raise cls.read(disk, COPIES[0], newest - 1).corrupt(disk, COPIES[0])
+        """Of the copies that have the state before segment `newest`, the one with most drops."""
+        logs = [cls.read(disk, path, newest - 1) for path in COPIES]
+        if whole := [log for log in logs if log.through == newest - 1]:
+            return max(whole, key=lambda log: log.drops)
+        raise logs[0].corrupt(disk, COPIES[0])
 
     def corrupt(self, disk: Disk, path: str) -> JournalCorruptError:
         return corrupt(disk, path, len(self.encoded), "the state is damaged or missing")
@@ -79,6 +85,8 @@ class StateLog:
         self.encoded += encode_group([one], 0, _SALT, len(self.encoded))
         if one.kind == "removed":
             self._removed = one
+        elif one.kind == "dropped":
+            self._drops += (one,)
         elif one.kind == "state":
             self._snapshot, self.through = one, one.last
             self._rewrite_at = 2 * len(self.encoded) + _SLACK_BYTES
@@ -96,6 +104,16 @@ class StateLog:
     @property
     def is_long(self) -> bool:
         return len(self.encoded) > self._rewrite_at
+
+    @property
+    def drops(self) -> int:
+        return self._drops[-1].first if self._drops else 0
+
+    def dropped(self) -> Dropped:
+        dropped = Dropped()
+        for one in self._drops:
+            dropped.merge(msgspec.msgpack.decode(decompress(one.state, 1 << 40), type=Dropped))
+        return dropped
 
     def state(self) -> JournalState:
         state = _state(self._snapshot)
@@ -130,16 +148,16 @@ class StateLog:
 
     # Changing it. Each gives a new log, which counts once it is saved.
 
-    def with_summary(self, summary: StatePart) -> "StateLog":
-        """Of the segment that is being sealed."""
+    def with_part(self, one: StatePart) -> "StateLog":
+        """A drop, or the summary of the segment that is being sealed."""
         log = copy(self)
         log.encoded, log._summaries = self.encoded.copy(), self._summaries.copy()
-        log._add(summary)
+        log._add(one)
         return log
 
     def rewritten(
         self,
-        removed: StatePart,
+        removed: Sequence[StatePart],
         files: Sequence[FileName],
         state: StatePart | None = None,
         added: StatePart | None = None,
@@ -156,7 +174,7 @@ class StateLog:
                 if is_old and (len(chain) > 1 or name.last > self._snapshot.last):
                     chain = [_merged(chain)]
                 older += [one for one in chain if one.first not in summaries]
-        return StateLog([removed, *older, snapshot, *summaries.values()])
+        return StateLog([*removed, *older, snapshot, *summaries.values()])
 
     def save(self, disk: Disk, before: "StateLog | None" = None) -> None:
         """`before` is what the copies were, if this only adds to it."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..model.batch import Entry, Gap, PeerRun, Run
 from ..model.columns import labels_of
+from ..model.dropped import Dropped
 from ..model.errors import JournalCorruptError
 from ..model.files import FileName, Header
 from ..model.run import BadRunError, OpenRun
@@ -41,7 +42,7 @@ def verify(disk: Disk, committed: End | None, progress: Progress) -> Findings:
         check.findings.faults.append(corrupt(disk, MARK, 0, "a repair was interrupted"))
     names = kept_files(disk, mark, check.durable)
     first, last = names[0].first, committed.segment if committed else names[-1].last
-    check.state_log(names[-1])
+    check.state_log(names)
     done, misses = first - 1, 0
     while done < last:
         for name, following in zip(names, [*names[1:], None]):
@@ -65,10 +66,12 @@ class _Check:
     def __init__(self, disk: Disk, committed: End | None, durable: End) -> None:
         self._disk, self._committed, self.durable = disk, committed, durable
         self.findings = Findings()
+        self._dropped = Dropped()
         self._counted = 0
         """A merged pack can hold events that were checked in a file before."""
 
-    def state_log(self, newest: FileName) -> None:
+    def state_log(self, names: list[FileName]) -> None:
+        newest = names[-1]
         try:
             with Segment(self._disk, newest.first) as segment:
                 if segment.has_checkpoint:
@@ -76,9 +79,13 @@ class _Check:
         except JournalCorruptError:
             if not set(COPIES) & set(self._disk.list("")):
                 return
-        for path in COPIES:
-            log = StateLog.read(self._disk, path, 1 << 62)
-            if log.through < newest.first - 1:
+        logs = [StateLog.read(self._disk, path, 1 << 62) for path in COPIES]
+        self._dropped = max(logs, key=lambda log: log.drops).dropped()
+        # A crash can leave one copy a drop behind, and a running writer any number.
+        lagging = 0 if self._committed else self._dropped.serial - 1
+        drops = max(lagging, *(name.edition for name in names))
+        for path, log in zip(COPIES, logs):
+            if log.through < newest.first - 1 or log.drops < drops:
                 self.findings.faults.append(log.corrupt(self._disk, path))
 
     def file(self, name: FileName, following: FileName | None) -> None:
@@ -138,6 +145,6 @@ class _Check:
     def _count(self, entries: list[Entry]) -> None:
         for entry in entries:
             labels_of(entry.batch)
-            if entry.seq > self._counted:
+            if entry.seq > self._counted and not self._dropped.hides(entry):
                 self.findings.events += entry.batch.count - len(entry.hidden)
                 self._counted = entry.last

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from typing import Self
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
 from .ranges import Inventory, Span
+from .stamps import stamp_in
 
 PLAIN = 0
 """The codec of a payload that is not compressed."""
@@ -23,13 +24,19 @@ class Batch(Struct, array_like=True, omit_defaults=True, gc=False):
     payload: bytes
     codec: int = PLAIN
     extras: dict[str, bytes] = {}
-    """Optional fields of later releases, such as a signature. They are relayed untouched."""
+    """Its stamp, and optional fields of later releases. They are relayed untouched."""
 
     @property
     def size(self) -> int:
         """About as many bytes as it takes in a message."""
         size = len(self.payload) + len(self.channel) + len(self.origin_name) + 32
-        return size + len(msgpack.encode(self.extras)) if self.extras else size
+        for key, value in self.extras.items():
+            size += len(key.encode()) + len(value) + 4
+        return size
+
+    @property
+    def stamp(self) -> int:
+        return stamp_in(self.extras)
 
     @property
     def span(self) -> Span:
@@ -52,6 +59,8 @@ class Entry(Struct, tag=1, array_like=True, omit_defaults=True, gc=False):
     publisher: str | None = None
     """Whose token it has: the start of a remote client's key, or empty for the node's owner.
     None if a peer sent it, or release 1 stored it."""
+    is_late: bool = False
+    """Whether an earlier entry of its channel may have a stamp that is as high."""
 
     @property
     def last(self) -> int:
@@ -63,7 +72,7 @@ class Entry(Struct, tag=1, array_like=True, omit_defaults=True, gc=False):
 
 
 class Run(Struct, tag=5, array_like=True, gc=False):
-    """Entries that follow one another, compressed together."""
+    """Entries that follow one another, but for those that were dropped, compressed together."""
 
     seq: int
     count: int
@@ -75,10 +84,29 @@ class Run(Struct, tag=5, array_like=True, gc=False):
     arrived: tuple[int, int] | None = None
     """If a peer made it: the epoch and the time of its arrival here. Whatever is compressed in it
     that was local to that peer is then void."""
+    is_late: bool = False
+    """With `arrived`: said of all its entries."""
+    gaps: int = 0
+    """How many sequence numbers from `seq` to `last` were dropped."""
 
     @property
     def last(self) -> int:
-        return self.seq + self.count - 1
+        return self.seq + self.count + self.gaps - 1
+
+
+class Tally(Struct, array_like=True, gc=False):
+    """Of one channel. Events that are gone still count."""
+
+    last: int = 0
+    """The last sequence number."""
+    events: int = 0
+    """How many were delivered."""
+    bytes: int = 0
+    """Of their payloads, as published."""
+    stamp: int = 0
+    """The highest."""
+    arrival_ms: int = 0
+    """Of the last."""
 
 
 class PeerRun(Struct, tag=8, array_like=True):
@@ -86,10 +114,14 @@ class PeerRun(Struct, tag=8, array_like=True):
 
     run: Run
     held: Inventory
-    lasts: dict[str, int]
-    """The offset of each channel's last event."""
+    tallies: dict[str, Tally]
+    """Each `last` is an offset in the run."""
     size: int
     """About as many bytes as its batches take."""
+    names: dict[int, str]
+    """Of its origins."""
+    first_stamps: dict[str, int]
+    """For each channel. 0 unless each of its stamps is higher than the one before."""
 
     @property
     def count(self) -> int:
@@ -113,7 +145,7 @@ class PeerRun(Struct, tag=8, array_like=True):
 
     @property
     def channels(self) -> Collection[str]:
-        return self.lasts
+        return self.tallies
 
 
 class Control(Struct, tag=2, array_like=True, gc=False):
@@ -132,6 +164,10 @@ class Holes(Struct, tag=3, array_like=True):
     """Events that are known to exist, and that this node lacks."""
 
     missing: Inventory
+    names: dict[int, str] = {}
+    """Of their origins, as far as they are known."""
+    superseded: Inventory = field(default_factory=Inventory)
+    """These are no holes, since this node has what came in their place."""
 
 
 class Gap(Struct, tag=4, array_like=True, frozen=True, gc=False):

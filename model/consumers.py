@@ -31,6 +31,8 @@ class ConsumerStatus(Struct):
     lag: int | None = None
     """How many events wait for it. None if that cannot be told, and then `problem` says why."""
     problem: str | None = None
+    backlog: int | None = None
+    """Its lag, with at most how many it has lost if retention has overtaken it."""
 
 
 decode_consumer = msgspec.msgpack.Decoder(Consumer).decode

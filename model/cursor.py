@@ -3,6 +3,9 @@
 The text form is a version digit, the sequence number in 15 digits, and the epoch that wrote that
 event. The fixed width makes one journal's cursors sort as text. The epoch tells this history from
 another node's, and from one that a restore erased.
+
+The cursor that `cursor_expired` offers may stand before events that are gone, if others among them
+are kept. It then ends with the number of drops that its reader has been told of.
 """
 
 import re
@@ -16,7 +19,7 @@ from .errors import InvalidCursorError
 OLDEST = "0"
 
 _VERSION_1 = 10**15
-_TEXT = re.compile(r"1([0-9]{15})-([0-9a-f]{16})")
+_TEXT = re.compile(r"1([0-9]{15})-([0-9a-f]{16})(?:-([0-9]{1,12}))?")
 
 
 class Cursor(Struct, frozen=True, array_like=True, gc=False):
@@ -35,6 +38,15 @@ class Cursor(Struct, frozen=True, array_like=True, gc=False):
                 f'Use one from an event or a receipt, or "{OLDEST}" for the oldest event kept.'
             )
         return cls(int(match[1]), int(match[2], 16))
+
+
+def with_drops(cursor: Cursor, drops: int) -> str:
+    return f"{cursor}-{drops}" if drops else str(cursor)
+
+
+def drops_in(text: str) -> int:
+    match = _TEXT.fullmatch(text)
+    return int(match[3] or 0) if match else 0
 
 
 def format_cursors(epoch: int, seq: int, offsets: Iterable[int]) -> list[str]:

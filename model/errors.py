@@ -35,6 +35,13 @@ class WriterQueueFullError(TidelogError):
     retryable = True
 
 
+class ChannelFullError(TidelogError):
+    """Events that a policy spares fill a limit. Nothing was stored."""
+
+    code = "channel_full"
+    retryable = True
+
+
 class InvalidEventError(TidelogError):
     """An event, a channel name or a filter is malformed."""
 

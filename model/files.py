@@ -1,7 +1,5 @@
 """The files of a journal, as its actors speak of them."""
 
-from collections.abc import Sequence
-
 from msgspec import Struct
 
 FOLDER = "journal"
@@ -12,11 +10,14 @@ class FileName(Struct, frozen=True, order=True, array_like=True, gc=False):
     last: int
     """The numbers of the segments that it holds."""
     is_pack: bool = False
+    edition: int = 0
+    """Of a pack that may lack dropped events: how many drops there had been."""
 
     @property
     def path(self) -> str:
         if self.is_pack:
-            return f"{FOLDER}/{self.first:012d}-{self.last:012d}.pack"
+            edition = f"-{self.edition}" if self.edition else ""
+            return f"{FOLDER}/{self.first:012d}-{self.last:012d}{edition}.pack"
         return f"{FOLDER}/{self.first:012d}.seg"
 
 
@@ -42,8 +43,7 @@ class Sealed(Struct, frozen=True, array_like=True):
     size: int
     arrival_ms: int
     closed_s: float
-
-
-def tally(files: Sequence[Sealed]) -> tuple[int, int]:
-    """How many segments they hold, and their bytes."""
-    return sum(f.name.last + 1 - f.name.first for f in files), sum(f.size for f in files)
+    shed: int = 0
+    """Of a pack: the weight of the dropped events that it lacks..."""
+    made_s: float = 0.0
+    """...and when it was made."""

@@ -29,6 +29,8 @@ MAX_FILTER_LENGTH = 32 * KIB
 MAX_FILTER_WILDCARDS = 1024
 MAX_LOCAL_CONNECTIONS = 16_384
 MAX_TYPES = 10_000
+MAX_SUBJECTS = 1_000_000
+"""Among which the latest events are sought at one time."""
 
 MAX_TAIL_ENTRIES = 10_000
 """Until they are packed, entries are read one by one, and so is the tail at every start."""

@@ -115,7 +115,7 @@ class EventPager:
             return True
         offsets: Sequence[int] = range(batch.count)
         if not self._takes_all or entry.hidden or entry.seq <= self.position:
-            offsets = yield from self._selector.offsets(entry, self._filter, self.position)
+            offsets = yield from self._in_entry(entry)
         if not offsets:
             return True
         if self.items and (self._events_left <= 0 or self._bytes_left <= 0):
@@ -137,15 +137,22 @@ class EventPager:
             return (yield from fill(self, table.entries()))
         if self.items and (self._events_left <= 0 or self._bytes_left <= 0):
             return False
-        offsets = yield from table.offsets(self._filter, self.position, until)
-        if len(offsets) == run.count:
+        offsets = yield from self._in_table(table, until)
+        if len(offsets) == run.count and not run.gaps:
             self.items.append(Slice("", "", run.seq, 0, table.encoded, None, True))
         elif offsets:
-            self.items.append(Slice("", "", run.seq, 0, table.select(offsets), list(offsets), True))
+            places = [table.seqs[at] - run.seq for at in offsets] if run.gaps else list(offsets)
+            self.items.append(Slice("", "", run.seq, 0, table.select(offsets), places, True))
         self._events_left -= len(offsets)
         self._bytes_left -= len(self.items[-1].payload) if offsets else 0
         self.position = min(run.last, until)
         return True
+
+    def _in_entry(self, entry: Entry) -> Steps[Sequence[int]]:
+        return self._selector.offsets(entry, self._filter, self.position)
+
+    def _in_table(self, table: "OpenRun", until: int) -> Steps[Sequence[int]]:
+        return table.offsets(self._filter, self.position, until)
 
     def encode(self) -> bytes:
         return _encode(self.items)

@@ -1,19 +1,25 @@
 """What a node keeps in its journal about a peer, as a control record.
 
-No event depends on it. Without it a reconnect costs a full offer, and the peer says what is spent.
+Without it a reconnect costs a full offer, the peer says what is spent, and nothing counts as taken.
 """
 
+from collections import Counter
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Self
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from .cursor import Cursor
+from .filter import matches_any
 from .limits import MAX_NUMBER
+from .policies import Policy, Priority, agreed_priority
 from .terms import Terms
 
 PEERS = "peers"
+MOST_EXCEPTIONS = 1000
 
 _Count = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
 
@@ -44,16 +50,79 @@ class MeterState(Struct, frozen=True, array_like=True):
     uptime_s: float = 0.0
 
 
+class Route(Struct, frozen=True, array_like=True):
+    """Which channels a connection sent, and in which lanes."""
+
+    our_send: tuple[str, ...] = ()
+    their_receive: tuple[str, ...] = ()
+    our_policies: tuple[Policy, ...] = ()
+    their_policies: tuple[Policy, ...] = ()
+
+    def lane_of(self, channel: str) -> Priority | None:
+        if matches_any(self.our_send, channel) and matches_any(self.their_receive, channel):
+            return agreed_priority(channel, self.our_policies, self.their_policies)
+        return None
+
+
+class Taken(Struct, frozen=True, array_like=True):
+    """Up to which sequence number the peer has had each channel's events on its own disk."""
+
+    route: Route = Route()
+    lanes: dict[Priority, int] = {}
+    channels: dict[str, int] = {}
+    """Those that stand elsewhere than their lane."""
+    events: int = 0
+    """How many that are, of all that this node has held on the channels that it sends the peer."""
+
+    def of(self, channel: str) -> int:
+        if channel in self.channels:
+            return self.channels[channel]
+        lane = self.route.lane_of(channel)
+        return self.lanes.get(lane, 0) if lane else 0
+
+    def lowest(self) -> int:
+        return min([*self.lanes.values(), *self.channels.values()], default=0)
+
+    def raised(self, lane: Priority, seq: int, stalled: Collection[str], stalled_seq: int) -> Self:
+        """The peer has come to `seq` in a lane, and on the `stalled` channels to `stalled_seq`."""
+        top, channels = max(seq, self.lanes.get(lane, 0)), dict[str, int]()
+        for name, own in self.channels.items():
+            if self.route.lane_of(name) != lane or (own := max(own, seq)) != top:
+                channels[name] = own
+        channels |= {name: max(self.of(name), stalled_seq) for name in stalled}
+        return replace(self, lanes=self.lanes | {lane: top}, channels=channels)
+
+    def placed(self, seqs: dict[str, int]) -> Self:
+        """These channels stand exactly there. Too many exceptions lower their lanes instead."""
+        lanes, channels = self.lanes, self.channels | seqs
+        if len(channels) > MOST_EXCEPTIONS:
+            lowest = min(channels.values())
+            lanes, channels = {lane: min(seq, lowest) for lane, seq in lanes.items()}, {}
+        return replace(self, lanes=lanes, channels=channels)
+
+    def rerouted(self, route: Route, channels: Iterable[str]) -> Self:
+        """`channels` are all that have ever had an event."""
+        seqs = {name: self.of(name) for name in channels} if self.lanes else {}
+        in_lane = {name: route.lane_of(name) for name in seqs}
+        counts = Counter((lane, seqs[name]) for name, lane in in_lane.items() if lane)
+        lanes = dict(reversed([pair for pair, _ in counts.most_common()]))
+        others = {
+            n: seqs[n] for n, lane in in_lane.items() if seqs[n] != (lanes[lane] if lane else 0)
+        }
+        return replace(self, route=route, lanes=lanes, channels={}).placed(others)
+
+
 class PeerRecord(Struct, frozen=True, array_like=True):
     key: str
-    taken: int = 0
-    """The peer holds all that this node could send it up to this sequence number."""
+    position: int = 0
+    """The lowest of `taken`. Release 1 had only this, which does not say of which channels."""
     audited: int = 0
-    """Retention has been checked against `taken` up to this sequence number."""
+    """Retention has been checked against what is taken up to this sequence number."""
     last_seen: float | None = None
     bookmark: Bookmark | None = None
     their_terms: Terms = Terms()
     meter: MeterState = MeterState()
+    taken: Taken = Taken()
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -4,16 +4,18 @@ Expanding it, and then checking and storing each batch, takes several times as l
 short cut: a run that is unusual in any way goes the long way, which also names its fault.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import cycle
+from operator import lt
 
 from msgspec import msgpack
 
-from .batch import PeerRun
+from .batch import PeerRun, Tally
 from .compression import stated_size
 from .errors import TidelogError
 from .filter import is_name
-from .limits import MAX_ATTRIBUTE_LENGTH, MAX_EXTRAS_BYTES, MAX_NAME_LENGTH, MAX_NUMBER, MIB
+from .limits import MAX_ATTRIBUTE_LENGTH, MAX_NAME_LENGTH, MAX_NUMBER, MIB
 from .payload import ABSENT, each
 from .run import OpenRun
 from .steps import finish
@@ -33,7 +35,9 @@ def check_whole(opened: OpenRun) -> PeerRun | None:
         if not opened.is_table:
             batch = opened.only_entry.batch
             if finish(check_batch(batch)).id == ABSENT:
-                return PeerRun(run, held, {batch.channel: run.count - 1}, opened.size())
+                tally = Tally(run.count - 1, run.count, len(batch.payload), batch.stamp)
+                tallies, names = {batch.channel: tally}, {batch.origin_id: batch.origin_name}
+                return PeerRun(run, held, tallies, batch.size, names, {batch.channel: batch.stamp})
         elif (
             held.count() == run.count
             and all(stop < MAX_NUMBER for *_, stop in held)
@@ -43,20 +47,42 @@ def check_whole(opened: OpenRun) -> PeerRun | None:
             table = opened.table
             payload = msgpack.encode((table.token[0], table.data, *opened.attributes()))
             finish(check_payload(payload, run.count, _MOST_BYTES))
-            lasts = dict(zip(each(table.channel, run.count), range(run.count)))
-            return PeerRun(run, held, lasts, opened.size())
+            return _tallied(opened)
     return None
+
+
+def _tallied(opened: OpenRun) -> PeerRun:
+    run, table = opened.run, opened.table
+    offsets: dict[str, Sequence[int]] = {table.channel[0]: range(run.count)}
+    if len(table.channel) > 1:
+        by_channel: dict[str, list[int]] = {channel: [] for channel in table.channel}
+        for offset, channel in enumerate(table.channel):
+            by_channel[channel].append(offset)
+        offsets.update(by_channel)
+    origin_ids = each(
+        opened.batches.origin_id, max(len(table.origin_name), len(opened.batches.origin_id))
+    )
+    names = dict(zip(origin_ids, cycle(table.origin_name)))
+    checked, sizes = (
+        PeerRun(run, opened.held(), {}, opened.size(), names, {}),
+        opened.payload_sizes(),
+    )
+    for channel, own in offsets.items():
+        stamps = list(map(opened.stamps.__getitem__, own)) if opened.stamps else [0]
+        size = sum(map(sizes.__getitem__, own))
+        checked.tallies[channel] = Tally(own[-1], len(own), size, max(stamps))
+        checked.first_stamps[channel] = stamps[0] if all(map(lt, stamps, stamps[1:])) else 0
+    return checked
 
 
 def _has_plain_single_events(opened: OpenRun) -> bool:
     table, batches = opened.table, opened.batches
-    extras = map(msgpack.encode, batches.extras.values())
     return (
         (len(batches.count), batches.shape) == (opened.run.count, (0,))
         and (table.position, table.id) == ((0,), ABSENT)
         and _are_within(table.origin_name, MAX_NAME_LENGTH)
         and _are_within(table.token, MAX_ATTRIBUTE_LENGTH)
-        and max(map(len, extras), default=0) <= MAX_EXTRAS_BYTES // 2
+        and not batches.extras
     )
 
 

@@ -45,6 +45,17 @@ class RangeSet(Struct, array_like=True, gc=False):
         left = bisect_right(self.bounds, start)
         return left % 2 == 1 and stop <= self.bounds[left]
 
+    def count_in(self, start: int, stop: int) -> int:
+        left, right = bisect_right(self.bounds, start), bisect_left(self.bounds, stop)
+        bounds = [start] * (left % 2) + self.bounds[left:right] + [stop] * (right % 2)
+        return sum(bounds[1::2]) - sum(bounds[::2])
+
+    def near(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """The ranges that overlap this one."""
+        left, right = bisect_right(self.bounds, start), bisect_left(self.bounds, stop)
+        bounds = iter(self.bounds[left - left % 2 : right + right % 2])
+        return zip(bounds, bounds)
+
     def __iter__(self) -> Iterator[tuple[int, int]]:
         bounds = iter(self.bounds.copy())
         return zip(bounds, bounds)
@@ -104,6 +115,10 @@ class Inventory(Struct, array_like=True):
         ranges = self.ranges(span[0], span[1])
         return ranges is not None and ranges.covers(span[2], span[3])
 
+    def count_in(self, span: Span) -> int:
+        ranges = self.ranges(span[0], span[1])
+        return ranges.count_in(span[2], span[3]) if ranges else 0
+
     def overlaps(self, other: "Inventory") -> bool:
         return any(other.has_any(*span) for span in self)
 
@@ -128,7 +143,8 @@ class Inventory(Struct, array_like=True):
             if (theirs := other.channels.get(channel)) != origins:
                 rest.channels[channel] = _copy(origins)
                 for origin_id in origins.keys() & theirs.keys() if theirs else ():
-                    for start, stop in other.channels[channel][origin_id]:
+                    own = origins[origin_id].bounds
+                    for start, stop in other.channels[channel][origin_id].near(own[0], own[-1]):
                         rest.discard(channel, origin_id, start, stop)
         return rest
 
@@ -153,6 +169,15 @@ class Inventory(Struct, array_like=True):
         )
         while part := list(islice(spans, STEP_ITEMS)):
             yield Inventory.of(part)
+
+    def count_spans(self) -> int:
+        return (
+            sum(len(own.bounds) for origins in self.channels.values() for own in origins.values())
+            // 2
+        )
+
+    def origins(self) -> set[int]:
+        return {origin_id for origins in self.channels.values() for origin_id in origins}
 
     def count(self) -> int:
         return min(sum(stop - start for _, _, start, stop in self), MAX_NUMBER)

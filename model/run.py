@@ -7,10 +7,12 @@ table would not give back byte for byte.
 A run may come from a damaged disk, so nothing in it is believed before it is checked.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate, cycle, pairwise, repeat
+from operator import add
 from typing import Any
 
 import msgspec
@@ -25,6 +27,7 @@ from .id_digests import DIGEST_BYTES, seq_at
 from .limits import KIB, MAX_BATCH_EVENTS, MAX_MESSAGE_BYTES, MAX_NUMBER
 from .payload import ABSENT, each
 from .ranges import Inventory
+from .stamps import TICKS_PER_MS, stamped
 from .steps import Steps, finish
 from .table import MAX_TABLE_BYTES, MAX_TABLE_EVENTS, Column, Table
 
@@ -66,6 +69,12 @@ class BatchColumns(Struct, array_like=True, gc=False):
     arrival_ms: Column[int]
     """Less that of the batch before."""
     publisher: Column[str | None]
+    lead: Column[int | None]
+    """How far its stamp is ahead of its arrival, less that of the batch before. A single None
+    unless each batch has a stamp and no other extras."""
+    is_late: Column[bool]
+    gap: Column[int]
+    """How many sequence numbers just before it were dropped."""
     extras: dict[int, dict[str, bytes]]
     left_out: dict[int, dict[int, int]]
 
@@ -112,7 +121,7 @@ class OpenRun:
         self.run, self.is_table = run, bool(run.batches)
         most = MAX_TABLE_EVENTS if self.is_table else MAX_BATCH_EVENTS
         _require(0 < run.count <= most, "it has too many events, or none")
-        _require(0 < run.seq <= MAX_NUMBER, "a number is out of range")
+        _require(0 < run.seq <= MAX_NUMBER and run.gaps >= 0, "a number is out of range")
         _require(len(run.id_digests) <= run.count * DIGEST_BYTES, "it has too many digests")
         _require(len(run.id_digests) % DIGEST_BYTES == 0, "it has part of a digest")
 
@@ -152,23 +161,54 @@ class OpenRun:
         return data
 
     @cached_property
-    def batches(self) -> BatchColumns:
+    def _stored_batches(self) -> BatchColumns:
         with _checking():
             batches: BatchColumns = _decode_batches(decompress(self.run.batches, MAX_TABLE_BYTES))
         counts = batches.count
         _require(sum(counts) == self.run.count and min(counts) > 0, "its batches do not add up")
-        if arrived := self.run.arrived:
-            batches.arrival_ms = (arrived[1], *repeat(0, len(counts) - 1))
-            batches.publisher, batches.left_out = ABSENT, {}
         _check_lengths(structs.astuple(batches)[1:-2], len(counts))
         return batches
 
-    def offsets(self, filter: Filter, after: int, until: int) -> Steps[Sequence[int]]:
+    @cached_property
+    def batches(self) -> BatchColumns:
+        batches = self._stored_batches
+        if arrived := self.run.arrived:
+            batches = structs.replace(batches, publisher=ABSENT, gap=(0,), left_out={})
+            batches.arrival_ms = (arrived[1], *repeat(0, len(batches.count) - 1))
+            batches.is_late = (self.run.is_late,)
+        return batches
+
+    @cached_property
+    def stamps(self) -> Sequence[int]:
+        """Of a table: each batch's, or none at all if they are in `extras`."""
+        batches = self._stored_batches
+        if None in batches.lead:
+            return ()
+        count = len(batches.count)
+        ticks = (arrival_ms * TICKS_PER_MS for arrival_ms in each(batches.arrival_ms, count))
+        stamps: list[int] = list(accumulate(map(add, ticks, cycle(batches.lead))))
+        _require(min(stamps) > 0 and max(stamps) <= MAX_NUMBER, "a stamp is out of range")
+        return stamps
+
+    @cached_property
+    def seqs(self) -> Sequence[int]:
+        """Of a table: each event's sequence number."""
+        run = self.run
+        if not run.gaps:
+            return range(run.seq, run.last + 1)
+        counts, seqs = self.batches.count, list[int]()
+        gaps = tuple(each(self.batches.gap, len(counts)))
+        _require(min(gaps) >= 0 and sum(gaps) == run.gaps, "its gaps do not add up")
+        for count, end in zip(counts, accumulate(map(add, counts, gaps))):
+            seqs += range(run.seq + end - count, run.seq + end)
+        return seqs
+
+    def offsets(
+        self, filter: Filter, after: int, until: int, with_hidden: bool = False
+    ) -> Steps[Sequence[int]]:
         """Of a table: the events between two sequence numbers that `filter` selects."""
-        run, labels = self.run, self.labels
-        offsets: Sequence[int] = range(
-            max(0, after + 1 - run.seq), min(until, run.last) + 1 - run.seq
-        )
+        labels, seqs = self.labels, self.seqs
+        offsets: Sequence[int] = range(bisect_right(seqs, after), bisect_right(seqs, until))
         if filter.subject is not None:
             offsets = _having(labels.subject, {filter.subject}, offsets)
         if offsets:
@@ -177,7 +217,7 @@ class OpenRun:
         if offsets and filter.types:
             types = yield from matching_types(filter, set(labels.type))
             offsets = _having(labels.type, types, offsets)
-        if hidden := set(labels.hidden):
+        if not with_hidden and (hidden := set(labels.hidden)):
             offsets = [offset for offset in offsets if offset not in hidden]
         return offsets
 
@@ -231,7 +271,7 @@ class OpenRun:
         with _checking():
             entry: Entry = _decode_entry(decompress(run.events, MAX_MESSAGE_BYTES))
         if run.arrived:
-            entry = Entry(run.seq, *run.arrived, entry.batch)
+            entry = Entry(run.seq, *run.arrived, entry.batch, is_late=run.is_late)
         _require((entry.seq, entry.last) == (run.seq, run.last), "it holds other events")
         entry.id_digests = run.id_digests
         return entry
@@ -239,13 +279,13 @@ class OpenRun:
     def entries(self) -> list[Entry]:
         if not self.is_table:
             return [self.only_entry]
-        run, table, batches = self.run, self.table, self.batches
+        seqs, table, batches = self.seqs, self.table, self.batches
         starts = list(accumulate(batches.count, initial=0))
         arrivals = list(accumulate(each(batches.arrival_ms, len(batches.count))))
         _require(max(map(abs, arrivals)) < MAX_NUMBER, "a time is out of range")
         entries = [
             Entry(
-                run.seq + at,
+                seqs[at],
                 epoch,
                 arrival_ms,
                 Batch(channel, origin_id, origin_name, first, stop - first, payload),
@@ -266,8 +306,14 @@ class OpenRun:
                 _picked(table.origin_name, starts),
             )
         ]
-        self._add_the_rare(entries, starts)
+        for entry, stamp in zip(entries, self.stamps):
+            entry.batch.extras = stamped(stamp)
+        self._add_the_rare(entries)
         return entries
+
+    def payload_sizes(self) -> list[int]:
+        """Of a table: for each batch."""
+        return list(map(len, self._payloads(list(accumulate(self.batches.count, initial=0)))))
 
     def between(self, after: int, until: int) -> list[Entry]:
         """The entries that end after one sequence number and start by the other."""
@@ -297,20 +343,19 @@ class OpenRun:
             payloads.append(_encode((token, _encode_json(data[start:stop]), *own)))
         return payloads
 
-    def _add_the_rare(self, entries: list[Entry], starts: list[int]) -> None:
-        run, batches = self.run, self.batches
-        if not (run.id_digests or self.labels.hidden or batches.extras or batches.left_out):
-            return
-        owners = [entry for entry in entries for _ in range(entry.batch.count)]
-        for at in range(0, len(run.id_digests), DIGEST_BYTES):
-            offset = seq_at(run.id_digests, at) - run.seq
-            _require(0 <= offset < run.count, "it has another run's digest")
-            owners[offset].id_digests += run.id_digests[at : at + DIGEST_BYTES]
-        for offset in self.labels.hidden:
-            owners[offset].hidden += (run.seq + offset - owners[offset].seq,)
-        for number, entry in enumerate(entries):
-            entry.batch.extras = batches.extras.get(number, {})
-            entry.left_out = batches.left_out.get(number, {})
+    def _add_the_rare(self, entries: list[Entry]) -> None:
+        digests, batches, seqs = self.run.id_digests, self.batches, self.seqs
+        if digests or self.labels.hidden:
+            owners = {seq: entry for entry in entries for seq in range(entry.seq, entry.last + 1)}
+            for at in range(0, len(digests), DIGEST_BYTES):
+                _require(seq_at(digests, at) in owners, "it has another run's digest")
+                owners[seq_at(digests, at)].id_digests += digests[at : at + DIGEST_BYTES]
+            for seq in (seqs[offset] for offset in self.labels.hidden):
+                owners[seq].hidden += (seq - owners[seq].seq,)
+        if batches.extras or batches.left_out or any(batches.is_late):
+            for (number, entry), is_late in zip(enumerate(entries), cycle(batches.is_late)):
+                entry.batch.extras = batches.extras.get(number, entry.batch.extras)
+                entry.left_out, entry.is_late = batches.left_out.get(number, {}), is_late
 
 
 Block = list[Entry] | OpenRun

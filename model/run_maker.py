@@ -1,7 +1,7 @@
 """Makes runs, and checks that each expands to exactly the entries that went in."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby, pairwise, repeat
+from itertools import accumulate, chain, groupby, pairwise, repeat
 from typing import Any
 
 import msgspec
@@ -13,6 +13,7 @@ from .compression import compress
 from .limits import KIB
 from .payload import ABSENT, column_of
 from .run import ATTRIBUTES, POSITIONED, BadRunError, BatchColumns, NodeTable, OpenRun, is_small
+from .stamps import TICKS_PER_MS
 from .table import MAX_TABLE_EVENTS
 
 _RUN_BYTES = 384 * KIB
@@ -29,42 +30,44 @@ class RunMaker:
 
     def __init__(self) -> None:
         self._small: list[_Small] = []
-        self._events = self._weight = 0
+        self._events = self._weight = self._seq = 0
 
     def add(self, entry: Entry) -> list[Run]:
         payload, weight = _opened(entry)
         if payload is None:
             return [*self.flush(), _whole(entry)]
-        return self._take([(entry, payload)], weight)
+        return self._take(entry.seq, [(entry, payload)], weight)
 
     def add_run(self, run: Run) -> list[Run]:
         """Small tables are joined. None is ever split, so the index can go on pointing into it."""
         if not is_small(run):
             return [*self.flush(), run]
         try:
-            opened = [(entry, *_opened(entry)) for entry in OpenRun(run).entries()]
+            entries = OpenRun(run).entries()
         except BadRunError:  # It stays what it was, for whoever reads it to report.
             return [*self.flush(), run]
+        return self.add_rest(run, entries)
+
+    def add_rest(self, run: Run, entries: list[Entry]) -> list[Run]:
+        """Takes some of a table's entries in its place. The run that gets them starts no later."""
+        opened = [(entry, *_opened(entry)) for entry in entries]
         small = [(entry, payload) for entry, payload, _ in opened if payload]
         if len(small) < len(opened):
             return [*self.flush(), run]
-        return self._take(small, sum(weight for _, _, weight in opened))
+        return self._take(run.seq, small, sum(weight for _, _, weight in opened))
 
-    def _take(self, small: list[_Small], weight: int) -> list[Run]:
-        events, runs = small[-1][0].last + 1 - small[0][0].seq, []
-        if self._small and (
-            self._events + events > MAX_TABLE_EVENTS
-            or self._weight + weight > _RUN_BYTES
-            or self._small[-1][0].last + 1 != small[0][0].seq
-        ):
+    def _take(self, seq: int, small: list[_Small], weight: int) -> list[Run]:
+        events, runs = sum([entry.batch.count for entry, _ in small]), []
+        if self._events + events > MAX_TABLE_EVENTS or self._weight + weight > _RUN_BYTES:
             runs = self.flush()
+        self._seq = self._seq if self._small else seq
         self._small += small
         self._events, self._weight = self._events + events, self._weight + weight
         return runs
 
     def flush(self) -> list[Run]:
         small, self._small, self._events, self._weight = self._small, [], 0, 0
-        return _tabled(small) if small else []
+        return _tabled(self._seq, small) if small else []
 
 
 def _opened(entry: Entry) -> tuple[NodePayload | None, int]:
@@ -94,9 +97,9 @@ def _whole(entry: Entry) -> Run:
     return Run(entry.seq, entry.batch.count, events, b"", entry.id_digests)
 
 
-def _tabled(small: list[_Small]) -> list[Run]:
+def _tabled(seq: int, small: list[_Small]) -> list[Run]:
     """Checks the invariant, and takes out the entries that break it."""
-    entries, run = [entry for entry, _ in small], _table(small)
+    entries, run = [entry for entry, _ in small], _table(seq, small)
     try:
         expanded = OpenRun(run).entries()
     except BadRunError:
@@ -106,15 +109,15 @@ def _tabled(small: list[_Small]) -> list[Run]:
     runs: list[Run] = []
     for is_exact, pairs in groupby(zip(small, expanded), lambda pair: pair[0][0] == pair[1]):
         part = [one for one, _ in pairs]
-        runs += _tabled(part) if is_exact else [_whole(entry) for entry, _ in part]
+        runs += _tabled(part[0][0].seq, part) if is_exact else [_whole(entry) for entry, _ in part]
     return runs
 
 
-def _table(small: list[_Small]) -> Run:
+def _table(seq: int, small: list[_Small]) -> Run:
     entries, payloads = [entry for entry, _ in small], [payload for _, payload in small]
     batches = [entry.batch for entry in entries]
     counts = tuple([batch.count for batch in batches])
-    seq, total = entries[0].seq, sum(counts)
+    total, starts = sum(counts), accumulate(counts, initial=0)
 
     def repeated(values: list[Any]) -> tuple[Any, ...]:
         return column_of(values if total == len(values) else [*chain(*map(repeat, values, counts))])
@@ -129,7 +132,7 @@ def _table(small: list[_Small]) -> Run:
     )
     table = NodeTable(
         channel=repeated([batch.channel for batch in batches]),
-        hidden=tuple(entry.seq - seq + offset for entry in entries for offset in entry.hidden),
+        hidden=tuple(at + offset for entry, at in zip(entries, starts) for offset in entry.hidden),
         epoch=repeated([entry.epoch for entry in entries]),
         origin_name=repeated([batch.origin_name for batch in batches]),
         token=repeated([payload.token for payload in payloads]),
@@ -137,19 +140,35 @@ def _table(small: list[_Small]) -> Run:
         data=b"[%b]" % b",".join([payload.data.strip()[1:-1] for payload in payloads]),
         **{name: joined([getattr(p, name) for p in payloads]) for name in ATTRIBUTES},
     )
-    arrivals = [entry.arrival_ms for entry in entries]
+    leads, ends = _leads(entries), [seq, *(entry.seq + entry.batch.count for entry in entries)]
     rest = BatchColumns(
         counts,
         column_of(list(map(_shape, payloads, counts))),
         column_of([batch.origin_id for batch in batches]),
         column_of(list(_skipped(batches))),
-        column_of([later - earlier for earlier, later in pairwise([0, *arrivals])]),
+        _differences([entry.arrival_ms for entry in entries]),
         column_of([entry.publisher for entry in entries]),
-        {number: batch.extras for number, batch in enumerate(batches) if batch.extras},
+        _differences(leads) if leads else ABSENT,
+        column_of([entry.is_late for entry in entries]),
+        column_of([entry.seq - end for entry, end in zip(entries, ends)]),
+        {} if leads else {n: batch.extras for n, batch in enumerate(batches) if batch.extras},
         {number: entry.left_out for number, entry in enumerate(entries) if entry.left_out},
     )
     digests = b"".join([entry.id_digests for entry in entries])
-    return Run(seq, total, compress(_encode(table)), compress(_encode(rest)), digests)
+    gaps = ends[-1] - seq - total
+    return Run(seq, total, compress(_encode(table)), compress(_encode(rest)), digests, gaps=gaps)
+
+
+def _leads(entries: list[Entry]) -> list[int]:
+    """Nearly every batch has a stamp as its only extra, and that is close to its arrival."""
+    stamps = [len(entry.batch.extras) == 1 and entry.batch.stamp for entry in entries]
+    if not all(stamps):
+        return []
+    return [stamp - entry.arrival_ms * TICKS_PER_MS for stamp, entry in zip(stamps, entries)]
+
+
+def _differences(values: list[int]) -> tuple[Any, ...]:
+    return column_of([later - earlier for earlier, later in pairwise([0, *values])])
 
 
 def _shape(payload: NodePayload, count: int) -> int:

@@ -7,8 +7,9 @@ from typing import assert_never
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from .batch import Change, Control, Entry, Gap, Holes, PeerRun
+from .batch import Change, Control, Entry, Gap, Holes, PeerRun, Tally
 from .cursor import Cursor
 from .errors import InvalidCursorError
 from .ranges import Inventory
@@ -22,13 +23,6 @@ class End(Struct, frozen=True, order=True, array_like=True, gc=False):
     offset: int
 
 
-class Tally(Struct, array_like=True, gc=False):
-    last: int = 0
-    """The channel's last sequence number."""
-    events: int = 0
-    """How many events it has delivered, those that retention removed included."""
-
-
 class JournalState(Struct, tag=0, array_like=True):
     head: int = 0
     epochs: list[tuple[int, int]] = []
@@ -40,6 +34,10 @@ class JournalState(Struct, tag=0, array_like=True):
     gaps: list[Gap] = []
     controls: dict[str, dict[str, bytes]] = {}
     id_digest_bytes: int = 0
+    names: dict[int, str] = {}
+    """Of origins."""
+    superseded: Inventory = msgspec.field(default_factory=Inventory)
+    """What a peer has named as such, and this node has not held."""
 
     def apply(self, change: Change) -> None:
         if isinstance(change, Entry):
@@ -53,12 +51,18 @@ class JournalState(Struct, tag=0, array_like=True):
             else:
                 table[change.key] = change.value
         elif isinstance(change, Holes):
-            self.holes.update(change.missing.minus(self.held))
+            self.names |= change.names
+            self._lack(change.missing, change.superseded)
         elif isinstance(change, Gap):
             self.gaps.append(change)
             self.head = change.last
         else:
             assert_never(change)
+
+    def _lack(self, missing: Inventory, superseded: Inventory) -> None:
+        self.superseded.update(superseded.minus(self.held))
+        self.holes.subtract(superseded)
+        self.holes.update(missing.minus(self.held).minus(self.superseded))
 
     def _append(self, entry: Entry) -> None:
         batch = entry.batch
@@ -69,10 +73,14 @@ class JournalState(Struct, tag=0, array_like=True):
             tally = self.channels[batch.channel] = Tally()
         self.head = tally.last = entry.seq + batch.count - 1
         tally.events += batch.count - len(entry.hidden)
+        tally.bytes += len(batch.payload)
+        tally.stamp, tally.arrival_ms = max(tally.stamp, batch.stamp), entry.arrival_ms
         self.id_digest_bytes += len(entry.id_digests)
+        self.names[batch.origin_id] = batch.origin_name
         self.held.add(*batch.span)
-        if self.holes.channels:
+        if self.holes.channels or self.superseded.channels:
             self.holes.discard(*batch.span)
+            self.superseded.discard(*batch.span)
 
     def note(self, change: Change) -> None:
         """Like `apply`, for a summary: it keeps a removed control, as an empty one."""
@@ -89,11 +97,15 @@ class JournalState(Struct, tag=0, array_like=True):
             if not self.epochs or self.epochs[-1][1] != epoch:
                 self.epochs.append((first, epoch))
         for name, tally in summary.channels.items():
-            before = self.channels.get(name)
-            self.channels[name] = Tally(tally.last, tally.events + (before.events if before else 0))
+            before = self.channels.get(name) or Tally()
+            totals = tally.events + before.events, tally.bytes + before.bytes
+            stamp = max(tally.stamp, before.stamp)
+            self.channels[name] = Tally(tally.last, *totals, stamp, tally.arrival_ms)
+        self.names |= summary.names
         self.held.update(summary.held)
         self.holes.subtract(summary.held)
-        self.holes.update(summary.holes.minus(self.held))
+        self.superseded.subtract(summary.held)
+        self._lack(summary.holes, summary.superseded)
         self.gaps += summary.gaps
         for name, records in summary.controls.items():
             table = self.controls.setdefault(name, {})
@@ -130,6 +142,9 @@ class JournalState(Struct, tag=0, array_like=True):
             yield JournalState(channels={name: self.channels[name] for name in names})
         yield from (JournalState(held=page) for page in self.held.pages())
         yield from (JournalState(holes=page) for page in self.holes.pages())
+        yield from (JournalState(superseded=page) for page in self.superseded.pages())
+        for origins in parts(list(self.names)):
+            yield JournalState(names={origin: self.names[origin] for origin in origins})
         for table, records in self.controls.items():
             page, size = {}, 0
             for key, record in records.items():
@@ -151,6 +166,8 @@ class JournalState(Struct, tag=0, array_like=True):
                 self.channels[name] = tally
         self.held.update(page.held)
         self.holes.update(page.holes)
+        self.superseded.update(page.superseded)
+        self.names |= page.names
         for table, records in page.controls.items():
             self.controls.setdefault(table, {}).update(records)
 
@@ -184,7 +201,9 @@ class JournalState(Struct, tag=0, array_like=True):
 
 
 def _summary_of(stored: PeerRun) -> JournalState:
-    channels = {name: Tally(stored.seq + offset) for name, offset in stored.lasts.items()}
-    for channel, _, start, stop in stored.held:
-        channels[channel].events += stop - start
-    return JournalState(stored.last, [(stored.seq, stored.epoch)], channels, stored.held)
+    channels = {
+        name: replace(tally, last=stored.seq + tally.last, arrival_ms=stored.arrival_ms)
+        for name, tally in stored.tallies.items()
+    }
+    epochs = [(stored.seq, stored.epoch)]
+    return JournalState(stored.last, epochs, channels, stored.held, names=stored.names)

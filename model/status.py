@@ -3,6 +3,10 @@
 from msgspec import Struct, field
 
 SYNC_BOUNDS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5)
+RISKS = {
+    "near": "retention will soon remove events that consumer {} has not read",
+    "overtaken": "events that consumer {} had not read are gone. See `tidelog consumer reset`",
+}
 
 
 class ActorStatus(Struct):
@@ -26,6 +30,7 @@ class Hole(Struct):
     first: int
     last: int
     events: int
+    origin_name: str | None = None
 
 
 class PeerStatus(Struct):
@@ -43,6 +48,8 @@ class PeerStatus(Struct):
     bytes_received: int = 0
     budget_left_bytes: int | None = None
     held_by_budget: bool = False
+    untaken: int | None = None
+    """Like `unsent`, and also known while the peer is away."""
 
 
 class WaitStatus(Struct):
@@ -52,6 +59,33 @@ class WaitStatus(Struct):
     waiting_for: str
     count: int
     longest_s: float
+
+
+class Forecast(Struct):
+    """How long the node can be offline, at the recent rate, before it loses what no peer has."""
+
+    seconds: int
+    channel: str
+    limit: str
+    """`age`, `size`, `retention_age`, `retention_size` or `disk`."""
+    outcome: str
+    """`drops` or `rejects`."""
+
+
+class ConsumerAtRisk(Struct):
+    name: str
+    state: str
+    """`near` if retention is about to take an event that it has not read, or `overtaken`."""
+
+
+class Trimmed(Struct, array_like=True):
+    segments: int
+    bytes: int
+    events: int
+    losers: list[str]
+    """Peers and consumers that had not taken all of them."""
+    spared: list[str]
+    """Channels whose policies kept some."""
 
 
 class Counters(Struct):
@@ -67,6 +101,7 @@ class Counters(Struct):
     write_timeouts: int = 0
     write_failures: int = 0
     queue_full: int = 0
+    channel_full: int = 0
 
 
 class NodeStatus(Struct):
@@ -87,6 +122,8 @@ class NodeStatus(Struct):
     peers: list[PeerStatus] = []
     counters: Counters | None = None
     waits: list[WaitStatus] = []
+    forecast: Forecast | None = None
+    consumers_at_risk: list[ConsumerAtRisk] = []
 
     def merge(self, part: "NodeStatus") -> None:
         problems = self.problems + part.problems

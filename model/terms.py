@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from .filter import may_overlap
 from .grants import Peer
 from .limits import MAX_NUMBER, MAX_POLICIES
-from .policies import PRIORITIES, Policy, Priority, priority_of
+from .policies import PRIORITIES, Policy, Priority, agreed_priority
 from .units import format_duration, format_exact_size, parse_duration, parse_size
 
 DEFAULT_PING_S = 3.0
@@ -92,5 +92,4 @@ class Agreement:
         self.priorities = [priority for priority in PRIORITIES if priority in in_use]
 
     def priority(self, channel: str) -> Priority:
-        given = (priority_of(channel, terms.policies) for terms in (self.ours, self.theirs))
-        return min(filter(None, given), key=PRIORITIES.index, default="normal")
+        return agreed_priority(channel, self.ours.policies, self.theirs.policies)

@@ -206,7 +206,10 @@ def test_release_1_directory_that_is_trimmed_down_to_its_tail_and_then_packed_st
     node.stop()
     with open_journal(NodeDirectory(node.dir)) as journal:
         journal.maintain()
-        assert journal.trim(journal.files[-1].arrival_ms) and len(journal.files) == 1
+        assert (
+            journal.retention.trim(journal.files[-1].arrival_ms).segments
+            and len(journal.files) == 1
+        )
     wait_until_packed(node.upgrade())
     assert node.restart().data("c") == ["kept"]
 

@@ -147,7 +147,7 @@ def test_repaired_history_is_merged_and_trimmed_like_any_other(store):
     store.pack()
     assert (len(store.packs()), store.read(), store.faults()) == (1, kept, [])
     with closing(store.open()) as journal:
-        journal.trim(before_ms=2000)
+        journal.retention.trim(before_ms=2000)
     with closing(store.open()) as journal:
         assert journal.state == state and journal.removed.held == state.held
     assert (store.packs(), store.read(), store.faults()) == ([], [], [])
@@ -442,7 +442,7 @@ def test_backup_opens_whole_and_verify_passes_whenever_the_writer_comes_by(
         assert copied in (seqs, store.read()) and not copy.faults()
         assert copy.state().controls == controls and copy.audit == []
         with closing(copy.open()) as journal:
-            journal.trim(before_ms=1 << 62)
+            journal.retention.trim(before_ms=1 << 62)
             assert journal.removed.held == journal.state.held
         shutil.rmtree(copy.path)
 

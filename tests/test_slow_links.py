@@ -185,4 +185,4 @@ def test_journalled_progress_of_a_peer_does_not_fall_when_a_link_drops_before_it
         wait_for(lambda: not edge.peer("hub")["connected"])
         edge.stop()  # The end of a connection is journalled at once.
     with open_journal(NodeDirectory(edge.dir)) as journal:
-        assert decode_peer_records(journal.state.controls[PEERS])["hub"].taken == 50
+        assert decode_peer_records(journal.state.controls[PEERS])["hub"].position == 50

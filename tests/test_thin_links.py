@@ -329,7 +329,7 @@ def test_what_a_peer_has_taken_does_not_fall_when_a_link_drops_before_its_first_
     pair = Pair(Line(2000, 0.1))
     put(pair.edge, "readings", *range(50))
     pair.world.run(20)
-    assert known(pair.edge).record.taken == 50
+    assert known(pair.edge).record.position == 50
     pair.line.is_up = False
     pair.line.cut()
     put(pair.edge, "readings", os.urandom(100_000))
@@ -339,7 +339,7 @@ def test_what_a_peer_has_taken_does_not_fall_when_a_link_drops_before_its_first_
     pair.line.is_up = False
     pair.line.cut()
     pair.world.run(10)
-    assert known(pair.edge).record.taken == 50
+    assert known(pair.edge).record.position == 50
 
 
 @pytest.mark.parametrize("both_dial", [False, True])

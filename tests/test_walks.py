@@ -102,7 +102,7 @@ def test_read_that_retention_overtakes_is_whole_or_says_so():
         store.pack(1)
 
         def trim(store=store):
-            store.journal.trim(45)
+            store.journal.retention.trim(45)
             store.replay.advance(store.journal.oldest_segment, store.journal.end)
             finish(update_index(store.replay))
 

@@ -13,6 +13,7 @@ from ..journal.clock import Uptime
 from ..journal.disk import LocalDisk
 from ..journal.journal import Journal
 from ..journal.mark_and_fence import MARK
+from ..journal.replay import Replay
 from ..model.audit import Audit
 from ..model.errors import InvalidConfigError, JournalWriteFailedError
 from ..model.settings import Settings
@@ -57,6 +58,14 @@ def open_journal(directory: NodeDirectory) -> Iterator[Journal]:
                 yield journal
         except OSError as error:
             raise JournalWriteFailedError(f"the journal cannot be written: {error}.") from None
+
+
+def open_replay(directory: NodeDirectory, journal: Journal) -> Replay:
+    """It follows the journal's drops, and with `advance` its files."""
+    replay = Replay(disk_of(directory))
+    replay.dropped = journal.history.dropped
+    replay.advance(journal.oldest_segment, journal.end)
+    return replay
 
 
 @contextmanager

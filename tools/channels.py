@@ -1,53 +1,87 @@
 """`tidelog channel list`, whether the node runs or not."""
 
-from msgspec import Struct
+from collections.abc import Iterator
 
-from ..client import connect
-from ..model.policies import Priority, priority_of
-from ..model.state import Tally
+from ..actors.counting import count_events
+from ..client.listings import list_channels
+from ..journal.journal import Journal
+from ..journal.replay import Replay
+from ..model.channels import ChannelRow, Waiting
+from ..model.grants import Roster
+from ..model.policies import Policy, Rule, Rules
+from ..model.steps import finish
+from ..model.taken import Takers
+from ..model.units import format_duration, format_exact_size, format_size
 from ..transport.directory.config import load_roster
 from ..transport.directory.layout import NodeDirectory
-from .access import if_stopped, open_journal
+from ..transport.messages.internal import CountEvents
+from .access import converse, if_stopped, open_journal, open_replay
 from .tables import print_table
 from .terminal import print_json
 
-
-class InForce(Struct):
-    priority: Priority
-
-
-class ChannelRow(Struct):
-    name: str
-    events: int
-    policy: InForce
+_NAMED = 3
 
 
 def print_channels(directory: NodeDirectory, as_json: bool) -> None:
-    counts, policies = _count_events(directory), load_roster(directory).policies
-    rows = [
-        ChannelRow(name, events, InForce(priority_of(name, policies) or "normal"))
-        for name, events in sorted(counts.items())
-    ]
+    with if_stopped(directory, needs_journal=False) as stopped:
+        roster, rows = load_roster(directory), list[ChannelRow]()
+        if not stopped:
+            rows = converse(directory, list_channels)
+        elif directory.has_journal():
+            with open_journal(directory) as journal:
+                rows = _rows(journal, open_replay(directory, journal), roster)
     if as_json:
         print_json(rows)
         return
-    columns = "channel", "events", "priority"
-    print_table(columns, [(row.name, row.events, row.policy.priority) for row in rows])
-    if policies:
+    columns = "channel", "events", "size", "policy", "waiting", "for", "dropped untaken"
+    print_table(columns, map(_cells, rows))
+    if roster.policies:
         print()
-        print_table(("pattern", "priority"), [(own.pattern, own.priority) for own in policies])
+        print_table(
+            ("pattern", "policy"), [(own.pattern, [*_words(own)]) for own in roster.policies]
+        )
 
 
-def _count_events(directory: NodeDirectory) -> dict[str, int]:
-    with if_stopped(directory, needs_journal=False) as stopped:
-        if not stopped:
-            with connect(directory.path) as bus:
-                return {own["name"]: own["events"] for own in bus.status()["channels"]}
-        if not directory.has_journal():
-            return {}
-        with open_journal(directory) as journal:
-            removed = journal.removed.channels
-            return {
-                name: tally.events - removed.get(name, Tally()).events
-                for name, tally in journal.state.channels.items()
-            }
+def _rows(journal: Journal, replay: Replay, roster: Roster) -> list[ChannelRow]:
+    rules, takers, counted = Rules(roster.policies), Takers(roster.peers, journal.state), []
+    for name, tally in sorted(journal.state.channels.items()):
+        claims = takers.awaited(name, rule := rules.of(name))
+        counted.append(Waiting(name, tally, journal.history.gone(name), rule, claims))
+    floor = journal.removed.head
+    readers = [(filter, max(seq, floor)) for own in counted for filter, seq in own.readers]
+    counts = finish(count_events(replay, CountEvents(readers, journal.state.head))).each()
+    for waiting in counted:
+        waiting.fill(counts)
+    return [waiting.row for waiting in counted]
+
+
+def _cells(row: ChannelRow) -> tuple[object, ...]:
+    behind = sorted(row.waiting_for, key=lambda who: -row.waiting_for[who])
+    whom = ", ".join(behind[:_NAMED]) + f" and {len(behind) - _NAMED:,} more" * (
+        len(behind) > _NAMED
+    )
+    words = [word for word in _words(row.policy) if word != "priority=normal"]
+    return (
+        row.name,
+        row.events,
+        format_size(row.bytes),
+        words,
+        row.waiting,
+        whom or None,
+        row.dropped_untaken,
+    )
+
+
+def _words(policy: Policy | Rule) -> Iterator[str]:
+    fields = {
+        "priority": policy.priority,
+        "age": policy.age and format_duration(policy.age),
+        "size": policy.size and format_exact_size(policy.size).replace(" ", ""),
+        "until-peer": ",".join(policy.until_peer),
+        "until-consumer": ",".join(policy.until_consumer),
+    }
+    yield from (f"{name}={value}" for name, value in fields.items() if value)
+    if policy.latest:
+        yield "latest"
+    elif policy.latest is not None and isinstance(policy, Policy):
+        yield "no-latest"

@@ -11,6 +11,12 @@ from ..model.cloudevents import json_line, to_json
 from .terminal import printable, say
 
 
+def show_warnings() -> None:
+    import logging
+
+    logging.basicConfig(format="warning: %(message)s")
+
+
 def print_events(events: Iterable[Event], limit: int | None, data_only: bool) -> int:
     """Returns how many it printed."""
     write, count = sys.stdout.buffer.write, 0

@@ -1,6 +1,7 @@
 """`tidelog sync`, with a bar that shows how much is still to cross, and for how long."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ from ..model.units import counted
 from .terminal import progress_bar, say
 
 _REFRESH_S = 0.5
+_NAMED = 5
 
 
 def sync(bus: Bus, peer: str | None, timeout_s: float) -> None:
@@ -22,10 +24,16 @@ def sync(bus: Bus, peer: str | None, timeout_s: float) -> None:
     say(f"level with {', '.join(outcome['level'])}")
     if outcome["unshared"]:
         say(f"warning: not shared, so not copied: {', '.join(outcome['unshared'])}")
-    if missing := sum(hole["events"] for hole in bus.status(channels=False)["holes"]):
+    missing = Counter[str]()
+    for hole in bus.status(channels=False)["holes"]:
+        missing[f"{hole['channel']} from {hole.get('origin_name') or hole['origin']}"] += hole[
+            "events"
+        ]
+    if missing:
+        named = ", ".join(f"{events:,} of {what}" for what, events in missing.most_common(_NAMED))
         say(
-            f"warning: no peer that was reached still has {counted(missing, 'event')}. "
-            "See `tidelog status`."
+            f"warning: no peer that was reached still has {counted(missing.total(), 'event')}: "
+            f"{named}{', and more' * (len(missing) > _NAMED)}. See `tidelog status`."
         )
 
 

@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..model.units import format_size
+from ..model.status import RISKS
+from ..model.units import format_duration, format_size
 from .terminal import print_json, printable
 
 _MAX_ROWS = 50
@@ -48,6 +49,9 @@ def print_status(status: dict[str, Any]) -> None:
     console.print(Text.assemble(name, verdict))
     for problem in status["problems"]:
         console.print(Text(f"problem: {printable(problem)}", "red"))
+    for consumer in status["consumers_at_risk"][:_MAX_ROWS]:
+        warning = RISKS[consumer["state"]].format(printable(consumer["name"]))
+        console.print(Text(f"warning: {warning}", "yellow"))
     for label, value in _facts(status):
         if value is not None:
             print(f"{label:<8} {printable(value)}")
@@ -64,8 +68,14 @@ def _facts(status: dict[str, Any]) -> list[tuple[str, object]]:
     if status["journal_bytes"] is not None:
         used, free = format_size(status["journal_bytes"]), format_size(status["disk_free_bytes"])
         disk = f"{used} in the journal, {free} free"
-    facts = status["pid"], status["address"], status["head"], disk
-    return list(zip(("pid", "listens", "head", "disk"), facts, strict=True))
+    offline = None
+    if forecast := status["forecast"]:
+        offline = (
+            f"for {format_duration(forecast['seconds'])} at the recent rate, and then it "
+            f"{forecast['outcome']} events of {forecast['channel']} ({forecast['limit']})"
+        )
+    facts = status["pid"], status["address"], status["head"], disk, offline
+    return list(zip(("pid", "listens", "head", "disk", "offline"), facts, strict=True))
 
 
 def _sections(status: dict[str, Any]) -> list[tuple[Sequence[str], list[Sequence[object]]]]:
@@ -78,7 +88,7 @@ def _sections(status: dict[str, Any]) -> list[tuple[Sequence[str], list[Sequence
             peer["name"],
             "connected" if peer["connected"] else "away",
             peer["behind"],
-            peer["unsent"],
+            peer["untaken"] if peer["unsent"] is None else peer["unsent"],
             format_size(peer["bytes_sent"]),
             format_size(peer["bytes_received"]),
             None if peer["budget_left_bytes"] is None else format_size(peer["budget_left_bytes"]),
@@ -100,6 +110,9 @@ def _sections(status: dict[str, Any]) -> list[tuple[Sequence[str], list[Sequence
         ),
         (
             ("hole in", "origin", "from", "to"),
-            [(h["channel"], h["origin"], h["first"], h["last"]) for h in status["holes"]],
+            [
+                (h["channel"], h["origin_name"] or h["origin"], h["first"], h["last"])
+                for h in status["holes"]
+            ],
         ),
     ]

@@ -7,14 +7,16 @@ from contextlib import contextmanager, suppress
 from ..journal import repair as repairing
 from ..journal import verify as verifying
 from ..journal.backup import copy_journal
+from ..journal.retention.alone import trim_alone
 from ..model.audit import AuditRecord
 from ..model.errors import InvalidConfigError
-from ..model.files import tally
+from ..model.status import Trimmed
 from ..model.units import counted, format_size
+from ..transport.directory.config import load_roster
 from ..transport.directory.layout import NodeDirectory, replace_file
 from ..transport.messages.client import Done, Trim
 from ..transport.messages.internal import CommittedEnd, GetCommittedEnd
-from .access import ask, disk_of, if_stopped, open_audit, open_journal
+from .access import ask, disk_of, if_stopped, open_audit, open_journal, open_replay
 from .terminal import progress_bar, say
 
 _FAULTS_SHOWN = 20
@@ -78,19 +80,35 @@ def backup(directory: NodeDirectory, target: NodeDirectory) -> str:
     return f"copied {format_size(size)} to {target.path}. It holds the node's secret key."
 
 
-def trim(directory: NodeDirectory, before: float) -> str:
+def trim(directory: NodeDirectory, before: float) -> Iterator[str]:
     before_ms = int(before * 1000)
+    trimmed: Trimmed | None
     with if_stopped(directory) as stopped:
         if stopped:
             with open_journal(directory) as journal:
-                removed: tuple[int, int] | None = tally(journal.trim(before_ms))
+                journal.retention.configure(load_roster(directory))
+                replay = open_replay(directory, journal)
+                trimmed = trim_alone(disk_of(directory), journal, replay, before_ms).outcome()
         else:
-            removed = ask(directory, Trim(before_ms), Done).removed
-    if removed is None:
-        return "trimmed"
-    if not removed[0]:
-        return "removed nothing: only whole files go, and the oldest has later events"
-    return f"removed {counted(removed[0], 'segment')} ({format_size(removed[1])})"
+            trimmed = ask(directory, Trim(before_ms), Done).trimmed
+    if trimmed is None:
+        yield "trimmed"
+        return
+    if trimmed.segments or trimmed.events:
+        what = (
+            counted(trimmed.events, "event")
+            if trimmed.spared or not trimmed.segments
+            else counted(trimmed.segments, "segment")
+        )
+        yield f"removed {what} ({format_size(trimmed.bytes)})"
+    else:
+        yield "removed nothing" + ": only whole files go, and the oldest has later events" * (
+            not trimmed.spared
+        )
+    if trimmed.spared:
+        yield f"kept what the policies of these channels spare: {', '.join(trimmed.spared)}"
+    if trimmed.losers:
+        yield f"warning: removed events that these had not taken: {', '.join(trimmed.losers)}"
 
 
 @contextmanager

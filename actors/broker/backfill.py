@@ -6,16 +6,18 @@ from typing import ClassVar
 
 from msgspec import msgpack
 
-from ...model.batch import Batch, Change, Holes
+from ...model.batch import Batch, Change, Entry, Holes, PeerRun, Tally
 from ...model.columns import decode_node_payload
+from ...model.dropped import Dropped
 from ...model.errors import CursorExpiredError, InvalidCursorError
 from ...model.id_digests import Fingerprints, fingerprints
 from ...model.limits import KIB, MAX_NUMBER, MIB
 from ...model.paging import NO_ITEMS, BatchPager, decode_inventory
 from ...model.payload import ABSENT
 from ...model.ranges import Inventory
+from ...model.run import OpenRun
 from ...model.settings import Settings
-from ...model.state import JournalState, Tally
+from ...model.state import JournalState
 from ...model.steps import Steps, parts
 from ...model.units import counted
 from ...transport.messages.client import Done
@@ -26,6 +28,7 @@ from .committed import Committed
 from .dedup import GivenIds
 from .draft import Draft
 from .feed import News
+from .full import FullChannels
 from .outbox import Caller, Outbox
 from .queue import ID_WEIGHT, PEERS, Write
 from .tasks import Signal, Tasks, Work
@@ -43,8 +46,17 @@ _PATIENCE = 10
 class _Store:
     name: ClassVar[str] = "backfill"
 
-    def __init__(self, request: Store, ids: GivenIds, stored: Callable[[int], Body]) -> None:
+    def __init__(
+        self,
+        request: Store,
+        ids: GivenIds,
+        full: FullChannels,
+        stored: Callable[[int, list[str]], Body],
+    ) -> None:
         self._request, self._ids, self._stored = request, ids, stored
+        self._full, self._space = full, full.space
+        self._declined: dict[str, int] = {}
+        """For each channel, the size of the first batch that found no room."""
         self._fetched = list(enumerate(request.fetched()))
         self.weight = sum([one.size for _, one in self._fetched]) + 1
         self._prints: dict[int, Fingerprints] = {}
@@ -62,25 +74,63 @@ class _Store:
             yield None
         if self._prints:
             yield from self._ids.wait_until_loaded()
+        if self._space.is_tight:
+            fetched = (one for _, one in self._fetched)
+            for channel in {
+                c: None
+                for one in fetched
+                for c in ([one.channel] if isinstance(one, Batch) else one.channels)
+            }:
+                yield from self._space.prepare(channel, self.weight)
+                yield None
 
     def join(self, draft: Draft) -> Steps[Body | None]:
-        request, before = self._request, draft.head
+        request, before, self._declined = self._request, draft.head, {}
         for part in parts(self._fetched, _BATCHES_PER_STEP):
-            for index, batch in part:
-                if not isinstance(batch, Batch):
-                    yield from draft.backfill_run(batch)
-                elif (entry := draft.backfill(batch)) and index in self._prints:
-                    yield from draft.hide_known(entry, self._prints[index])
+            for index, one in part:
+                if isinstance(one, Batch):
+                    if (entry := self._add(draft, one)) and index in self._prints:
+                        yield from draft.hide_known(entry, self._prints[index])
+                elif self._fits(draft, one):
+                    yield from draft.backfill_run(one)
+                else:
+                    for entry in OpenRun(one.run).entries():
+                        self._add(draft, entry.batch)
+                    yield
             yield
-        if holes := request.holes.minus(draft.state.held).minus(draft.state.holes):
-            draft.changes.append(Holes(holes))
+        state = draft.state
+        superseded = request.superseded.minus(state.held).minus(state.superseded)
+        holes = request.holes.minus(state.held).minus(state.holes).minus(state.superseded)
+        if holes or superseded:
+            draft.changes.append(Holes(holes, request.names, superseded))
         draft.changes += request.controls
         self._events = draft.head - before
         # A batch that was passed over may be in this very group, so the page shares its fate.
         return None if draft.changes else self.committed()
 
+    def _add(self, draft: Draft, batch: Batch) -> Entry | None:
+        """Once a channel has declined one, it declines the rest, so that order is kept."""
+        channel, size = batch.channel, len(batch.payload)
+        if channel in self._declined or (
+            self._space.is_tight
+            and not draft.state.held.has_any(*batch.span)
+            and self._space.refusal(channel, size, draft.bytes.get(channel, 0))
+        ):
+            self._declined.setdefault(channel, size)
+            return None
+        return draft.backfill(batch)
+
+    def _fits(self, draft: Draft, run: PeerRun) -> bool:
+        # The extra byte keeps a run from counting as one batch, which always fits.
+        return not (self._declined or self._space.is_tight) or not any(
+            name in self._declined or self._space.refusal(name, own.bytes, draft.bytes.get(name, 1))
+            for name, own in run.tallies.items()
+        )
+
     def committed(self) -> Body:
-        return self._stored(self._events)
+        for channel, size in self._declined.items():
+            self._full.add(channel, size, is_needed=True)
+        return self._stored(self._events, list(self._declined))
 
     def ended(self) -> None:
         pass
@@ -95,7 +145,9 @@ class Backfill:
         path: WritePath,
         outbox: Outbox,
         tasks: Tasks,
+        full: FullChannels,
     ) -> None:
+        self._full, full.on_change = full, self._on_full
         self._committed, self._ids, self._path, self._outbox = committed, ids, path, outbox
         self._timeout_s = settings.write_timeout * _PATIENCE
         self._news: News | None = None
@@ -106,7 +158,7 @@ class Backfill:
 
     def follow(self, request: Follow) -> Work[Feed]:
         if self._news is None:
-            self._news = News(self._committed, self._path.epoch)
+            self._news = News(self._committed, self._path.epoch, self._full.sizes)
         news = self._news
         while request.wait and not news:
             yield from self._has_news.wait()
@@ -141,33 +193,69 @@ class Backfill:
             self._news.on_removal(pages)
             self._has_news.give()
 
+    def on_dropped(self, part: Dropped) -> None:
+        if self._news is not None:
+            self._news.on_dropped(part)
+            self._has_news.give()
+
+    def _on_full(self, channel: str, is_full: bool) -> None:
+        if self._news is not None:
+            self._news.on_full(channel, is_full)
+            self._has_news.give()
+
     def store(self, caller: Caller, request: Store, now: float) -> None:
         news = self._news
 
-        def stored(events: int) -> Body:
+        def stored(events: int, declined: list[str]) -> Body:
             self._path.counters.backfilled += events
             # A link that has since been replaced must not take its successor's news.
-            return news.take() if news is not None and news is self._news else Done()
+            if news is None or news is not self._news:
+                return Done()
+            feed = news.take()
+            feed.declined = declined
+            return feed
 
-        proposal = _Store(request, self._ids, stored)
+        proposal = _Store(request, self._ids, self._full, stored)
         self._path.submit(Write(proposal, [caller], PEERS, now, self._timeout_s))
 
     def serve(self, ask: ReadBatches) -> Work[Batches]:
-        retention, expired = self._committed.retention, None
-        if ask.after < retention.floor and len(ask.wanted) <= _SMALL_ASK_BYTES:
-            expired = decode_inventory(ask.wanted).shared_with(retention.removed.held)
-        page = yield from self._page(ask)
-        page.expired = expired or None
+        state, retention, after = self._committed.state, self._committed.retention, ask.after
+        is_small = len(ask.wanted) + len(ask.offered or b"") <= _SMALL_ASK_BYTES
+        page = yield from self._page(ask, is_small)
+        if is_small and (after < retention.floor or retention.dropped.held):
+            wanted = decode_inventory(ask.wanted)
+            page.name_dropped(wanted, retention.dropped, state.head)
+            if after < retention.floor:
+                removed = wanted.shared_with(retention.removed.held).minus(retention.dropped.held)
+                removed.update(page.expired or Inventory())
+                page.expired = removed or None
+        if ask.offered is not None and (
+            page.expired or page.superseded or self._lacks(ask.offered)
+        ):
+            return Batches(NO_ITEMS, after, True)
+        if page.superseded:
+            page.superseded.head = state.head
+        if page.expired:
+            page.names = {
+                own: state.names[own] for own in page.expired.origins() & state.names.keys()
+            }
         return page
 
-    def _page(self, ask: ReadBatches) -> Work[Batches]:
+    def _lacks(self, offered: bytes) -> bool:
+        dropped = self._committed.retention.dropped.held
+        return (
+            bool(dropped)
+            and len(offered) <= _SMALL_ASK_BYTES
+            and decode_inventory(offered).overlaps(dropped)
+        )
+
+    def _page(self, ask: ReadBatches, is_small: bool) -> Work[Batches]:
         committed, is_push = self._committed, ask.offered is not None
         if is_push and ask.after < committed.retention.floor:
             return Batches(NO_ITEMS, ask.after, True)
         ask.until = min(ask.until, committed.state.head)
         ask.after = min(max(ask.after, committed.retention.floor), ask.until)
         ask.max_bytes = min(ask.max_bytes, _MAX_PAGE_BYTES)
-        is_small = len(ask.wanted) + len(ask.offered or b"") <= _SMALL_ASK_BYTES
         wanted = decode_inventory(ask.wanted) if is_small else None
         if ask.after == ask.until or (wanted is not None and not wanted):
             return Batches(NO_ITEMS, ask.until, False)
@@ -195,4 +283,8 @@ class Backfill:
         if after < committed.retention.floor:
             raise CursorExpiredError("retention has passed the bookmark.")
         request.channels = changed
-        return (yield from committed.read(request, SpansFound, PEERS))
+        found = yield from committed.read(request, SpansFound, PEERS)
+        for names in parts(changed) if committed.retention.drops else ():
+            found.worn += [name for name in names if committed.retention.gone(name).last > after]
+            yield None
+        return found

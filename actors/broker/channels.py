@@ -3,8 +3,8 @@
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator, Mapping
 
+from ...model.batch import Tally
 from ...model.filter import Filter
-from ...model.state import Tally
 from ...model.steps import Steps
 
 _NAMES_PER_STEP = 200
@@ -40,10 +40,14 @@ class ChannelNames:
         self._new.clear()
         return self._sorted
 
+    def near(self, filter: Filter) -> Iterable[list[str]]:
+        """All that it covers and maybe others, which need not exist."""
+        prefix, star, _ = filter.channel.partition("*")
+        return self.after("", prefix) if star else [[filter.channel]]
+
     def have_events(self, tallies: Mapping[str, Tally], filter: Filter, after: int) -> Steps[bool]:
         """Whether `tallies` has an event after `after` on one of the filter's channels."""
-        prefix, star, _ = filter.channel.partition("*")
-        for names in self.after("", prefix) if star else [[filter.channel]]:
+        for names in self.near(filter):
             for name in names:
                 if (tally := tallies.get(name)) and tally.last > after and filter.covers(name):
                     return True

@@ -2,15 +2,17 @@
 
 from typing import TypeVar
 
-from ...model.batch import Change, Stored
+from ...model.arrivals import CLOCK, readings_of
+from ...model.batch import Change, Control, Stored
 from ...model.columns import Selector
 from ...model.cursor import Cursor
+from ...model.dropped import Dropped, Gone, gone
 from ...model.errors import JournalCorruptError, NodeUnavailableError
 from ...model.settings import Settings
 from ...model.state import End, JournalState
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import FloorMoved, Query, Read, RemovedPage
+from ...transport.messages.internal import DroppedPage, FloorMoved, Query, Read, RemovedPage
 from .channels import ChannelNames
 from .outbox import Outbox
 from .questions import Questions
@@ -25,17 +27,25 @@ class RetentionUnderWayError(NodeUnavailableError):
 
 
 class Retention:
-    """What retention has removed, as far as the writer has said."""
+    """What is gone, as far as the writer has said."""
 
     def __init__(self) -> None:
         self.oldest_segment = 0
         self.removed = JournalState()
+        self.dropped = Dropped()
+        self.drops = 0
+        """Unlike `dropped.serial`, it counts one whose pages have only begun to come."""
+        self.last_expired = 0
+        """On any channel, by a drop."""
         self._pages: list[JournalState] = []
 
     @property
     def floor(self) -> int:
         """The last sequence number removed."""
         return self.removed.head
+
+    def gone(self, channel: str) -> Gone:
+        return gone(channel, self.removed, self.dropped)
 
     def add(self, page: RemovedPage) -> list[JournalState]:
         """After the last page of a removal, returns them all."""
@@ -46,6 +56,12 @@ class Retention:
         self.oldest_segment = max(self.oldest_segment, page.oldest_segment)
         pages, self._pages = self._pages, []
         return pages
+
+    def add_dropped(self, page: DroppedPage) -> None:
+        self.dropped.merge(page.part)
+        self.drops = max(self.drops, page.drops)
+        lasts = (own.last for own in page.part.channels.values())
+        self.last_expired = max([self.last_expired, *lasts])
 
 
 class Committed:
@@ -60,7 +76,8 @@ class Committed:
     ) -> None:
         self.state, self.end, self.retention = state, end, retention
         self.channels = ChannelNames(state.channels)
-        self.window = Window(state.head, settings.cache_size, settings.cache_age)
+        self.window = Window(state.head, settings.cache_size, settings.cache_age, retention.dropped)
+        self.readings = readings_of(state)
         self.selector = Selector()
         self.damage: str | None = None
         self._outbox, self._questions = outbox, questions
@@ -77,10 +94,12 @@ class Committed:
                     if channel not in self.state.channels:
                         self.channels.add(channel)
             self.state.apply(change)
+            if isinstance(change, Control) and change.table == CLOCK:
+                self.readings = readings_of(self.state)
 
     def read(self, query: Query, kind: type[Reply], asker: str) -> Work[Reply]:
         """Asks the reader, which reads no further than what is committed now."""
-        question = Read(self.retention.oldest_segment, self.end, query, asker)
+        question = Read(self.retention.oldest_segment, self.end, query, asker, self.retention.drops)
         reply = yield from self._questions.ask("reader", question, asker)
         if isinstance(reply, kind):
             return reply

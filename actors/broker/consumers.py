@@ -125,9 +125,10 @@ class NamedConsumers:
         consumer = _existing(name, draft.control(CONSUMERS, name))
         moved = None
         if after is not None:
-            start = self._delivery.start(consumer.filter, after, self._state.repairs())
-            seq, repairs = yield from start
-            moved = replace(consumer, cursor=str(self._state.cursor(seq)), repairs=repairs)
+            start = yield from self._delivery.start(consumer.filter, after, self._state.repairs())
+            moved = replace(
+                consumer, cursor=str(self._state.cursor(start.seq)), repairs=start.known
+            )
         if self._lease(name, consumer):
             raise ConflictError(
                 f"a pool is working as {name}. Stop it, or if it was killed wait {LEASE_S:g}s."

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...model.batch import Change
+from ...model.arrivals import Reading, corrections
+from ...model.batch import Change, Control
 from ...model.errors import NodeUnavailableError, TidelogError, WriterQueueFullError
 from ...model.grants import RemoteClient
 from ...model.settings import Settings
@@ -26,9 +27,12 @@ from ...transport.messages.features import FEATURES
 from ...transport.messages.internal import (
     Appended,
     Cancel,
+    Configure,
     Counted,
+    DroppedPage,
     EventsRead,
     Fenced,
+    FirstsFound,
     FloorMoved,
     Found,
     IdDigests,
@@ -38,10 +42,14 @@ from ...transport.messages.internal import (
     PackingJob,
     PageTaken,
     Progress,
+    Prospects,
     RemovedPage,
+    Room,
     SpansFound,
     StatePage,
+    SweepJob,
     TermOpened,
+    Weighed,
     WriteFailed,
 )
 from ...transport.messages.peer import Batches
@@ -52,6 +60,7 @@ from .outbox import OWNER, Caller, Outbox, Send
 from .questions import Questions
 from .report import add_channels, describe_waits
 from .services import Services
+from .space import Limits
 from .tasks import Signal, Tasks, Work
 from .write_path import Journal, WritePath
 
@@ -72,6 +81,9 @@ _REPLIES = (
     | Synced
     | Copied
     | SpansFound
+    | FirstsFound
+    | Weighed
+    | Prospects
 )
 
 
@@ -81,11 +93,13 @@ class Surroundings:
 
     monotonic: Callable[[], float]
     wall: Callable[[], float]
-    """Only ever recorded. No decision depends on it."""
+    """Recorded, and the start of stamps. No timeout depends on it."""
     local_room: Callable[[], int] = lambda: 1
     """How many more bytes may wait for local clients to read them."""
     local_connections: int = 1000
     problems: Callable[[], list[str]] = list
+    uptime: Callable[[], float] | None = None
+    """If it is not the monotonic clock."""
 
 
 class Broker:
@@ -98,7 +112,9 @@ class Broker:
         journal = Journal(self._term_request, self._new_draft, self._commit)
         self._path = WritePath(settings, epoch, self._outbox, self._tasks, journal)
         self._health = Health(settings, self._path)
-        self._retention = Retention()
+        self._retention, self._limits = Retention(), Limits(self._tasks)
+        self._uptime = surroundings.uptime or surroundings.monotonic
+        self._clock_offset_s: float | None = None
         self._arriving = JournalState()
         """The state, until its last page has come from the writer."""
         self._opened = Signal(self._tasks, "the journal to be opened")
@@ -173,10 +189,17 @@ class Broker:
                 self._outbox.tell("writer", NextPage())
             case RemovedPage():
                 self._on_removed(body)
+            case DroppedPage():
+                self._on_dropped(body)
+            case Configure():
+                self._limits.configure(body.roster)
+            case Room():
+                self._limits.on_room(body)
             case TermOpened():
+                self._clock_offset_s = body.clock_offset_s
                 if self._path.on_term_opened(body) and not self._services:
                     self._open(body.end)
-            case PackingJob(term):
+            case PackingJob(term) | SweepJob(term):
                 if term == self._path.term and self._services:
                     self._services.upkeep.on_job(body)
             case WriteFailed():
@@ -198,6 +221,8 @@ class Broker:
         if before:
             self._tasks.withdraw_all(before)
         if join.role == "writer":
+            if roster := self._limits.roster:
+                self._outbox.tell("writer", Configure(roster))
             self._path.open_term()
         elif join.role == "peer-link" and self._services:
             self._services.backfill.link_joined()
@@ -206,16 +231,21 @@ class Broker:
     def _on_removed(self, page: RemovedPage) -> None:
         self._outbox.tell("writer", NextPage())
         if (pages := self._retention.add(page)) and self._services:
-            self._services.committed.window.expire(self._clock(), self._retention.floor)
-            self._services.backfill.on_removal(pages)
-            self._services.upkeep.on_removal()
+            self._services.on_removal(pages)
+
+    def _on_dropped(self, page: DroppedPage) -> None:
+        self._outbox.tell("writer", NextPage())
+        self._retention.add_dropped(page)
+        if self._services:
+            self._outbox.tell("reader", page)
+            self._services.on_dropped(page.part)
 
     def _open(self, end: End) -> None:
         outbox, tasks, questions = self._outbox, self._tasks, self._questions
         settings, most_polls = self._settings, self._surroundings.local_connections * 7 // 8
         committed = Committed(self._arriving, end, self._retention, settings, outbox, questions)
         self._services = Services(
-            settings, committed, self._path, outbox, tasks, questions, most_polls
+            settings, committed, self._path, outbox, tasks, questions, self._limits, most_polls
         )
         self._opened.give()
 
@@ -225,13 +255,18 @@ class Broker:
         if self._services is None:
             self._arriving = JournalState()
         end = self._services.committed.end if self._services else None
-        return OpenTerm(term, end, self._retention.oldest_segment, self._retention.floor)
+        known = self._retention
+        return OpenTerm(term, end, known.oldest_segment, known.floor, known.dropped.serial)
 
     def _new_draft(self) -> Draft:
         assert self._services
-        state, ids = self._services.committed.state, self._services.ids.window
-        arrival_ms = int(self._surroundings.wall() * 1000)
-        return Draft(state, ids, self._epoch, self._settings.name, arrival_ms)
+        committed, ids = self._services.committed, self._services.ids.window
+        arrival_ms, clock = int(self._surroundings.wall() * 1000), list[Control]()
+        if self._clock_offset_s is not None:
+            clock_ms = int((self._uptime() + self._clock_offset_s) * 1000)
+            now = Reading(committed.state.head + 1, arrival_ms, clock_ms)
+            clock = corrections(committed.readings, now)
+        return Draft(committed.state, ids, self._epoch, self._settings.name, arrival_ms, clock)
 
     def _commit(self, changes: list[Change], end: End) -> None:
         assert self._services
@@ -297,4 +332,6 @@ class Broker:
             status.problems = ["the node has a problem, which its owner can see"]
         if services is None:
             return Status(status)
+        if client is None and not request.after:
+            yield from services.add_outlook(status)
         return (yield from add_channels(status, services.committed, request, client))

@@ -7,14 +7,22 @@ broker keeps nothing about a subscriber but the poll that is waiting right now.
 from collections.abc import Callable
 
 from ...model.cursor import OLDEST
-from ...model.errors import CursorExpiredError, NodeUnavailableError, TidelogError
+from ...model.errors import CursorExpiredError, NodeUnavailableError
 from ...model.filter import Filter
 from ...model.limits import MAX_TAIL_ENTRIES
 from ...model.paging import NO_ITEMS, EventPager
 from ...model.steps import Steps
-from ...transport.messages.client import Events, Locate, Located, Poll
-from ...transport.messages.internal import EventsRead, FindLast, FindSince, Found, ReadEvents
+from ...transport.messages.client import Events, Locate, Located, Poll, PollLatest
+from ...transport.messages.internal import (
+    EventsRead,
+    FindLast,
+    FindSince,
+    Found,
+    ReadEvents,
+    ReadLatest,
+)
 from .committed import Committed, RetentionUnderWayError
+from .expiry import Expired, Expiry, Start, repairs_in
 from .outbox import Caller, Outbox
 from .tasks import Work
 from .waiters import Waiters
@@ -28,12 +36,13 @@ class Delivery:
     ) -> None:
         self._committed, self._waiters = committed, waiters
         self._outbox, self._clock = outbox, clock
+        self.expiry = Expiry(committed)
 
     def locate(self, caller: Caller, request: Locate) -> Work[Located]:
         committed, state = self._committed, self._committed.state
-        seq, head, repairs = state.head, state.head, state.repairs()
+        start, head, lost_ms = Start(state.head, self.expiry.known_now()), state.head, None
         if request.after is not None:
-            seq, repairs = yield from self.start(request.filter, request.after, 0)
+            start = yield from self.start(request.filter, request.after, 0)
         elif request.since_ms is not None or request.last:
             query = (
                 FindLast(request.filter, request.last or 0, head)
@@ -41,28 +50,77 @@ class Delivery:
                 else FindSince(request.since_ms, head)
             )
             found = yield from committed.read(query, Found, caller.key)
-            seq = found.seq - 1 if found.seq else head
-        return Located(str(state.cursor(seq)), head, repairs)
+            start.seq = found.seq - 1 if found.seq else head
+        if request.since_ms is not None:
+            lost_ms = yield from self.expiry.lost_since(request.filter, request.since_ms)
+        return Located(str(state.cursor(start.seq)), head, start.known, lost_ms)
 
     def poll(self, caller: Caller, request: Poll) -> Work[Events]:
-        state, filter = self._committed.state, request.filter
-        after, repairs = yield from self.start(filter, request.after, request.repairs)
+        state, retention, filter = self._committed.state, self._committed.retention, request.filter
+        drops = retention.dropped.serial
+        start = yield from self.start(filter, request.after, request.repairs)
+        after = start.seq
         goal = state.head if request.until is None else max(after, min(state.head, request.until))
-        # A page stops at a gap, so that the next poll can name it.
-        gaps = [gap for gap in state.gaps if gap.repair > repairs]
-        until = min([goal] + [gap.first - 1 for gap in gaps if gap.first > after])
+        until = self._before_gap(start, goal)
         try:
             page = yield from self._read(
                 caller, ReadEvents(filter, after, until, request.max_events, request.takes_tables)
             )
         except RetentionUnderWayError:
-            return Events(NO_ITEMS, request.after, True, repairs)
+            return Events(NO_ITEMS, request.after, True, start.known)
+        if retention.drops != drops and (yield from self._has_expired(filter, start)):
+            return Events(NO_ITEMS, request.after, True, start.known)  # The page may have a gap.
         page.truncated |= until < goal
         if request.wait_s and not page.count and not page.truncated:
             page = yield from self._wait(caller, request, page.position)
-        elif not self._outbox.has_room(caller, page.slices):
+        else:
+            self._check_room(caller, page)
+        return Events(page.slices, str(state.cursor(page.position)), page.truncated, start.known)
+
+    def poll_latest(self, caller: Caller, request: PollLatest) -> Work[Events]:
+        committed, state, filter = self._committed, self._committed.state, request.filter
+        if request.until is not None and request.after != OLDEST:  # What has expired is not latest.
+            start = Start(state.resolve(request.after), self.expiry.known_now())
+        else:
+            start = yield from self.start(filter, request.after, request.repairs)
+        while True:
+            drops, until = (
+                committed.retention.dropped.serial,
+                self._before_gap(start, head := state.head),
+            )
+            page = EventsRead(NO_ITEMS, 0, until, False)
+            if (yield from self.has_news(filter, start.seq)):
+                query = ReadLatest(filter, start.seq, until, request.max_events)
+                try:
+                    page = yield from committed.read(query, EventsRead, caller.key)
+                except RetentionUnderWayError:
+                    return Events(NO_ITEMS, request.after, True, start.known)
+            if drops != committed.retention.drops:  # A successor may have come after `until`.
+                if request.until is None and (yield from self._has_expired(filter, start)):
+                    return Events(NO_ITEMS, request.after, True, start.known)
+                page.truncated = True
+            page.truncated |= until < head
+            if page.count or page.truncated or not request.wait_s:
+                break
+            start.seq, page = page.position, (yield from self._wait(caller, request, page.position))
+            if not (page.count or page.truncated):
+                break
+            request.wait_s = 0.0
+        self._check_room(caller, page)
+        return Events(page.slices, str(state.cursor(page.position)), page.truncated, start.known)
+
+    def _before_gap(self, start: Start, goal: int) -> int:
+        """A page stops at a gap, so that the next poll can name it."""
+        gaps = (gap for gap in self._committed.state.gaps if gap.repair > repairs_in(start.known))
+        return min([goal] + [gap.first - 1 for gap in gaps if gap.first > start.seq])
+
+    def _has_expired(self, filter: Filter, start: Start) -> Steps[bool]:
+        after = str(self._committed.state.cursor(start.seq))
+        return isinstance((yield from self.expiry.start(filter, after, start.known)), Expired)
+
+    def _check_room(self, caller: Caller, page: EventsRead) -> None:
+        if not self._outbox.has_room(caller, page.slices):
             raise NodeUnavailableError("too many pages are waiting to be read. Try again.")
-        return Events(page.slices, str(state.cursor(page.position)), page.truncated, repairs)
 
     def _read(self, caller: Caller, query: ReadEvents) -> Work[EventsRead]:
         committed, filter, after = self._committed, query.filter, query.after
@@ -92,27 +150,9 @@ class Delivery:
         """Whether one of the filter's channels has an event after `after`."""
         return self._committed.channels.have_events(self._committed.state.channels, filter, after)
 
-    def start(self, filter: Filter, after: str, repairs: int) -> Steps[tuple[int, int]]:
-        """Where reading starts, and how many repairs are older than this reader."""
-        state, retention = self._committed.state, self._committed.retention
-        floor = retention.floor
-        if after == OLDEST:
-            return floor, state.repairs()
-        seq, gaps = state.resolve(after), [gap for gap in state.gaps if gap.repair > repairs]
-        if seq < floor:
-            removed = retention.removed.channels
-            if (yield from self._committed.channels.have_events(removed, filter, seq)):
-                raise self._expired(filter, after, retention.floor, "retention has removed events")
-            if any(seq < gap.last <= floor for gap in gaps):
-                raise self._expired(filter, after, floor, "damage has destroyed events")
-            seq = floor
-        for gap in gaps:
-            if gap.first - 1 <= seq < gap.last:
-                raise self._expired(filter, after, gap.last, "damage has destroyed events")
-        return seq, repairs
-
-    def _expired(self, filter: Filter, after: str, seq: int, cause: str) -> TidelogError:
-        oldest = str(self._committed.state.cursor(seq))
-        message = f"cannot read {filter.channel} after {after}: {cause}"
+    def start(self, filter: Filter, after: str, known: int) -> Steps[Start]:
+        if isinstance(start := (yield from self.expiry.start(filter, after, known)), Start):
+            return start
+        message = f"cannot read {filter.channel} after {after}: {start.cause}"
         self._outbox.audit(CursorExpiredError.code, message, channel=filter.channel, cursor=after)
-        return CursorExpiredError(f"{message}. Resume after {oldest}.", oldest)
+        raise CursorExpiredError(f"{message}. Resume after {start.cursor}.", start.cursor)

@@ -5,12 +5,15 @@ A draft changes nothing outside itself, so a group that is revoked or abandoned 
 its numbers are free again. Nothing commits while there is one.
 """
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
-from ...model.batch import Batch, Change, Control, Entry, PeerRun, Stored
+from ...model.batch import PLAIN, Batch, Change, Control, Entry, PeerRun, Stored
 from ...model.id_digests import KEY_BYTES, Fingerprints, make_digest
 from ...model.ranges import Inventory
 from ...model.run import OpenRun
+from ...model.stamps import next_stamp, stamped
 from ...model.state import JournalState
 from ...model.steps import Steps, parts
 from .dedup import IdWindow
@@ -19,13 +22,23 @@ from .expectation import LastSeqs, note_last_seqs
 
 class Draft:
     def __init__(
-        self, state: JournalState, ids: IdWindow, epoch: int, name: str, arrival_ms: int
+        self,
+        state: JournalState,
+        ids: IdWindow,
+        epoch: int,
+        name: str,
+        arrival_ms: int,
+        clock: Sequence[Control] = (),
     ) -> None:
+        """`clock` goes before its first event."""
         self.state = state
         self.changes: list[Change] = []
         self.head = state.head
         self._epoch, self._name, self._arrival_ms = epoch, name, arrival_ms
-        self._committed_ids = ids
+        self._committed_ids, self._clock = ids, clock
+        self.bytes: dict[str, int] = {}
+        """Of each channel's payloads."""
+        self._stamps: dict[str, int] = {}
         self._next_numbers: dict[str, int] = {}
         self._backfilled = Inventory()
         self._controls: dict[tuple[str, str], bytes | None] = {}
@@ -77,7 +90,10 @@ class Draft:
             held = self.state.held.ranges(channel, self._epoch)
             first = held.bounds[-1] if held else 1
         self._next_numbers[channel] = first + count
-        return self._add(Batch(channel, self._epoch, self._name, first, count, payload))
+        extras = stamped(stamp := next_stamp(self._highest(channel), self._arrival_ms))
+        return self._add(
+            Batch(channel, self._epoch, self._name, first, count, payload, PLAIN, extras), stamp
+        )
 
     def backfill(self, batch: Batch) -> Entry | None:
         """Adds a peer's batch, unless it is held."""
@@ -87,7 +103,7 @@ class Draft:
         if batch.origin_id == self._epoch:
             return None  # Only this broker numbers that origin.
         self._backfilled.add(*span)
-        return self._add(batch)
+        return self._add(batch, batch.stamp)
 
     def backfill_run(self, checked: PeerRun) -> Steps[None]:
         """Adds it whole if it can, and otherwise those of its batches that are not held."""
@@ -98,9 +114,12 @@ class Draft:
                 self.backfill(entry.batch)
         else:
             self._backfilled.update(held)
-            run = replace(checked.run, seq=self.head + 1, arrived=(self._epoch, self._arrival_ms))
-            self.changes.append(replace(checked, run=run))
-            self.head += checked.count
+            is_late = any(own <= self._highest(name) for name, own in checked.first_stamps.items())
+            arrived = self._epoch, self._arrival_ms
+            run = replace(checked.run, seq=self.head + 1, arrived=arrived, is_late=is_late)
+            self._append(replace(checked, run=run), checked.count)
+            for name, tally in checked.tallies.items():
+                self._count(name, tally.bytes, tally.stamp)
         yield
 
     def hide_known(self, entry: Entry, prints: Fingerprints) -> Steps[None]:
@@ -129,8 +148,27 @@ class Draft:
     def _find(self, prefix: bytes) -> int | None:
         return self._committed_ids.find(prefix) or self._ids.get(prefix)
 
-    def _add(self, batch: Batch) -> Entry:
+    def _add(self, batch: Batch, stamp: int) -> Entry:
         entry = Entry(self.head + 1, self._epoch, self._arrival_ms, batch)
-        self.changes.append(entry)
-        self.head += batch.count
+        entry.is_late = not self._count(batch.channel, len(batch.payload), stamp) and stamp > 0
+        self._append(entry, batch.count)
         return entry
+
+    def _append(self, stored: Stored, count: int) -> None:
+        if self._clock:
+            self.changes += self._clock
+            self._clock = ()
+        self.changes.append(stored)
+        self.head += count
+
+    def _highest(self, channel: str) -> int:
+        if stamp := self._stamps.get(channel):
+            return stamp
+        return tally.stamp if (tally := self.state.channels.get(channel)) else 0
+
+    def _count(self, channel: str, size: int, stamp: int) -> bool:
+        """Returns whether the stamp is the channel's highest so far."""
+        self.bytes[channel] = self.bytes.get(channel, 0) + size
+        if is_highest := stamp > self._highest(channel):
+            self._stamps[channel] = stamp
+        return is_highest

@@ -1,7 +1,7 @@
 """Lists consumers, with how far each is behind. The reader counts a whole page in one pass."""
 
 from ...model.consumers import Consumer, ConsumerStatus, consumers_after
-from ...model.errors import TidelogError
+from ...model.errors import CursorExpiredError, TidelogError
 from ...model.filter import Filter
 from ...model.listing import Rows, take_page
 from ...model.steps import parts
@@ -10,6 +10,7 @@ from ...transport.messages.consumers import Consumers
 from ...transport.messages.internal import Counted, CountEvents
 from .committed import Committed
 from .delivery import Delivery
+from .expiry import Expired
 from .outbox import OWNER
 from .tasks import Work
 
@@ -23,7 +24,7 @@ def list_consumers(committed: Committed, delivery: Delivery, after: str | None) 
         for name, consumer in consumers_after(committed.state, after):
             records[name], filter = consumer, consumer.filter
             yield ConsumerStatus(
-                name, filter.channel, filter.types, filter.subject, consumer.cursor, 0
+                name, filter.channel, filter.types, filter.subject, consumer.cursor, 0, None, 0
             )
 
     page, more = yield from take_page(rows(), after is not None)
@@ -33,19 +34,28 @@ def list_consumers(committed: Committed, delivery: Delivery, after: str | None) 
         for status in statuses:
             consumer = records[status.name]
             try:
-                seq, _ = yield from delivery.start(consumer.filter, status.cursor, consumer.repairs)
+                start = yield from delivery.expiry.start(
+                    consumer.filter, status.cursor, consumer.repairs
+                )
             except TidelogError as error:
-                status.lag, status.problem = None, error.code
+                status.lag, status.backlog, status.problem = None, None, error.code
                 continue
-            if (yield from delivery.has_news(consumer.filter, seq)):
+            if isinstance(start, Expired):
+                status.lag, status.backlog, status.problem = (
+                    None,
+                    start.events,
+                    CursorExpiredError.code,
+                )
+            if (yield from delivery.has_news(consumer.filter, start.seq)):
                 behind.append(status)
-                readers.append((consumer.filter, seq))
+                readers.append((consumer.filter, start.seq))
         for status, count in zip(behind, (yield from _count(committed, readers)), strict=True):
             if isinstance(count, Failure):
                 committed.note_failure(count)
-                status.lag, status.problem = None, count.message
+                status.lag, status.backlog, status.problem = None, None, count.message
             else:
-                status.lag = count
+                status.lag = None if status.problem else count
+                status.backlog = (status.backlog or 0) + count
     return Consumers(page, more)
 
 

@@ -29,12 +29,20 @@ from ...model.steps import Steps
 from ...model.validation import check_payload, check_size
 from ...transport.messages.client import Done, Failure, Publish, Stale, Stored
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import FindGenerated, FindLast, FindPublish, Found, IdDigests
+from ...transport.messages.internal import (
+    FindGenerated,
+    FindLast,
+    FindLatest,
+    FindPublish,
+    Found,
+    IdDigests,
+)
 from .catalog import Catalog
 from .committed import Committed
 from .dedup import GivenIds, RecentPublishes, Token
 from .draft import Draft
 from .expectation import Expectation, Expectations
+from .full import FullChannels
 from .outbox import Caller
 from .questions import WRITES
 from .queue import ID_WEIGHT, Write
@@ -57,7 +65,9 @@ class Publishing:
         ids: GivenIds,
         catalog: Catalog,
         path: WritePath,
+        full: FullChannels,
     ) -> None:
+        self.full, self.space = full, full.space
         self.settings, self.committed, self.ids = settings, committed, ids
         self.catalog, self.counters, self._path = catalog, path.counters, path
         self.recent = RecentPublishes(committed.state.head)
@@ -128,6 +138,8 @@ class _Publish:
             yield from self._prepare_ids(token)
         elif self._refusal:
             return self._refusal
+        if node.space.is_tight:
+            yield from node.space.prepare(request.channel, len(request.payload))
         if request.expect is not None:
             yield from self._look_for_last(request.expect)
         return None
@@ -153,6 +165,8 @@ class _Publish:
             found = yield from node.committed.read(query, Found, WRITES)
         except TidelogError:
             raise OutcomeUnknownError(_OUT_OF_REACH) from None
+        if not found.seq and known < node.committed.retention.gone(token.channel).reach:
+            raise OutcomeUnknownError(_OUT_OF_REACH)
         return node.receipt(found.seq, found.left_out) if found.seq else None
 
     def _apply_catalog(self) -> Steps[None]:
@@ -192,7 +206,11 @@ class _Publish:
         expected = 0 if expect == OLDEST else committed.state.resolve(expect)
         expectation = self._expectation = Expectation(channel, subject, expected)
         self._node.expectations.add(expectation)
-        query = FindLast(Filter(channel, (), subject), 1, committed.state.head)
+        query: FindLast | FindLatest = FindLast(
+            Filter(channel, (), subject), 1, committed.state.head
+        )
+        if subject is not None and self._node.space.limits.rules.of(channel).latest:
+            query = FindLatest(channel, subject, committed.state.head)
         found = yield from committed.read(query, Found, WRITES)
         expectation.last = max(expectation.last, found.seq or 0)
 
@@ -216,6 +234,13 @@ class _Publish:
                 return None  # So does a conflict with this very group.
             if expectation.last != expectation.expected:
                 return Failure.of(expectation.conflict(draft.state))
+        # What is set aside has been stored once, and its consumer could not go on without it.
+        if self._node.space.is_tight and not self._request.is_dead:
+            channel, size = self._request.channel, len(self._request.payload)
+            if error := self._node.space.refusal(channel, size, draft.bytes.get(channel, 0)):
+                self._node.counters.channel_full += 1
+                self._node.full.add(channel, size, is_needed=False)
+                return Failure.of(error)
         yield from self._add_to(draft)
         return None
 

@@ -1,6 +1,7 @@
 """What the broker has asked other actors. One that restarts is asked again."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ...model.errors import NodeUnavailableError
@@ -52,6 +53,14 @@ class Questions:
         if reply is None:
             raise NodeUnavailableError(f"the {role} did not answer. See `tidelog status`.")
         return reply
+
+    def ask_briefly(
+        self, role: Role, body: Body, asker: str, timeout_s: float
+    ) -> Work[Body | None]:
+        """For what can be done without."""
+        with suppress(NodeUnavailableError):
+            return (yield from self.ask(role, body, asker, timeout_s - _TIMEOUT_S))
+        return None
 
     def answered(self, address: bytes, id: int, body: Body) -> None:
         question = self._open.get(id)

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from itertools import islice
 
+from ...model.dropped import kept
 from ...model.filter import matches_any
 from ...model.grants import RemoteClient
 from ...model.listing import Rows, take_page
-from ...model.state import Tally
 from ...model.status import ChannelStatus, Hole, NodeStatus, WaitStatus
 from ...model.steps import Steps
 from ...transport.messages.client import GetStatus, Status
@@ -49,10 +49,10 @@ def add_channels(
 def _channel_rows(
     committed: Committed, after: str, is_visible: Callable[[str], bool]
 ) -> Rows[ChannelStatus]:
-    tallies, removed, none = committed.state.channels, committed.retention.removed.channels, Tally()
+    tallies, retention = committed.state.channels, committed.retention
     for names in committed.channels.after(after):
         for name in filter(is_visible, names):
-            yield ChannelStatus(name, tallies[name].events - removed.get(name, none).events)
+            yield ChannelStatus(name, kept(tallies[name], retention.gone(name))[0])
         yield None
 
 
@@ -61,7 +61,8 @@ def _holes(committed: Committed, is_visible: Callable[[str], bool]) -> Steps[lis
     for page in committed.state.holes.pages():
         visible = (span for span in page if is_visible(span[0]))
         for channel, origin_id, start, stop in islice(visible, _MAX_HOLES - len(holes)):
-            holes.append(Hole(channel, f"{origin_id:016x}", start, stop - 1, stop - start))
+            name = committed.state.names.get(origin_id)
+            holes.append(Hole(channel, f"{origin_id:016x}", start, stop - 1, stop - start, name))
         if len(holes) == _MAX_HOLES:
             break
         yield

@@ -3,6 +3,7 @@
 import secrets
 import time
 
+from ...journal.clock import Uptime
 from ...journal.disk import LocalDisk
 from ...model.audit import AuditRecord
 from ...transport.messages.client import Failure, Publish
@@ -30,7 +31,12 @@ class _Shell:
         server.actors.bind(fence.ENDPOINT)
         self._fence_writer = fence.FenceWriter(LocalDisk(launch.directory.path))
         surroundings = Surroundings(
-            time.monotonic, time.time, server.room, server.most_clients, server.problems
+            time.monotonic,
+            time.time,
+            server.room,
+            server.most_clients,
+            server.problems,
+            Uptime.of_this_machine().seconds,
         )
         self._broker = Broker(launch.settings, secrets.randbits(63) or 1, surroundings)
 

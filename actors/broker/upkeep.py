@@ -1,11 +1,21 @@
-"""Has the reader pack and index in the background, a slice at a time, giving way to publishes."""
+"""Has the reader pack, sweep and index in the background, a slice at a time, giving way to publishes."""
 
 from contextlib import suppress
 
 from ...model.errors import TidelogError
 from ...transport.messages.client import Failure
-from ...transport.messages.internal import Index, Pack, Packed, PackingJob, Progress
-from .committed import Committed
+from ...transport.messages.internal import (
+    Chore,
+    Index,
+    Pack,
+    Packed,
+    PackingJob,
+    Progress,
+    RunSweep,
+    SweepJob,
+    Swept,
+)
+from .committed import Committed, RetentionUnderWayError
 from .questions import UPKEEP, Questions
 from .tasks import Task, Tasks, Wait, Work
 
@@ -17,25 +27,28 @@ _LONGEST_REST_S = 0.1
 class Upkeep:
     def __init__(self, committed: Committed, tasks: Tasks, questions: Questions) -> None:
         self._committed, self._tasks, self._questions = committed, tasks, questions
-        self._packing: Task | None = None
+        self._running: dict[type, Task] = {}
         self._jobs = 0
         self._files_changed = True
         tasks.start("index", self._keep_indexed())
 
-    def on_job(self, job: PackingJob) -> None:
-        """The writer has one job out at a time, so any earlier one is void."""
-        if self._packing:
-            self._tasks.cancel(self._packing)
+    def on_job(self, job: PackingJob | SweepJob) -> None:
+        """The writer has one job of each kind out at a time, so any earlier one is void."""
+        if earlier := self._running.get(type(job)):
+            self._tasks.cancel(earlier)
         self._jobs += 1
-        self._packing = self._tasks.start("pack", self._pack(job, self._jobs))
+        if isinstance(job, SweepJob):
+            self._running[SweepJob] = self._tasks.start("sweep", self._sweep(job, self._jobs))
+        else:
+            self._running[PackingJob] = self._tasks.start("pack", self._pack(job, self._jobs))
 
     def on_removal(self) -> None:
         self._files_changed = True
 
     def _pack(self, job: PackingJob, number: int) -> Work[None]:
         try:
-            packed = (yield from self._in_slices(Pack(number, job))).packed
-            assert packed
+            packed = (yield from self._in_slices(Pack(number, job))).outcome
+            assert isinstance(packed, Packed)
         except TidelogError as error:
             packed = Packed(job.term, job.id, Failure.of(error))
         if packed.unpackable and packed.failure:
@@ -43,6 +56,15 @@ class Upkeep:
         with suppress(TidelogError):
             yield from self._questions.ask("writer", packed, UPKEEP)
         self._files_changed = True
+
+    def _sweep(self, job: SweepJob, number: int) -> Work[None]:
+        try:
+            swept = (yield from self._in_slices(RunSweep(number, job))).outcome
+            assert isinstance(swept, Swept)
+        except TidelogError as error:
+            swept = Swept(job.term, job.id, None, not isinstance(error, RetentionUnderWayError))
+        with suppress(TidelogError):
+            yield from self._questions.ask("writer", swept, UPKEEP)
 
     def _keep_indexed(self) -> Work[None]:
         """Has the reader do now what requests would otherwise wait for."""
@@ -56,7 +78,7 @@ class Upkeep:
                     yield from self._in_slices(Index(changed))
             yield Wait("time", self._tasks.clock() + _INTERVAL_S)
 
-    def _in_slices(self, query: Pack | Index) -> Work[Progress]:
+    def _in_slices(self, query: Chore) -> Work[Progress]:
         committed, clock = self._committed, self._tasks.clock
         while True:
             end, began_at = committed.end, clock()

@@ -5,11 +5,12 @@ from collections import deque
 from operator import attrgetter
 
 from ...model.batch import PeerRun, Stored
+from ...model.dropped import Dropped
 from ...model.paging import Pager, offer_block
 from ...model.run import blocks_of
 from ...model.steps import Steps
 
-_ENTRY_BYTES, _NUMBER_BYTES = 600, 100
+_ENTRY_BYTES, _NUMBER_BYTES = 850, 100
 """What Python's objects add."""
 _ENTRIES_PER_PAGE = 2000
 
@@ -17,8 +18,8 @@ _ENTRIES_PER_PAGE = 2000
 class Window:
     """Holds every entry after `reach`. A new broker's starts at the journal's head."""
 
-    def __init__(self, reach: int, max_bytes: int, max_age_s: float) -> None:
-        self.reach = reach
+    def __init__(self, reach: int, max_bytes: int, max_age_s: float, dropped: Dropped) -> None:
+        self.reach, self._dropped = reach, dropped
         self._max_bytes, self._max_age_s = max_bytes, max_age_s
         self._entries: deque[Stored] = deque()
         self._added_at: deque[float] = deque()
@@ -55,12 +56,13 @@ class Window:
         entries = self.after(pager.position)
         wanted = bisect_right(entries, until, key=attrgetter("seq"))
         for block in blocks_of(entries[:wanted]):
-            if not (yield from offer_block(pager, block, until, takes_runs)):
+            if (rest := self._dropped.rest_of(block)) is not block and isinstance(rest, list):
+                rest = [own for own in rest if own.last > pager.position and own.seq <= until]
+            if not (yield from offer_block(pager, rest, until, takes_runs)):
                 return True
             if not isinstance(block, list):
                 yield
-        if wanted < _ENTRIES_PER_PAGE:
-            pager.position = until
+        pager.position = until if wanted < _ENTRIES_PER_PAGE else min(entries[-1].last, until)
         return pager.position < until
 
 

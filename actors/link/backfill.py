@@ -6,18 +6,20 @@ each origin's order and keeps a reply after what it answers.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from msgspec.structs import replace
 
 from ...model.batch import Batch, Fetched
 from ...model.limits import KIB, MAX_NUMBER, MIB
+from ...model.peer_record import MOST_EXCEPTIONS
 from ...model.ranges import Inventory, Span
 from ...model.run import OpenRun
 from ...model.steps import Steps, advance, finish
-from ...transport.messages.peer import Ask, Batches, Crossing
-from .pages import MAX_OPENED_BYTES, find_fault, open_page
+from ...transport.messages.peer import Ask, Batches, Crossing, Declined, Superseded
+from .pages import MAX_OPENED_BYTES, find_fault, open_page, without
 from .pushes import PUSH_BYTES, Pushes
 
 TURN_S = 1.0
@@ -64,9 +66,11 @@ class _Pushed:
 class Backfill:
     """Others read its fields, and set only `is_standby`."""
 
-    def __init__(self, receives: Callable[[str], bool], ping_s: float | None) -> None:
-        """`ping_s` is None for a peer of release 1."""
-        self.receives, self._ping_s = receives, ping_s
+    def __init__(
+        self, receives: Callable[[str], bool], ping_s: float | None, full: Container[str] = ()
+    ) -> None:
+        """`ping_s` is None for a peer of release 1. `full` has the channels that take nothing."""
+        self.receives, self._ping_s, self._full = receives, ping_s, full
         self.wanted = Inventory()
         self.pushes = Pushes()
         self.seen: int | None = None
@@ -88,7 +92,10 @@ class Backfill:
         """What the peer has up to here is held, a hole, wanted or refused."""
         self._pushed: _Pushed | None = None
         self._refused = Inventory()
-        """What is wanted on channels that had a bad batch. It waits, so other channels need not."""
+        """What is wanted on channels that are full, or had a bad batch. It waits, so other channels
+        need not."""
+        self._superseded: Superseded | None = None
+        """What the peer has named as such, until its successors are here."""
         self._unfinished: Ask | None = None
         """The last ask, if its page stopped short."""
         self._reask_at = self._arrived_at = 0.0
@@ -104,6 +111,44 @@ class Backfill:
         """Of what has just been committed: what the peer has not shown to have."""
         rest = committed.minus(self.wanted)
         return rest.minus(self.pushes.lacking) if self.pushes.lacking else rest
+
+    # What waits
+
+    def _is_refused(self, channel: str) -> bool:
+        return channel in self._refused.channels or channel in self._full
+
+    def _refuse(self, channels: Container[str]) -> None:
+        refused = self.wanted.on(channels.__contains__)
+        self.wanted.subtract(refused)
+        self._refused.update(refused)
+
+    def declined(self) -> Declined | None:
+        if not (self._refused and self._ping_s):
+            return None
+        origins = self._refused.channels.items()
+        firsts = ((name, id, own.bounds[0]) for name, of in origins for id, own in of.items())
+        spans = [(*first, first[2] + 1) for first in islice(firsts, MOST_EXCEPTIONS)]
+        return Declined(Inventory.of(spans), self.position if next(firsts, None) else self._resume)
+
+    def full_channels(self) -> list[str]:
+        return [channel for channel in self._refused.channels if channel in self._full]
+
+    def on_room(self, channel: str, now: float) -> None:
+        if channel in self._refused.channels:
+            self._reask_at = min(self._reask_at, now)
+
+    def on_superseded(self, named: Superseded) -> None:
+        if spans := named.spans.on(self.receives):
+            self.on_commit(spans)
+            before = self._superseded or Superseded(Inventory(), 0)
+            before.spans.update(spans)
+            self._superseded = Superseded(before.spans, max(before.head, named.head))
+
+    def take_superseded(self) -> Inventory | None:
+        if not (named := self._superseded) or self.position < named.head:
+            return None
+        self._superseded = None
+        return named.spans
 
     # Offers
 
@@ -156,7 +201,7 @@ class Backfill:
 
     def _want(self, lacking: Inventory) -> None:
         for span in lacking:
-            (self._refused if span[0] in self._refused.channels else self.wanted).add(*span)
+            (self._refused if self._is_refused(span[0]) else self.wanted).add(*span)
 
     def on_commit(self, committed: Inventory) -> None:
         for lacking in (self.wanted, self._refused, self.pushes.lacking):
@@ -182,7 +227,7 @@ class Backfill:
         """Once all that came before them is stored."""
         while self.pushes and not (self.wanted or self._pushed):
             wanted, batches, head = self.pushes.take(now)
-            refused = [batch.span for batch in batches if batch.channel in self._refused.channels]
+            refused = [batch.span for batch in batches if self._is_refused(batch.channel)]
             if batches:
                 self.pushes.lacking.subtract(Inventory.of(refused))
                 self._want(Inventory.of(refused))
@@ -234,7 +279,8 @@ class Backfill:
         if budget_left is not None:
             size = min(size, max(budget_left // 3, _FIRST_PAGE))
         last, self._unfinished = self._unfinished, None
-        if last and is_alone and self._ping_s and after < last.until:
+        is_open = last and self._refused.channels.keys().isdisjoint(last.wanted.channels)
+        if last and is_open and is_alone and self._ping_s and after < last.until:
             ask = Ask(last.wanted, after, last.until, size, goes_on=True)
         else:
             ask = Ask(self.wanted.copy(), after, self._their_head, size)
@@ -244,9 +290,10 @@ class Backfill:
 
     def _want_refused_again(self, now: float) -> None:
         self._reask_at = _NEVER if self._ping_s else now + _REASK_S
-        if self._refused:
-            self.wanted.update(self._refused)
-            self._refused, self._resume, self._unfinished = Inventory(), self.position, None
+        if again := self._refused.on(lambda channel: channel not in self._full):
+            self.wanted.update(again)
+            self._refused.subtract(again)
+            self._resume, self._unfinished = self.position, None
 
     def on_refusal(self, reason: str, now: float) -> None:
         """The peer could not answer the last ask. The page before it is good, and is stored."""
@@ -327,9 +374,7 @@ class Backfill:
                     good.append(batch)
             yield
         if faults:
-            refused = self.wanted.on(faults.__contains__)
-            self.wanted.subtract(refused)
-            self._refused.update(refused)
+            self._refuse(faults)
             self._reask_at = min(self._reask_at, now + max(_REASK_S, self._ping_s or 0))
         asked.batches = good
         return list(faults.values())
@@ -360,6 +405,8 @@ class Backfill:
         if ready is None or ready.batches is None:
             return None
         ready.is_storing = True
+        if ready is first and self._refused:  # The page before may have filled a channel.
+            return list(without(ready.batches, self._refused.channels))
         return ready.batches
 
     def on_not_stored(self, now: float) -> None:
@@ -369,13 +416,17 @@ class Backfill:
         else:
             self.asks[0].is_storing = False
 
-    def on_stored(self) -> Inventory:
+    def on_stored(self, declined: Collection[str], now: float) -> Inventory:
         """Returns what the peer turned out not to have any more."""
         lost = Inventory()
+        if declined:
+            self._refuse(set(declined))
+            self._page_bytes = min(self._page_bytes, _SMALL_PAGE)
         if (pushed := self._pushed) and pushed.is_storing:
             # The broker passes over a batch of which it holds a part.
             passed = Inventory.of(b.span for b in pushed.batches).shared_with(self.pushes.lacking)
             self.pushes.lacking.subtract(passed)
+            self._refused.update(passed.on(set(declined).__contains__))
             self._want(passed)
             self._pushed, self._covered = None, pushed.head or self._covered
         else:
@@ -385,6 +436,9 @@ class Backfill:
             if not asked.answer.truncated and self.wanted:
                 lost = asked.ask.wanted.shared_with(self.wanted)
                 self.wanted.subtract(lost)
+        for channel in declined:
+            if channel not in self._full:  # It has had room again since.
+                self.on_room(channel, now)
         if not self._refused:
             self.problem, self._retry_s = None, ASK_RETRY_S
         self._settle()

@@ -59,7 +59,7 @@ class Copies:
             lane = session.lane_of(channel)
             if not (lane.is_started and lane.sends(channel)):
                 continue
-            if lane.taken(mesh.holdings.head) >= wait.request.last.seq:
+            if lane.taken_of(channel, mesh.holdings.head) >= wait.request.last.seq:
                 wait.keys.add(session.peer.key)
             elif session.connection not in wait.hurried:
                 wait.hurried.add(session.connection)

@@ -6,6 +6,7 @@ on open connections. A link serves one broker; when that is lost, a new link sta
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ...model.errors import ForbiddenError, NodeUnavailableError, TidelogError, UnsupportedError
 from ...model.grants import Peer, Roster
@@ -13,10 +14,10 @@ from ...model.limits import MAX_MESSAGE_BYTES, MAX_PATTERNS
 from ...model.status import NodeStatus
 from ...model.terms import DEFAULT_PING_S, Terms
 from ...model.version import VERSION
-from ...transport.messages.client import AwaitCopies, Failure, GetPeers, Status, Sync
+from ...transport.messages.client import AwaitCopies, Done, Failure, GetPeers, Status, Sync
 from ...transport.messages.envelope import Body
 from ...transport.messages.features import FEATURES
-from ...transport.messages.internal import Cancel
+from ...transport.messages.internal import Cancel, Settle
 from ...transport.messages.peer import Bye, Greet, PeerMessage
 from .copies import Copies
 from .gateway import MAX_REQUEST_BYTES, Gateway
@@ -212,6 +213,9 @@ class Link:
         elif isinstance(body, Cancel):
             self._copies.cancel(body.id)
             self._syncs.cancel(body.id)
+        elif isinstance(body, Settle):
+            done = partial(self._outbox.answer_broker, id, Done())
+            self.mesh.holdings.catch_up(partial(self.mesh.recorder.flush, done))
         elif isinstance(body, GetPeers):
             self.mesh.holdings.catch_up(lambda: self._report(id))
         else:

@@ -20,6 +20,15 @@ def has_more_spans(inventory: Inventory, count: int) -> bool:
     return any(islice(inventory, count, None))
 
 
+def since_the_last_of(older: Inventory, spans: Inventory) -> Inventory:
+    """The spans that come after all that their origins have in `older`."""
+    return Inventory.of(
+        span
+        for span in spans
+        if not ((own := older.ranges(*span[:2])) and own.bounds[-1] > span[2])
+    )
+
+
 @dataclass(slots=True)
 class FirstOffer:
     channels: list[str]

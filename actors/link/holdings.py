@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from ...model.dropped import Gone
 from ...model.ranges import Inventory
 from ...model.state import JournalState
 from ...transport.messages.envelope import Body
 from ...transport.messages.internal import Feed, Follow, Past, Store
 from .outbox import Outbox
+from .totals import Totals
 
 _RETRY_S = 0.1
 
@@ -19,6 +23,12 @@ class Holdings:
         self.held = Inventory()
         self.holes = Inventory()
         self.removed = JournalState()
+        """Its `held` also has what was dropped, so it is all that can no longer be served."""
+        self.dropped: dict[str, Gone] = {}
+        self.superseded = Inventory()
+        self.names: dict[int, str] = {}
+        self.full: set[str] = set()
+        self.totals = Totals()
         self.past = Past()
         self.is_known = False
         self._follow_at: float | None = 0.0
@@ -26,13 +36,15 @@ class Holdings:
         """Those of a feed whose last page has not come."""
         self._stalled: list[Callable[[], None]] = []
 
-    def store(self, request: Store, then: Callable[[bool], None]) -> None:
-        """Calls `then` with whether it committed, and if so only once this copy has it."""
-        self._ask(request, lambda: then(True), lambda: then(False))
+    def store(self, request: Store, then: Callable[[list[str] | None], None]) -> None:
+        """Calls `then` with None if it did not commit, or else, once this copy has it, with the
+        channels that were declined."""
+        declined: list[str] = []
+        self._ask(request, lambda: then(declined), lambda: then(None), declined)
 
-    def catch_up(self, then: Callable[[], None]) -> None:
+    def catch_up(self, then: Callable[[], None], settle: bool = False) -> None:
         """Calls `then` once this copy has everything that was committed before now."""
-        self._ask(Follow(wait=False), then, lambda: self._stalled.append(then))
+        self._ask(Follow(False, settle), then, lambda: self._stalled.append(then))
 
     def tick(self, now: float, pause_s: float) -> float:
         """Follows the broker, pausing between feeds so that each gathers more. Returns when to
@@ -49,11 +61,19 @@ class Holdings:
                 self.catch_up(then)
         return float("inf") if self._follow_at is None else self._follow_at
 
-    def _ask(self, request: Body, then: Callable[[], None], failed: Callable[[], None]) -> None:
+    def _ask(
+        self,
+        request: Body,
+        then: Callable[[], None],
+        failed: Callable[[], None],
+        declined: list[str] | None = None,
+    ) -> None:
         def answered(reply: Body) -> None:
             if not isinstance(reply, Feed):
                 failed()
                 return
+            if declined is not None:
+                declined.extend(reply.declined)
             feed = self._pages = _joined(self._pages, reply)
             if reply.more:
                 self.catch_up(then)
@@ -65,13 +85,35 @@ class Holdings:
         self._outbox.ask_broker(request, answered)
 
     def _take(self, feed: Feed) -> None:
+        removed, dropped = feed.removed, feed.dropped
         if self.is_known:
+            self.totals.add(feed.held)
             self.held.update(feed.held)
             self.holes.subtract(feed.held)
-            self.removed.merge(feed.removed or JournalState())
         else:  # It has everything, which would be slow to copy.
-            self.held, self.removed = feed.held, feed.removed or self.removed
+            self.held = feed.held
+        for gone in (own.held for own in (removed, dropped) if own):
+            self.totals.remove(gone, self.removed.held)
+            self.removed.held.update(gone)
+        if removed:
+            self.removed.merge(replace(removed, held=Inventory()))
+        if dropped:
+            self.superseded.update(dropped.superseded)
+            lasts = {
+                name: self.dropped[name].last for name in dropped.channels if name in self.dropped
+            }
+            self.dropped |= dropped.channels
+            # Those who hear of it want only the channels on which more has expired.
+            dropped.channels = {
+                n: own for n, own in dropped.channels.items() if own.last > lasts.get(n, 0)
+            }
         self.holes.update(feed.holes.minus(self.held))
+        if feed.superseded:
+            self.superseded.update(feed.superseded)
+            self.holes.subtract(feed.superseded)
+        self.names |= feed.names
+        for channel, is_full in feed.is_full.items():
+            (self.full.add if is_full else self.full.discard)(channel)
         after, self.head = self.head, feed.head
         self.past, self.is_known = feed.past or self.past, True
         self._on_feed(feed, after)
@@ -85,5 +127,12 @@ def _joined(feed: Feed | None, page: Feed) -> Feed:
     feed.holes.update(page.holes)
     if feed.removed and page.removed:
         feed.removed.merge(page.removed)
-    feed.removed = feed.removed or page.removed
+    if feed.dropped and page.dropped:
+        feed.dropped.merge(page.dropped)
+    if feed.superseded and page.superseded:
+        feed.superseded.update(page.superseded)
+    feed.removed, feed.dropped = feed.removed or page.removed, feed.dropped or page.dropped
+    feed.superseded = feed.superseded or page.superseded
+    feed.names |= page.names
+    feed.is_full |= page.is_full
     return feed

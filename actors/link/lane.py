@@ -5,7 +5,7 @@ stands: what was published here is pushed with its offer, for as long as the pee
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,9 +15,9 @@ from ...model.policies import Priority
 from ...model.ranges import Inventory
 from ...model.terms import DEFAULT_PING_S
 from ...transport.messages.internal import ReadBatches, SpansFound
-from ...transport.messages.peer import Notice, Start
+from ...transport.messages.peer import Declined, Notice, Start, Superseded
 from .backfill import Backfill
-from .first_offer import FirstOffer
+from .first_offer import FirstOffer, since_the_last_of
 from .holdings import Holdings
 from .pipe.pipe import ANSWER_DELAY_S
 from .pushes import PUSH_BYTES, STANDING_BYTES
@@ -60,9 +60,10 @@ class Lane:
         sends: Callable[[str], bool],
         receives: Callable[[str], bool],
         pace: Pace,
+        full: Container[str] = (),
     ) -> None:
         self.priority, self.sends, self._pace = priority, sends, pace
-        self.backfill = Backfill(receives, pace.ping_s)
+        self.backfill = Backfill(receives, pace.ping_s, full)
         self.their_last: Notice | None = None
         self.their_start: Start | None = None
         self.their_wanted = msgpack.encode(Inventory())
@@ -79,6 +80,8 @@ class Lane:
         # What the next notice with news will say.
         self._opening, self._gone = Inventory(), Inventory()
         self._offer, self._carried = Inventory(), Inventory()
+        self._superseded = Inventory()
+        """It is no news by itself."""
         self._news_after = 0
         """A place before all that `_offer` and `_carried` name."""
         self._news_at = self._report_at = _NEVER
@@ -89,6 +92,7 @@ class Lane:
         """Each push that the peer has not reported: its head and its size."""
         self._is_peer_behind = False
         self._told: _Progress | None = None
+        self._told_declined: Declined | None = None
         self._untold_bytes = 0
 
         # For `sync`.
@@ -124,6 +128,20 @@ class Lane:
             self._taken = max(self._taken, head if is_level and self.is_started else last.position)
         return self._taken
 
+    @property
+    def declined(self) -> Collection[str]:
+        """The channels on which the peer asks for nothing at present."""
+        last = self.their_last
+        return last.declined.firsts.channels if last and last.declined else ()
+
+    def passed(self, head: int) -> int:
+        """Like `taken`, for the channels that the peer has not declined."""
+        last = self.their_last
+        return max(self.taken(head), last.declined.passed if last and last.declined else 0)
+
+    def taken_of(self, channel: str, head: int) -> int:
+        return self.taken(head) if channel in self.declined else self.passed(head)
+
     def unsent(self) -> int | None:
         last = self.their_last
         if last is None or last.seen is None or self.first_offer:
@@ -146,6 +164,7 @@ class Lane:
         """Makes the first offer, and returns all that it names but for holes."""
         known, past = holdings.held.on(self.sends), holdings.past
         self._offer_all(known, holdings)
+        self._name_superseded(holdings.superseded.on(self.sends).minus(self._opening))
         self._gone.update(holdings.holes.on(self.sends))
         self._ours_alone = holdings.held.on(self._only_receives).minus(self._shown)
         self.is_started, self._shown = True, Inventory()
@@ -157,7 +176,18 @@ class Lane:
     def _offer_all(self, known: Inventory, holdings: Holdings) -> None:
         kept = known.minus(holdings.removed.held)
         self._opening.update(kept)
-        self._gone.update(known.minus(kept))
+        gone = known.minus(kept)
+        superseded = gone.shared_with(holdings.superseded) if holdings.superseded else Inventory()
+        self._gone.update(gone.minus(superseded))
+        self._name_superseded(superseded)
+
+    def _name_superseded(self, superseded: Inventory) -> None:
+        """To release 1 they are holes."""
+        (self._superseded if self._pace.ping_s else self._gone).update(superseded)
+
+    @property
+    def opening_spans(self) -> int:
+        return self._opening.count_spans()
 
     def hold_back(self, known: Inventory, holdings: Holdings, most_spans: int | None) -> FirstOffer:
         """Keeps the first offer until a search has cut it down."""
@@ -166,10 +196,13 @@ class Lane:
         self._opening = Inventory()
         return self.first_offer
 
-    def resume(self, position: int, holdings: Holdings) -> None:
-        """The peer's bookmark holds, so it knows of all that expired before that."""
-        assert self._start
-        self._start.position, self._gone = position, holdings.holes.on(self.sends)
+    def resume(self, position: int, found: SpansFound, holdings: Holdings) -> None:
+        """The peer's bookmark holds, so it knows of all that went before that."""
+        assert self._start and self.first_offer
+        self._start.position, self._gone = position, self._gone.on(set(found.worn).__contains__)
+        self._gone.update(holdings.holes.on(self.sends))
+        superseded = self._superseded.on(found.spans.channels.__contains__)
+        self._superseded = since_the_last_of(self.first_offer.rest.minus(found.spans), superseded)
 
     def on_found(self, found: SpansFound | None, now: float) -> None:
         """With nothing `found`, all the rest is offered."""
@@ -212,6 +245,12 @@ class Lane:
             self._gone.update(gone)
             self.hurry(now + _RELAY_DELAY_S + self._pace.linger_s)
 
+    def on_superseded(self, named: Inventory, now: float) -> None:
+        if self.is_started and self._pace.ping_s:
+            self._superseded.update(named.on(self.sends))
+        else:
+            self.on_holes(named, now)
+
     def on_served(self, is_truncated: bool, now: float) -> None:
         """While the peer catches up, news would only wait there, and take bytes from its pages."""
         if self._is_peer_behind and not is_truncated and self._has_news:
@@ -227,7 +266,8 @@ class Lane:
         """Raises `ValueError` for a push that cannot be read."""
         backfill = self.backfill
         if self._pace.ping_s is None:
-            notice.push, notice.start, notice.is_stretch = None, None, False
+            notice.push = notice.start = notice.superseded = notice.declined = None
+            notice.is_stretch = False
             backfill.check_overdue(now)
         if notice.start and self.their_last is None:
             self.their_start = notice.start
@@ -236,6 +276,8 @@ class Lane:
             notice.offered = backfill.on_push(notice.push, notice.head, held, now)
         else:
             backfill.on_offer(notice.offered, notice.head, held, now)
+        if notice.superseded:
+            backfill.on_superseded(notice.superseded)
         self._note_theirs(notice)
         if self.their_last is None or notice.flush > self._flush_asked:
             self._awaited_head, self._flush_asked = notice.head, notice.flush
@@ -243,12 +285,14 @@ class Lane:
         elif not self.has_their_offer:
             self._awaited_head = notice.head
         notice.offered, notice.gone, notice.push = Inventory(), Inventory(), None
-        self.their_last = notice
-        self._is_peer_behind &= notice.lacking > 0
-        is_level = (notice.seen, notice.lacking) == (self._offered, 0)
+        notice.superseded, notice.names, self.their_last = None, {}, notice
+        passed = notice.declined.passed if notice.declined else notice.position
+        has_the_rest = notice.declined is not None and passed >= self._head
+        self._is_peer_behind &= notice.lacking > 0 and not has_the_rest
+        is_level = (notice.seen, notice.lacking) == (self._offered, 0) or has_the_rest
         if self.first_offer:
             self.first_offer.is_due |= is_level
-        while self._pushed and (is_level or self._pushed[0][0] <= notice.position):
+        while self._pushed and (is_level or self._pushed[0][0] <= passed):
             self._pushed.popleft()
         self.note_progress(now)
 
@@ -259,7 +303,8 @@ class Lane:
                 own.subtract(notice.offered)
             if self.first_offer:
                 self.first_offer.rest.subtract(notice.offered)
-        for theirs in (notice.offered, notice.gone):
+        named = [notice.superseded.spans] if notice.superseded else []
+        for theirs in (notice.offered, notice.gone, *named):
             if self.is_started:
                 self._ours_alone.subtract(theirs)
             else:
@@ -307,6 +352,8 @@ class Lane:
             return
         self._untold_bytes += stored_bytes
         has_moved = (told.position, told.seen) != (backfill.position, backfill.seen)
+        has_declined = self._told_declined != backfill.declined()
+        has_moved |= has_declined
         is_awaited = has_moved and (told.position < self._awaited_head or told.seen is None)
         if self._pace.ping_s is None:
             if has_moved:
@@ -314,7 +361,7 @@ class Lane:
         elif is_awaited or self._untold_bytes >= PUSH_BYTES:
             self._report_at = now
         elif self._report_at == _NEVER and (
-            told.seen != backfill.seen or told.lacking != backfill.lacking()
+            has_declined or told.seen != backfill.seen or told.lacking != backfill.lacking()
         ):
             self._report_at = now + min(ANSWER_DELAY_S, self._pace.ping_s)
 
@@ -333,6 +380,11 @@ class Lane:
 
     def notice(self, head: int, now: float) -> Notice | Push:
         """News that may linger is left out of one that is sent for the sake of a report."""
+        self._told_declined, made = self.backfill.declined(), self._notice(head, now)
+        (made.notice if isinstance(made, Push) else made).declined = self._told_declined
+        return made
+
+    def _notice(self, head: int, now: float) -> Notice | Push:
         self._told, self._untold_bytes, self._report_at = self._progress(), 0, _NEVER
         if self.first_offer:
             return self._stretch(self.first_offer)
@@ -341,9 +393,16 @@ class Lane:
         offer, carried, gone, self._head = self._offer, self._carried, self._gone, head
         notice = Notice(head, *self._told, offer, gone, self._flush, self._flushed)
         notice.start, notice.wants_all = self._start, self._wants_all
+        if self._superseded:
+            notice.superseded, self._superseded = Superseded(self._superseded, head), Inventory()
         has_credit = sum(size for _, size in self._pushed) < STANDING_BYTES
         push = None
-        if carried and has_credit and not (self._opening or self._start or self._is_peer_behind):
+        is_declined = any(channel in carried.channels for channel in self.declined)
+        if (
+            carried
+            and has_credit
+            and not (self._opening or self._start or self._is_peer_behind or is_declined)
+        ):
             read = ReadBatches(msgpack.encode(carried), self._news_after, head, PUSH_BYTES)
             read.offered = msgpack.encode(offer)
             push = Push(notice, read)

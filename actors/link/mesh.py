@@ -12,6 +12,7 @@ from ...model.columns import MALFORMED
 from ...model.errors import UnsupportedError
 from ...model.grants import Peer
 from ...model.ranges import Inventory
+from ...model.routes import Routes
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body, decode, refuse
 from ...transport.messages.internal import Feed, Store
@@ -20,6 +21,7 @@ from . import turns
 from .agenda import Agenda
 from .backfill import Backfill
 from .holdings import Holdings
+from .lacks import Lacks
 from .lane import Lane
 from .outbox import Outbox
 from .pages import decode_page
@@ -27,7 +29,6 @@ from .peer_book import PeerBook
 from .pipe.crossings import Arrivals
 from .pipe.pipe import Piece
 from .recorder import Recorder
-from .routes import Routes
 from .serving import Serving
 from .session import Session
 
@@ -46,6 +47,7 @@ class Mesh:
         self.holdings = Holdings(outbox, self._on_feed)
         self.book = PeerBook(outbox, self.holdings)
         self.recorder = Recorder(outbox, self.holdings, self.book)
+        self._lacks = Lacks(outbox, self.holdings, self.book, self.recorder.hurry)
         self.notices = 0
         """How many have come, so that those who wait on peers can tell when to look again."""
         self._serving = Serving(outbox, self.holdings, self.wake)
@@ -60,7 +62,14 @@ class Mesh:
     def open(self, connection: int, peer: Peer, greet: Greet, has_dialled: bool) -> None:
         known = self.book.peers[peer.name]
         session = Session(
-            connection, peer, known.terms, greet, has_dialled, known.meter, self._outbox
+            connection,
+            peer,
+            known.terms,
+            greet,
+            has_dialled,
+            known.meter,
+            self._outbox,
+            self.holdings.full,
         )
         for other in list(known.sessions):
             if (other.instance, other.has_dialled) == (session.instance, has_dialled):
@@ -71,7 +80,7 @@ class Mesh:
         self.routes.add(session, session.patterns)
         self.book.opened(session, greet)
         self._choose_asker(session)
-        self.holdings.catch_up(lambda: self._start(session))
+        self.holdings.catch_up(lambda: self._start(session), self.book.has_limits)
 
     def _ping(self, session: Session) -> None:
         if session.pipe:
@@ -128,7 +137,7 @@ class Mesh:
                 fault = "its parts do not add up"
                 self._audit(session, lane.backfill.refuse_page(fault, self._outbox.clock()))
             elif asked.answer and asked.checking is None and asked.batches is None:
-                self._note_holes(lane, (page := decode_page(data)).expired)
+                self._note_missing(lane, page := decode_page(data))
                 lane.backfill.on_page(asked, page, self._outbox.clock())
 
     def handle(self, session: Session, lane: Lane, id: int, body: Body) -> None:
@@ -136,6 +145,7 @@ class Mesh:
         if isinstance(body, Notice):
             self._on_notice(session, lane, body)
         elif isinstance(body, Ask):
+            self._lacks.on_ask(session, lane, body)
             is_served = self._serving.serve(session, lane, id, body)
             self.book.peers[session.peer.name].status.backfill_answers += is_served
         elif isinstance(body, Batches | Failure) or (session.pipe and isinstance(body, Crossing)):
@@ -145,18 +155,25 @@ class Mesh:
 
     def _on_notice(self, session: Session, lane: Lane, notice: Notice) -> None:
         self.notices += 1
-        self._note_holes(lane, notice.gone)
-        was_owed = lane.flush_owed
+        self._note_holes(lane, notice.gone, notice.names)
+        was_owed, before = lane.flush_owed, lane.their_last and lane.their_last.declined
         lane.on_notice(notice, self.holdings.held, self._outbox.clock())
+        if notice.declined and not (before and before.firsts == notice.declined.firsts):
+            self._lacks.on_declined(session, lane, notice.declined)
         if lane.backfill.is_standby and lane.backfill.wanted:
             # The newer connection should have brought that, and may have died in silence.
             self._ping(self.book.peers[session.peer.name].sessions[-1])
         if not was_owed:
             self._flush(session, lane)
 
-    def _note_holes(self, lane: Lane, gone: Inventory | None) -> None:
+    def _note_holes(self, lane: Lane, gone: Inventory | None, names: dict[int, str]) -> None:
         if gone:
-            self.recorder.found_holes(gone.on(lane.backfill.receives))
+            self.recorder.found_holes(gone.on(lane.backfill.receives), names)
+
+    def _note_missing(self, lane: Lane, page: Batches) -> None:
+        self._note_holes(lane, page.expired, page.names)
+        if page.superseded:
+            lane.backfill.on_superseded(page.superseded)
 
     def _flush(self, session: Session, lane: Lane) -> None:
         """One at a time, however many the peer asks for, or it could fill the broker's socket."""
@@ -179,7 +196,8 @@ class Mesh:
             if isinstance(answer, Failure):
                 backfill.on_refusal(answer.message, now)
             else:
-                self._note_holes(lane, answer.expired if isinstance(answer, Batches) else None)
+                if isinstance(answer, Batches):
+                    self._note_missing(lane, answer)
                 self._audit(session, backfill.on_answer(asked, answer, now))
 
     def _audit(self, session: Session, faults: list[str]) -> None:
@@ -197,10 +215,18 @@ class Mesh:
         for (session, lane), holes in self._by_lane(feed.holes).items():
             lane.on_holes(holes, now)
             self.wake(session)
+        for (_, lane), named in self._by_lane(feed.superseded or Inventory()).items():
+            lane.on_superseded(named, now)
+        for channel in (name for name, is_full in feed.is_full.items() if not is_full):
+            for session in self.routes.near(channel):
+                session.lane_of(channel).backfill.on_room(channel, now)
+                self.wake(session)
         if feed.past:
             self.book.load(feed.past)
         else:
             self.book.dial_for_urgent(feed.held.channels)
+            if feed.dropped and feed.dropped.channels:
+                self.book.audit_drops(feed.dropped)
         if feed.removed:
             self.book.audit_retention(feed.removed)
 
@@ -246,20 +272,20 @@ class Mesh:
             self.wake(session)
 
     def _store(self, session: Session, lane: Lane, batches: Sequence[Fetched]) -> None:
-        def stored(committed: bool) -> None:
+        def stored(declined: list[str] | None) -> None:
             self.wake(session)
-            if not committed:
+            if declined is None:
                 lane.backfill.on_not_stored(self._outbox.clock())
                 return
             if known := self.book.peers.get(session.peer.name):
                 known.status.events_received += sum([batch.count for batch in batches])
-            self.recorder.found_holes(lane.backfill.on_stored())
+            self.recorder.found_holes(lane.backfill.on_stored(declined, self._outbox.clock()))
             lane.note_progress(self._outbox.clock(), sum([b.size for b in batches]))
 
         if batches:
             self.holdings.store(Store.of(batches), stored)
         else:
-            stored(True)
+            stored([])
 
     # Time
 
@@ -278,6 +304,8 @@ class Mesh:
             if lane.backfill.pushes:
                 lane.backfill.admit_pushes(now)
                 lane.note_progress(now)
+            if superseded := lane.backfill.take_superseded():
+                self.recorder.found_superseded(superseded)
         for session in sessions:
             self._serving.send_notices(session, now)
         asking = [pair for pair in lanes if pair[1].is_started and pair[1].backfill.is_due(now)]

@@ -1,6 +1,6 @@
 """A page for a peer, made small for the wire, and opened and checked at the other end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -60,7 +60,7 @@ def open_page(
 
     try:
         for run in _decode_runs(page.runs) if is_dense(page) else ():
-            opened = OpenRun(replace(run, id_digests=b"", arrived=(0, 0)))
+            opened = OpenRun(replace(run, id_digests=b"", arrived=(0, 0), gaps=0))
             whole = check_whole(opened) if takes_whole(opened) else None
             take([whole] if whole else [entry.batch for entry in opened.entries()])
             yield
@@ -70,6 +70,16 @@ def open_page(
     except (ValueError, *MALFORMED) as error:
         raise ValueError(f"it is malformed: {error}") from None
     return fetched
+
+
+def without(fetched: Iterable[Fetched], channels: Container[str]) -> Iterator[Fetched]:
+    for one in fetched:
+        if isinstance(one, Batch):
+            yield from [] if one.channel in channels else [one]
+        elif any(channel in channels for channel in one.channels):
+            yield from without((entry.batch for entry in OpenRun(one.run).entries()), channels)
+        else:
+            yield one
 
 
 def find_fault(batch: Batch, receives: Callable[[str], bool]) -> Steps[str | None]:

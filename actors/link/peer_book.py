@@ -8,9 +8,18 @@ from itertools import islice
 from msgspec.structs import replace
 
 from ...model.batch import Control
+from ...model.dropped import Dropped, Gone
 from ...model.filter import matches_any, may_overlap
 from ...model.grants import Peer, Roster
-from ...model.peer_record import PEERS, MeterState, PeerRecord, decode_peer_records
+from ...model.peer_record import (
+    MOST_EXCEPTIONS,
+    PEERS,
+    MeterState,
+    PeerRecord,
+    Taken,
+    decode_peer_records,
+)
+from ...model.routes import Routes
 from ...model.state import JournalState
 from ...model.status import PeerStatus
 from ...model.terms import Agreement, Terms
@@ -19,8 +28,8 @@ from ...transport.messages.peer import Greet, Opening
 from .holdings import Holdings
 from .outbox import Outbox
 from .pipe.meter import HANDSHAKE_BYTES, SAVE_CLOCK_S, Meter
-from .routes import Routes
 from .session import Session, opening_of
+from .totals import Grants
 
 _LAST_SEEN_PRECISION_S = 600.0
 _CHANNELS_NAMED = 50
@@ -45,6 +54,11 @@ class KnownPeer:
     """Its last connection ended before the first offers had been made and asked for."""
 
     @property
+    def grants(self) -> Grants:
+        route = self.record.taken.route
+        return self.peer.send, route.their_receive if route.our_send else ("*",)
+
+    @property
     def agreement(self) -> Agreement:
         """As of the last greeting, so that it also binds a side that cannot reach the other."""
         return Agreement(self.terms, self.record.their_terms)
@@ -56,6 +70,8 @@ class PeerBook:
         self.peers: dict[str, KnownPeer] = {}
         self.has_urgent_channels = False
         """Whether a commit can be a reason to dial."""
+        self.has_limits = self.is_awaited = False
+        """Whether a policy drops events, and whether one waits for a peer."""
         self._stored: dict[str, PeerRecord] = {}
         self._changed: dict[str, None] = {}
         """The names whose records may differ from the journal's."""
@@ -77,6 +93,14 @@ class PeerBook:
             if peer.address:
                 self._dialled.add(known, peer.send)
         self._changed |= dict.fromkeys([*before, *self.peers])
+        self.has_limits = any(own.age or own.size or own.latest for own in roster.policies)
+        self.is_awaited = any(own.until_peer for own in roster.policies)
+        self._track_totals()
+
+    def _track_totals(self) -> None:
+        if (holdings := self._holdings).is_known:
+            wanted = (known.grants for known in self.peers.values())
+            holdings.totals.track(wanted, holdings.held, holdings.removed.held)
 
     def _agree(self, known: KnownPeer) -> None:
         agreement = known.agreement
@@ -94,6 +118,7 @@ class PeerBook:
             known.record = record
             self._agree(known)
             known.meter.restore(record.meter)
+        self._track_totals()
 
     # Sessions
 
@@ -112,7 +137,13 @@ class PeerBook:
 
     def opened(self, session: Session, greet: Greet) -> None:
         known, opening = self.peers[session.peer.name], opening_of(greet) or Opening()
+        for other in known.sessions:
+            other.is_outdated |= (other.instance, other.route) != (session.instance, session.route)
         known.sessions.append(session)
+        if session.route != known.record.taken.route:
+            taken = known.record.taken.rerouted(session.route, self._holdings.held.channels)
+            known.record = replace(known.record, taken=taken)
+            self._track_totals()
         session.is_fragile = bool(session.pipe) and (known.is_fragile or opening.is_fragile)
         known.status.problem, known.record = None, replace(known.record, their_terms=opening.terms)
         self._agree(known)
@@ -160,24 +191,76 @@ class PeerBook:
             return
         latest, record = max(sessions, key=lambda session: session.heard_at), known.record
         seen = self._outbox.wall() - (self._outbox.clock() - latest.heard_at)
-        taken = max(session.taken(self._holdings.head) for session in sessions)
-        known.record = replace(record, taken=taken or record.taken, last_seen=seen)
+        taken, head = record.taken, self._holdings.head
+        for session in (own for own in sessions if not own.is_outdated):
+            for priority, lane in session.lanes.items():
+                declined = [
+                    channel
+                    for channel in islice(lane.declined, MOST_EXCEPTIONS)
+                    if lane.sends(channel)
+                ]
+                passed = (
+                    lane.passed(head) if len(lane.declined) <= MOST_EXCEPTIONS else lane.taken(head)
+                )
+                taken = taken.raised(
+                    priority, min(passed, head), declined, min(lane.taken(head), head)
+                )
+            if (unsent := session.unsent()) is not None:
+                taken = replace(
+                    taken, events=max(0, self._holdings.totals[known.grants].held - unsent)
+                )
+        known.record = replace(record, last_seen=seen)
+        self.set_taken(known, taken.placed({}))
         if has_all_holes and (bookmark := sessions[-1].bookmark()):
             known.record = replace(known.record, bookmark=bookmark)
+
+    def set_taken(self, known: KnownPeer, taken: Taken) -> None:
+        known.record = replace(known.record, taken=taken, position=taken.lowest())
         self._changed[known.peer.name] = None
+
+    def note_all(self) -> None:
+        self._changed |= {name: None for name, known in self.peers.items() if known.sessions}
+
+    def untaken(self, known: KnownPeer) -> int:
+        total = self._holdings.totals[known.grants]
+        return max(0, total.held - max(total.gone, known.record.taken.events))
+
+    def audit_drops(self, dropped: Dropped) -> None:
+        for name, known in self.peers.items():
+            shared = [c for c in dropped.channels if matches_any(known.peer.send, c)]
+            if shared:
+                self.note(known)
+                taken = known.record.taken
+                lost = [
+                    c
+                    for c in shared
+                    if taken.of(c) < dropped.channels[c].last and matches_any(known.grants[1], c)
+                ]
+                if lost:
+                    self._outbox.audit_rarely(
+                        "expired_unsent", _expired_unsent(name, lost), peer=name
+                    )
 
     def audit_retention(self, removed: JournalState) -> None:
         """`removed` is what retention has removed since the last call."""
-        newest_first = sorted(removed.channels.items(), key=lambda item: -item[1].last)
+        dropped, nothing = self._holdings.dropped, Gone()
+        lost = (
+            own
+            for own in removed.channels.items()
+            if own[1].last > dropped.get(own[0], nothing).reach
+        )
+        newest_first = sorted(lost, key=lambda item: -item[1].last)
         ages = [-tally.last for _, tally in newest_first]
         for name, known in self.peers.items():
             self.note(known)
-            safe = max(known.record.taken, known.record.audited)
-            untaken = islice(newest_first, bisect_left(ages, -safe))
-            shared = (channel for channel, _ in untaken if matches_any(known.peer.send, channel))
-            if channels := ", ".join(sorted(islice(shared, _CHANNELS_NAMED))):
-                message = f"retention removed events that {name} had not taken: {channels:.500}"
-                self._outbox.audit("expired_unsent", message, peer=name)
+            safe, taken = max(known.record.position, known.record.audited), known.record.taken
+            shared = (
+                channel
+                for channel, tally in islice(newest_first, bisect_left(ages, -safe))
+                if matches_any(known.peer.send, channel) and taken.of(channel) < tally.last
+            )
+            if channels := list(islice(shared, _CHANNELS_NAMED)):
+                self._outbox.audit("expired_unsent", _expired_unsent(name, channels), peer=name)
                 known.record, self._changed[name] = (
                     replace(known.record, audited=removed.head),
                     None,
@@ -209,6 +292,10 @@ class PeerBook:
                 self._stored.pop(change.key, None)
             else:
                 self._stored |= decode_peer_records({change.key: change.value})
+
+
+def _expired_unsent(name: str, channels: list[str]) -> str:
+    return f"retention removed events that {name} had not taken: {', '.join(sorted(channels)):.500}"
 
 
 def _differs(known: KnownPeer, stored: PeerRecord) -> bool:

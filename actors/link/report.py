@@ -17,6 +17,7 @@ def describe(book: PeerBook, known: KnownPeer) -> PeerStatus:
     status.budget_left_bytes = meter.left()
     if known.record.last_seen is not None:
         status.last_seen = format_time(known.record.last_seen)
+    status.untaken = book.untaken(known)
     if not sessions:
         status.problem = status.problem or (None if known.peer.address else "it has not dialled in")
         return status
@@ -32,6 +33,7 @@ def describe(book: PeerBook, known: KnownPeer) -> PeerStatus:
     if status.key_in_use_twice:
         status.problem = "two nodes use this key. Run `tidelog key --new` on one of them"
     status.unsent = _most([session.unsent() for session in current])
+    status.untaken = status.untaken if status.unsent is None else status.unsent
     status.behind = _most([session.behind() for session in current])
     return status
 

@@ -49,7 +49,8 @@ class Serving:
     def _start_lane(self, session: Session, lane: Lane) -> None:
         holdings, bookmark = self._holdings, session.their_bookmark
         known = lane.start(holdings, self._outbox.clock())
-        if (bookmark or session.is_fragile) and has_more_spans(known, _FEW_SPANS):
+        is_long = has_more_spans(known, _FEW_SPANS) or lane.opening_spans > _FEW_SPANS
+        if (bookmark or session.is_fragile) and is_long:
             most_spans = FIRST_SPANS if session.is_fragile else None
             first = lane.hold_back(known, holdings, most_spans)
             self._search(session, lane, first, bookmark)
@@ -62,8 +63,8 @@ class Serving:
 
         def found(reply: Body) -> None:
             lane.is_reading, is_found = False, isinstance(reply, SpansFound)
-            if bookmark and is_found:
-                lane.resume(bookmark.position, self._holdings)
+            if bookmark and isinstance(reply, SpansFound):
+                lane.resume(bookmark.position, reply, self._holdings)
             if bookmark and not is_found and session.is_fragile:
                 self._search(session, lane, first)
             else:
@@ -99,13 +100,16 @@ class Serving:
                     self._send_notice(session, lane, lane.notice(head, now))
 
     def _send_notice(self, session: Session, lane: Lane, notice: Notice | Push) -> None:
+        told, names = notice if isinstance(notice, Notice) else notice.notice, self._holdings.names
+        if told.gone and session.pipe:
+            told.names = {origin: names[origin] for origin in told.gone.origins() & names.keys()}
         if isinstance(notice, Notice):
             is_news = notice.offered or notice.gone or notice.start or notice.is_stretch
             session.send(lane, 0, notice, is_news=bool(is_news or lane.is_flushing))
             return
 
         def read(page: Body) -> None:
-            lane.is_reading, told = False, notice.notice
+            lane.is_reading = False
             if isinstance(page, Batches) and not page.truncated:
                 lane.on_pushed(told.head, len(page.batches))
                 # Its notice says where it ends, and a zero compresses better.

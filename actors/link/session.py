@@ -4,7 +4,7 @@ A session keeps nothing that matters once it ends. The next one offers everythin
 that came after the peer's bookmark.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import lru_cache
 from zlib import crc32
 
@@ -13,7 +13,7 @@ from msgspec import msgpack
 from ...model.cursor import Cursor
 from ...model.filter import is_name, matches_any
 from ...model.grants import Peer
-from ...model.peer_record import Bookmark
+from ...model.peer_record import Bookmark, Route
 from ...model.policies import Priority
 from ...model.terms import Agreement, Terms
 from ...transport.messages.envelope import Body, encode
@@ -47,6 +47,7 @@ class Session:
         has_dialled: bool,
         meter: Meter,
         outbox: Outbox,
+        full: Container[str] = (),
     ) -> None:
         self.connection, self.peer, self.instance = connection, peer, greet.instance
         self.has_dialled, self._meter, self._outbox = has_dialled, meter, outbox
@@ -76,6 +77,11 @@ class Session:
             }
             if opening.bookmark and opening.bookmark.grants == _checksum(greet.receive, peer.send):
                 self.their_bookmark = opening.bookmark
+        self.route = Route(
+            peer.send, greet.receive, agreement.ours.policies, agreement.theirs.policies
+        )
+        self.is_outdated = False
+        """The peer has restarted since, maybe from a backup, so this says nothing of what it has."""
         self._priority = priority_of = lru_cache(4096)(agreement.priority)
 
         def flows(
@@ -96,6 +102,7 @@ class Session:
                 flows(own, peer.send, greet.receive),
                 flows(own, peer.receive, greet.send),
                 pace,
+                full,
             )
             for own, pace in paces.items()
         }
@@ -143,9 +150,6 @@ class Session:
 
     # All lanes together
 
-    def taken(self, head: int) -> int:
-        return min(lane.taken(head) for lane in self.lanes.values())
-
     def has_reported(self) -> bool:
         lasts = [lane.their_last for lane in self.lanes.values()]
         return all(last and last.seen is not None for last in lasts)
@@ -160,7 +164,16 @@ class Session:
         return sum(lane.backfill.lacking() for lane in self.lanes.values())
 
     def problem(self) -> str | None:
-        return next(filter(None, (lane.backfill.problem for lane in self.lanes.values())), None)
+        for lane in self.lanes.values():
+            if full := lane.backfill.full_channels():
+                return (
+                    f"this node has no room on {', '.join(full):.300}, so the peer keeps the rest"
+                )
+            if lane.backfill.problem:
+                return lane.backfill.problem
+            if declined := [channel for channel in lane.declined if lane.sends(channel)]:
+                return f"it takes no more of {', '.join(declined):.300} at present"
+        return None
 
     def bookmark(self) -> Bookmark | None:
         start = self.lanes["normal"].their_start

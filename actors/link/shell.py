@@ -8,20 +8,20 @@ import zmq
 
 from ...journal.clock import Uptime
 from ...model.audit import AuditRecord
-from ...model.errors import InvalidConfigError, TooLargeError
-from ...model.grants import RemoteClient, Roster
+from ...model.errors import TooLargeError
+from ...model.grants import RemoteClient
 from ...model.limits import MAX_MESSAGE_BYTES
 from ...model.units import format_size
-from ...transport.directory.config import load_roster
 from ...transport.directory.keys import load_keys
-from ...transport.directory.layout import NodeDirectory
 from ...transport.messages.client import AwaitCopies, GetPeers, Sync
 from ...transport.messages.envelope import Body, encode
+from ...transport.messages.internal import Settle
 from ...transport.sockets import zeromq
 from ...transport.sockets.connection import Connection
 from ...transport.sockets.targets import ConnectionLostError
 from ..heartbeat import Heartbeat
 from ..process import Launch, join_broker
+from ..roster_file import RosterFile
 from .core import Link
 from .network.connections import Network
 from .network.port import Port
@@ -30,31 +30,6 @@ from .outbox import Outbox
 _TICK_S = 0.5
 _BROKER_TURN_S = 0.02
 _FAREWELL_S = 0.02
-
-
-class _RosterFile:
-    """Notices edits to the settings file. A bad edit leaves the last good roster in force."""
-
-    def __init__(self, directory: NodeDirectory) -> None:
-        self._directory = directory
-        self._stamp: object = self
-        self.roster = Roster()
-        self.problem: str | None = None
-
-    def changed(self, is_retry_due: bool) -> bool:
-        """Reading can fail through no fault of the file, as when descriptors run out."""
-        stamp = None
-        with suppress(OSError):
-            stat = self._directory.config_file.stat()
-            stamp = stat.st_ino, stat.st_mtime_ns, stat.st_size
-        if stamp == self._stamp and not (self.problem and is_retry_due):
-            return False
-        self._stamp = stamp
-        try:
-            self.roster, self.problem = load_roster(self._directory), None
-        except InvalidConfigError as error:
-            self.problem = str(error)
-        return self.problem is None
 
 
 class _Wires:
@@ -78,7 +53,7 @@ class _Shell:
     def __init__(self, launch: Launch, heartbeat: Heartbeat) -> None:
         self._launch, self._heartbeat = launch, heartbeat
         self._keys = load_keys(launch.directory)
-        self._roster = _RosterFile(launch.directory)
+        self._roster = RosterFile(launch.directory)
         self._port = Port(launch.settings.listen, heartbeat.audit)
 
     def serve(self, broker: Connection) -> None:
@@ -120,7 +95,7 @@ class _Shell:
                     raise ConnectionLostError
                 break
             if envelope := broker.receive():
-                if isinstance(envelope.body, GetPeers | Sync | AwaitCopies):
+                if isinstance(envelope.body, GetPeers | Sync | AwaitCopies | Settle):
                     self._reload(network)  # Whoever just edited the roster expects it to count.
                 network.link.from_broker(envelope.id, envelope.body)
         if network.has_knock():

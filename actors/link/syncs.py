@@ -1,6 +1,7 @@
 """`sync`: waits until this node and a peer each hold all that the other had when it was called."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from ...model.errors import InvalidConfigError
 from ...model.filter import matches_any
@@ -58,9 +59,16 @@ class Syncs:
                         wait.level[name] = session
             if len(wait.level) == len(wait.names) or now >= wait.deadline:
                 self._waits.remove(wait)
-                self._mesh.recorder.hurry()
-                self._outbox.answer_broker(wait.id, self._outcome(wait))
+                self._answer(wait)
         return min((wait.deadline for wait in self._waits), default=float("inf"))
+
+    def _answer(self, wait: _Wait) -> None:
+        answer = partial(self._outbox.answer_broker, wait.id, self._outcome(wait))
+        if self._mesh.book.is_awaited:  # Whoever synced to make room expects to find it.
+            self._mesh.recorder.flush(answer)
+        else:
+            self._mesh.recorder.hurry()
+            answer()
 
     def _is_level(self, wait: _Wait, session: Session, lane: Lane, now: float) -> bool:
         mesh, last = self._mesh, lane.their_last

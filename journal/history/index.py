@@ -57,6 +57,8 @@ class _Sheet(Struct, array_like=True, eq=False):
     """Each page's first posting."""
     offsets: list[int] = []
     """Where each page starts, and then where the last one ends."""
+    run_bytes: int = 0
+    """Of the runs that it was made from."""
 
     @property
     def path(self) -> str:
@@ -83,6 +85,10 @@ class Index:
     def last(self) -> int:
         """Every run from the floor up to this sequence number is indexed."""
         return max(self._floor, self._sheets[-1].last if self._sheets else 0)
+
+    @property
+    def run_bytes(self) -> int:
+        return sum(sheet.run_bytes for sheet in self._sheets)
 
     # Searching
 
@@ -147,11 +153,17 @@ class Index:
 
     # Keeping it up
 
-    def add(self, after: int, last: int, stamp: int, postings: list[int]) -> Steps[None]:
+    def add(
+        self, after: int, last: int, stamp: int, postings: list[int], run_bytes: int = 0
+    ) -> Steps[None]:
         if after == self.last and last <= _SEQ_MASK:
-            sheet = yield from self._write(_Sheet(after, last, stamp), iter(sorted(postings)))
+            sheet = _Sheet(after, last, stamp, run_bytes=run_bytes)
+            yield from self._write(sheet, iter(sorted(postings)))
             if after == self.last:
                 self._keep([*self._sheets, sheet])
+
+    def clear(self) -> None:
+        self._keep([])
 
     def set_floor(self, floor: int) -> None:
         if floor > self._floor:
@@ -163,6 +175,7 @@ class Index:
         while stretch := self._worth_merging():
             floor = self._floor
             merged = _Sheet(max(floor, stretch[0].after), stretch[-1].last, stretch[-1].stamp)
+            merged.run_bytes = sum(sheet.run_bytes for sheet in stretch)
             postings = heapq.merge(*map(self._postings, stretch))
             yield from self._write(merged, (one for one in postings if one & _SEQ_MASK > floor))
             if all(sheet in self._sheets for sheet in stretch):

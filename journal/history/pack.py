@@ -22,7 +22,7 @@ from ..record import BadRecordError, Body, RunList, encode_group, read_records
 from ..tail.segment import FORMAT_VERSION, Segment, check_format
 
 _MAGIC = b"TIDEPACK"
-_FIELDS = struct.Struct("<8sIQQQqdQQqQQ")
+_FIELDS = struct.Struct("<8sIQQQqdQQqQQQd")
 HEADER_BYTES = _FIELDS.size + 4
 _SYNC_BYTES = MIB
 """A publish's own sync waits for whatever else the file system has to write."""
@@ -66,6 +66,8 @@ class Pack:
         self.arrival_ms: int = values[7]
         self.list_offset: int = values[8]
         self.size: int = values[9]
+        self.shed: int = values[10]
+        self.made_s: float = values[11]
         if (self.header.number, last) != (self.name.first, self.name.last):
             raise self.corrupt(0, f"the file holds segments {self.header.number} to {last}")
 
@@ -128,12 +130,19 @@ class PackWriter:
             self._file.sync()
             self._synced = self._end
 
-    def finish(self, header: Header, last_seq: int) -> None:
+    def finish(self, header: Header, last_seq: int, shed: int = 0, made_s: float = 0.0) -> None:
         list_offset = self._end
         self._write(self._runs)
         own = self._name.last, last_seq, max(self._runs.arrivals_ms, default=0)
         fields = _FIELDS.pack(
-            _MAGIC, FORMAT_VERSION, *structs.astuple(header), *own, list_offset, self._end
+            _MAGIC,
+            FORMAT_VERSION,
+            *structs.astuple(header),
+            *own,
+            list_offset,
+            self._end,
+            shed,
+            made_s,
         )
         self._file.write(0, fields + crc32(fields).to_bytes(4, "little"))
         self._file.sync()

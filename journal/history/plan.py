@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Sequence
 from ...model.files import FileName, Sealed
 from ...model.limits import KIB, MIB
 from ...model.settings import Settings
-from ..retention import largest_segment, longest_segment_s
+from ..retention.limits import largest_segment, longest_segment_s
+from .wear import Wear
 
 MOST_FILES = 256
 
@@ -53,7 +54,8 @@ def plan(
         leans = not has_summary(file)
     for start, file in enumerate(files):
         if file.name.is_pack and file.name not in unpackable:
-            end = extended(start, min(largest_segment(settings), _PACK_BYTES), _is_worth_merging)
+            joins = _is_worth_adding_to_thinned if file.shed else _is_worth_merging
+            end = extended(start, min(largest_segment(settings), _PACK_BYTES), joins)
             if end > start + 1:
                 return files[start:end]
     return ()
@@ -66,3 +68,14 @@ def _alike(has_summary: Callable[[Sealed], bool], first: Sealed) -> Callable[[Se
 def _is_worth_merging(file: Sealed, size_before: int) -> bool:
     """A large pack is rewritten only to grow by half, so each byte is copied few times."""
     return file.name.is_pack and size_before <= max(2 * file.size, _SMALL_BYTES)
+
+
+def _is_worth_adding_to_thinned(file: Sealed, size_before: int) -> bool:
+    """A large pack after a thinned one is about to be thinned itself."""
+    return _is_worth_merging(file, size_before) and file.size <= max(2 * size_before, _SMALL_BYTES)
+
+
+def is_worth_thinning(file: Sealed, wear: Wear, settings: Settings, now_s: float) -> bool:
+    """Once half of it is dropped, or else as rarely as it would be merged."""
+    pause_s = max(settings.segment_age, (now_s - file.closed_s) / _AGES_PER_SPAN)
+    return wear.dropped > 0 and (wear.dropped >= wear.live or now_s - file.made_s >= pause_s)

@@ -10,7 +10,7 @@ from tidelog.journal.clock import Uptime
 from tidelog.journal.disk import LocalDisk
 from tidelog.journal.files import list_all
 from tidelog.journal.history.pack import Pack
-from tidelog.journal.history.packing import pack
+from tidelog.journal.history.packing import Thinning, pack
 from tidelog.journal.history.plan import MOST_FILES
 from tidelog.journal.journal import Journal
 from tidelog.journal.repair import repair
@@ -111,6 +111,7 @@ class Store:
         with closing(self.open()) as journal:
             replay = Replay(self.disk)
             replay.advance(journal.oldest_segment, journal.end)
+            replay.learn_drops(journal.history.dropped.serial)
             return replay
 
     def read(self):
@@ -152,7 +153,10 @@ def pack_once(disk, journal, most_files=MOST_FILES):
     files, needs_summary = journal.plan_packing((), most_files)
     if files:
         summary = JournalState() if needs_summary else None
-        finish(pack(disk, files, summary))
+        thinning = Thinning(
+            journal.history.dropped, journal.history.shed_by(files), journal.clock()
+        )
+        finish(pack(disk, files, summary, thinning))
         journal.swap(files, summary)
     return bool(files)
 

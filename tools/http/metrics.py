@@ -22,6 +22,7 @@ _COUNTERS = {
     "write_timeouts": ("write_timeouts", "Writes rejected as journal_write_timeout."),
     "write_failures": ("write_failures", "Writes rejected as journal_write_failed."),
     "queue_full": ("queue_full", "Writes rejected as writer_queue_full."),
+    "channel_full": ("channel_full", "Writes rejected as channel_full."),
 }
 _GAUGES = {
     "healthy": "1 unless `tidelog status` names a problem.",
@@ -33,7 +34,12 @@ _PEER_GAUGES = {
     "connected": "1 while the peer is connected.",
     "behind": "Events that the peer has and this node lacks.",
     "unsent": "Events that this node has and the peer lacks.",
+    "untaken": "Like unsent, and also known while the peer is away.",
     "budget_left_bytes": "What the tightest of the link's budgets has left.",
+}
+_RISKS = {
+    "near": "1 if retention will soon remove events that the consumer has not read.",
+    "overtaken": "1 if it has.",
 }
 _PEER_COUNTERS = {
     "bytes_sent": "Bytes to the peer, with an estimate for headers.",
@@ -76,8 +82,15 @@ class Snapshot(Collector):
             for peer in status.peers:
                 traffic.add_metric([peer.name], getattr(peer, name))
             yield traffic
-        lags = ((consumer["name"], consumer["lag"]) for consumer in self.consumers)
-        yield _by("consumer", "lag", "Events that wait for the consumer.", lags)
+        lags = ((own["name"], own["backlog"] or own["lag"]) for own in self.consumers)
+        yield _by("consumer", "lag", "Events that the consumer has not read, lost ones too.", lags)
+        risks = {own.name: own.state for own in status.consumers_at_risk}
+        for state, help in _RISKS.items():
+            flags = ((own["name"], risks.get(own["name"]) == state) for own in self.consumers)
+            yield _by("consumer", f"retention_{state}", help, flags)
+        if status.forecast:
+            help = "How long the node can be offline before it drops or rejects what no peer has."
+            yield GaugeMetricFamily("tidelog_offline_seconds", help, status.forecast.seconds)
 
 
 def _write_path(counters: Counters) -> Iterator[Metric]:

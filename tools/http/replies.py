@@ -21,6 +21,7 @@ _STATUSES = {
     "journal_write_failed": 503,
     "node_unavailable": 503,
     "outcome_unknown": 504,
+    "channel_full": 507,
 }
 
 

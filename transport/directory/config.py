@@ -12,7 +12,7 @@ from ...model.errors import InvalidConfigError
 from ...model.filter import NAME_RULE, is_channel_pattern, is_name
 from ...model.grants import Peer, RemoteClient, Roster
 from ...model.limits import MAX_PATTERNS, MAX_POLICIES
-from ...model.policies import PRIORITIES, Policy
+from ...model.policies import Policy, parse_policy
 from ...model.settings import (
     Settings,
     check_known,
@@ -46,6 +46,15 @@ def remember_name(directory: NodeDirectory, name: str) -> None:
 
 def load_roster(directory: NodeDirectory) -> Roster:
     return _roster(directory, _parse(directory, _read(directory)))
+
+
+def reload_roster(directory: NodeDirectory) -> Roster:
+    """For a node that runs, whose file has at least its name."""
+    if not (document := _parse(directory, _read(directory))):
+        raise InvalidConfigError(
+            f"{directory.config_file} is missing or empty, so the last good one still holds."
+        )
+    return _roster(directory, document)
 
 
 def make_peer(
@@ -89,11 +98,22 @@ def add_party(directory: NodeDirectory, party: Party) -> None:
     _edit(directory, change)
 
 
-def set_policy(directory: NodeDirectory, pattern: str, **fields: str | None) -> None:
+def set_policy(directory: NodeDirectory, pattern: str, **fields: object) -> None:
     """Changes only the fields that are given. `none` clears one."""
-    given = {name: value for name, value in fields.items() if value is not None}
+    given = {name: value for name, value in fields.items() if value not in (None, ())}
     if not given:
-        raise InvalidConfigError(f"channel {pattern}: say what to set, such as its priority.")
+        raise InvalidConfigError(
+            f"channel {pattern}: say what to set, such as its age or priority."
+        )
+    for name, value in given.items():
+        if isinstance(value, tuple) and "none" in value:
+            if len(value) > 1:
+                raise InvalidConfigError(f"channel {pattern}: its {name} is either none, or names.")
+            given[name] = "none"
+    given = {
+        name: "none" if value is False and name == "latest" else value
+        for name, value in given.items()
+    }
     _policy(pattern, {name: value for name, value in given.items() if value != "none"}, "as given")
     directory.create()
     ensure_keys(directory)
@@ -205,9 +225,10 @@ def _policy(pattern: str, fields: dict[str, Any], where: str) -> Policy:
         check_known(field, Policy.__struct_fields__[1:], f"of channel {pattern}, {where}")
     if not is_channel_pattern(pattern):
         raise InvalidConfigError(f"{label}: a pattern is {NAME_RULE}, and '*'.")
-    if fields.get("priority", "normal") not in PRIORITIES:
-        raise InvalidConfigError(f"{label}: its priority must be high, normal or low.")
-    return Policy(pattern, **fields)
+    try:
+        return parse_policy(pattern, fields)
+    except ValueError as error:
+        raise InvalidConfigError(f"{label}: {error}.") from None
 
 
 def _party(kind: type[Party], name: str, fields: dict[str, Any], where: str) -> Party:

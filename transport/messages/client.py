@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar, Self
 
 from msgspec import Meta, Struct
 
+from ...model.channels import ChannelRow
 from ...model.cursor import Cursor
 from ...model.errors import (
     ERRORS_BY_CODE,
@@ -12,8 +13,8 @@ from ...model.errors import (
     TidelogError,
 )
 from ...model.filter import Filter
-from ...model.status import NodeStatus
-from .features import COPIES
+from ...model.status import NodeStatus, Trimmed
+from .features import COPIES, POLICIES
 
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
@@ -47,9 +48,8 @@ class Failure(Message, tag=0):
 
 
 class Done(Message, tag=1):
-    """To a `Trim`, it adds how many segments went and their bytes, unless from release 1."""
-
-    removed: tuple[int, int] | None = None
+    trimmed: Trimmed | None = None
+    """In the answer to a `Trim`, unless from release 1."""
 
 
 class Hello(Message, tag=2):
@@ -103,7 +103,9 @@ class Located(Message, tag=8):
     cursor: str
     head: Count
     repairs: Count
-    """How many repairs are older than this reader. What they set aside is no loss to it."""
+    """The repairs and drops that are older than this reader, and so no loss to it."""
+    lost_ms: int | None = None
+    """A hint that events after `since_ms` are gone, and when the last of them arrived."""
 
 
 class Poll(Message, tag=9):
@@ -116,6 +118,13 @@ class Poll(Message, tag=9):
     until: Count | None = None
     takes_tables: bool = False
     """A hint that the page may hold tables, and over a network may be compressed."""
+
+
+class PollLatest(Poll, tag=87):
+    """For the events that are their subject's latest now. With `until`, no cursor expires.
+
+    A reader asks for the feature once, when it opens, and not for every page.
+    """
 
 
 class Events(Message, tag=10):
@@ -136,6 +145,17 @@ class GetStatus(Message, tag=11):
 
 class Status(Message, tag=12):
     part: NodeStatus
+    more: bool = False
+
+
+class PageChannels(Message, tag=103):
+    feature = POLICIES
+
+    after: str
+
+
+class Channels(Message, tag=104):
+    channels: list[ChannelRow]
     more: bool = False
 
 
@@ -195,7 +215,10 @@ ClientMessage = (
     | Locate
     | Located
     | Poll
+    | PollLatest
     | Events
+    | PageChannels
+    | Channels
     | GetStatus
     | Status
     | GetPeers

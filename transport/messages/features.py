@@ -14,4 +14,7 @@ LANES = "lanes"
 COPIES = "copies"
 """A client can wait until peers have its events."""
 
-FEATURES = (PAGES, LANES, COPIES)
+POLICIES = "policies"
+"""A client can ask for each subject's latest event, and for what waits on each channel."""
+
+FEATURES = (PAGES, LANES, COPIES, POLICIES)

@@ -1,6 +1,6 @@
 """What the processes of one node say to each other. They are always of one release."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, Self
 
 import msgspec
@@ -8,10 +8,14 @@ import msgspec
 from ...model.audit import AuditRecord
 from ...model.batch import Batch, Change, Control, Fetched, PeerRun
 from ...model.cursor import Cursor
+from ...model.dropped import Dropped
 from ...model.files import FileName, Sealed
 from ...model.filter import Filter
+from ...model.grants import Roster
 from ...model.ranges import Inventory
 from ...model.state import End, JournalState
+from ...model.status import Forecast
+from ...model.taken import Claim
 from .client import Failure, Message
 
 Role = Literal["broker", "writer", "reader", "peer-link"]
@@ -40,7 +44,21 @@ class OpenTerm(Message, tag=41):
     """None from a new broker, which knows nothing yet."""
     oldest_segment: int = 0
     floor: int = 0
-    """These two say how much the broker knows of what retention has removed."""
+    drops: int = 0
+    """These three say how much the broker knows of what is gone."""
+
+
+class Configure(Message, tag=88):
+    """The last good peers and policies. A broker hands them on to a writer that has restarted."""
+
+    roster: Roster
+
+
+class Room(Message, tag=89):
+    excess: int
+    """By how many bytes the journal is over its cap, while room is being made."""
+    is_full: bool
+    """No more can be made, because of what policies spare."""
 
 
 class StatePage(Message, tag=75):
@@ -57,6 +75,13 @@ class RemovedPage(Message, tag=42):
     oldest_segment: int | None
 
 
+class DroppedPage(Message, tag=90):
+    """A part of what was dropped, up to drop number `drops`. The broker passes it to the reader."""
+
+    drops: int
+    part: Dropped
+
+
 class NextPage(Message, tag=76):
     """The writer sends one page at a time, so that no other message waits behind many."""
 
@@ -64,6 +89,8 @@ class NextPage(Message, tag=76):
 class TermOpened(Message, tag=43):
     term: int
     end: End
+    clock_offset_s: float | None = None
+    """What the journal's clock is ahead of the machine's uptime."""
 
 
 class Append(Message, tag=44):
@@ -95,6 +122,8 @@ class PackingJob(Message, tag=80):
     id: int
     files: list[Sealed]
     needs_summary: bool
+    shed: int = 0
+    made_s: float = 0.0
 
 
 class Packed(Message, tag=81):
@@ -105,6 +134,40 @@ class Packed(Message, tag=81):
     failure: Failure | None = None
     unpackable: FileName | None = None
     summary: JournalState | None = None
+
+
+class SweepJob(Message, tag=91):
+    term: int
+    id: int
+    sweep: bytes
+    """Encoded, like the findings, since the broker only passes them on."""
+
+
+class Swept(Message, tag=92):
+    """Answered with `Done`."""
+
+    term: int
+    job: int
+    findings: bytes | None = None
+    has_failed: bool = False
+    """With neither, the floor moved under it."""
+
+
+class Settle(Message, tag=93):
+    """Answered with `Done`: by the writer once all that is due has been dropped, and by the link
+    once the journal says what each peer has taken."""
+
+
+class GetOutlook(Message, tag=94):
+    with_forecast: bool
+
+
+class Prospects(Message, tag=95):
+    near: int
+    """The last sequence number that the node's own limits are near."""
+    near_by_age: dict[float, int]
+    """The same, for each age that a policy sets."""
+    forecast: Forecast | None
 
 
 class Fence(Message, tag=48):
@@ -125,6 +188,15 @@ class ReadEvents(Message, tag=50):
     until: int
     max_events: int
     takes_tables: bool = False
+
+
+class ReadLatest(Message, tag=96):
+    """Like `ReadEvents`, for those that are their subject's latest."""
+
+    filter: Filter
+    after: int
+    until: int
+    max_events: int
 
 
 class EventsRead(Message, tag=51):
@@ -163,6 +235,34 @@ class FindSpans(Message, tag=84):
 class SpansFound(Message, tag=85):
     spans: Inventory
     position: int
+    worn: list[str] = []
+    """The channels on which events after its start have expired."""
+
+
+class FindFirsts(Message, tag=97):
+    """Where each channel's first `wanted` batch is, if that lies between two places."""
+
+    wanted: bytes
+    after: int
+    until: int
+
+
+class FirstsFound(Message, tag=98):
+    seqs: dict[str, int]
+
+
+class WeighTaken(Message, tag=99):
+    """Adds up the bytes of a channel's oldest events that all of `claims` have taken."""
+
+    channel: str
+    claims: list[Claim]
+    after: int
+    until: int
+    enough_bytes: int
+
+
+class Weighed(Message, tag=100):
+    bytes: int
 
 
 class CountEvents(Message, tag=67):
@@ -175,12 +275,24 @@ class Counted(Message, tag=68):
     counts: list[int | Failure]
     """For each reader, how many events wait for it, or why that cannot be told."""
 
+    def each(self) -> Iterator[int]:
+        for count in self.counts:
+            if isinstance(count, Failure):
+                raise count.error()
+            yield count
+
 
 class FindLast(Message, tag=52):
     """Finds the `count`th last event that matches, or the first of them if there are fewer."""
 
     filter: Filter
     count: int
+    until: int
+
+
+class FindLatest(Message, tag=101):
+    channel: str
+    subject: str
     until: int
 
 
@@ -231,9 +343,14 @@ class Pack(Message, tag=78):
     job: PackingJob
 
 
+class RunSweep(Message, tag=102):
+    number: int
+    job: SweepJob
+
+
 class Progress(Message, tag=79):
     is_done: bool
-    packed: Packed | None = None
+    outcome: Packed | Swept | None = None
 
 
 class FloorMoved(Message, tag=59):
@@ -242,6 +359,10 @@ class FloorMoved(Message, tag=59):
 
 Lookup = (
     ReadEvents
+    | ReadLatest
+    | FindLatest
+    | FindFirsts
+    | WeighTaken
     | CountEvents
     | ReadBatches
     | FindSpans
@@ -251,7 +372,8 @@ Lookup = (
     | FindGenerated
     | LoadIds
 )
-Query = Lookup | Index | Pack
+Chore = Index | Pack | RunSweep
+Query = Lookup | Chore
 
 
 class Read(Message, tag=60):
@@ -260,6 +382,7 @@ class Read(Message, tag=60):
     query: Query
     asker: str
     """Askers take turns."""
+    drops: int = 0
 
 
 # Broker and peer link
@@ -269,6 +392,8 @@ class Follow(Message, tag=61):
     """Asks for a `Feed`: right now, or once there is news."""
 
     wait: bool
+    settle: bool = False
+    """First drops all that is due, so that it is not offered."""
 
 
 class Past(msgspec.Struct, array_like=True):
@@ -295,6 +420,15 @@ class Feed(Message, tag=62):
     past: Past | None = None
     """In the first feed."""
     more: bool = False
+    dropped: Dropped | None = None
+    superseded: Inventory | None = None
+    """What a peer has named as such, and this node has not held."""
+    names: dict[int, str] = {}
+    """Of origins."""
+    is_full: dict[str, bool] = {}
+    """Channels that have begun or ceased to take no events."""
+    declined: list[str] = []
+    """In the answer to a `Store`: the channels of which it did not take all."""
 
 
 class Store(Message, tag=63):
@@ -305,6 +439,8 @@ class Store(Message, tag=63):
     controls: list[Control] = []
     runs: dict[int, PeerRun] = {}
     """By their places among all that was fetched. One list cannot hold both kinds."""
+    superseded: Inventory = msgspec.field(default_factory=Inventory)
+    names: dict[int, str] = {}
 
     @classmethod
     def of(cls, fetched: Sequence[Fetched]) -> Self:
@@ -360,7 +496,18 @@ InternalMessage = (
     | OpenTerm
     | StatePage
     | RemovedPage
+    | DroppedPage
     | NextPage
+    | Configure
+    | Room
+    | SweepJob
+    | Swept
+    | Settle
+    | GetOutlook
+    | Prospects
+    | FindFirsts
+    | FirstsFound
+    | Weighed
     | ReadBatches
     | FindSpans
     | SpansFound

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from ...model.cursor import Cursor
+from ...model.dropped import Dropped
 from ...model.paging import NO_ITEMS
 from ...model.peer_record import Bookmark, Spending
 from ...model.ranges import Inventory
@@ -36,6 +37,22 @@ class Greet(Message, tag=30):
     opening: Opening | None = None
 
 
+class Superseded(Struct, array_like=True):
+    """Events that are not served, and are no hole once the receiver has come to `head`."""
+
+    spans: Inventory
+    head: Count
+
+
+class Declined(Struct, array_like=True):
+    """What the sender of a notice does not ask for at present, though it lacks it."""
+
+    firsts: Inventory
+    """The first event of each channel and origin."""
+    passed: Count
+    """Its position, but for these channels."""
+
+
 class Batches(Message, tag=33):
     """A page."""
 
@@ -48,6 +65,15 @@ class Batches(Message, tag=33):
     """In a push: each span that is only offered, after how many of the batches it stands."""
     expired: Inventory | None = None
     """Wanted, and passed over since retention took it. The last page of an ask tells that too."""
+    superseded: Superseded | None = None
+    names: dict[int, str] = {}
+    """Of the origins in `expired`."""
+
+    def name_dropped(self, wanted: Inventory, dropped: Dropped, head: int) -> None:
+        if dropped.held and (missed := wanted.shared_with(dropped.held)):
+            superseded = missed.shared_with(dropped.superseded)
+            self.superseded = Superseded(superseded, head) if superseded else None
+            self.expired = missed.minus(superseded) or None
 
 
 class Start(Struct, array_like=True):
@@ -83,6 +109,11 @@ class Notice(Message, tag=31):
     """With a flush: offer all on the channels that flow one way, whatever the bookmark said."""
     is_stretch: bool = False
     """More of the first offer follows, once the receiver has this much."""
+    superseded: Superseded | None = None
+    names: dict[int, str] = {}
+    """Of the origins in `gone`."""
+    declined: Declined | None = None
+    """In every notice, for as long as it holds."""
 
 
 class Crossing(Message, tag=86):

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
-from ..model.files import Sealed
-from ..model.limits import MAX_TAIL_ENTRIES
-from ..model.settings import Settings
+from ...model.files import Sealed
+from ...model.limits import MAX_TAIL_ENTRIES
+from ...model.settings import Settings
 
 _FILES_PER_CAP = 4
 
