@@ -1,4 +1,4 @@
-"""Has the reader pack, sweep and index in the background, a slice at a time, giving way to publishes."""
+"""Has the reader pack, sweep and index, a slice at a time, giving way to publishes."""
 
 from contextlib import suppress
 

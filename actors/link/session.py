@@ -81,7 +81,7 @@ class Session:
             peer.send, greet.receive, agreement.ours.policies, agreement.theirs.policies
         )
         self.is_outdated = False
-        """The peer has restarted since, maybe from a backup, so this says nothing of what it has."""
+        """The peer has restarted, maybe from a backup, so this says nothing of what it has."""
         self._priority = priority_of = lru_cache(4096)(agreement.priority)
 
         def flows(

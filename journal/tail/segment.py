@@ -73,7 +73,8 @@ class Segment:
         fields = self.file.read(0, _FIELDS.size)
         _, version, *values = _FIELDS.unpack(fields)
         check_format(self._disk, self.name.path, version)
-        self.header, self.salt, self.has_checkpoint = Header(*values), crc32(fields), version == 1
+        self.header, self.salt = Header(*values), crc32(fields)
+        self.has_checkpoint: bool = version == 1
         if self.header.number != self.number:
             raise self.corrupt(0, f"the file holds segment {self.header.number}")
 
