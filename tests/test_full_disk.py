@@ -2,15 +2,15 @@
 
 import os
 import random
-import subprocess
 from contextlib import suppress
 
 import pytest
 
 from support import tidelog, wait_for
+from support.disks import mounted, needs_root
 from tidelog.client import JournalWriteFailedError
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="mounting a file system needs root")
+pytestmark = needs_root
 
 EVENT = random.Random(0).randbytes(50_000)
 """Packing would make room on the disk if this compressed."""
@@ -18,19 +18,8 @@ EVENT = random.Random(0).randbytes(50_000)
 
 @pytest.fixture(params=["tmpfs", "ext4"])
 def small_disk(tmp_path, request):
-    mount, image = tmp_path / "mount", tmp_path / "image"
-    mount.mkdir()
-    if request.param == "tmpfs":
-        source = ["-t", "tmpfs", "-o", "size=4m", "tmpfs"]
-    else:
-        subprocess.run(["mkfs.ext4", "-q", "-m", "0", image, "8m"], check=True, capture_output=True)
-        source = ["-o", "loop", image]
-    result = subprocess.run(["mount", *source, mount], capture_output=True, text=True)
-    if result.returncode and not os.environ.get("CI"):
-        pytest.skip(f"cannot mount here: {result.stderr}")
-    assert result.returncode == 0, result.stderr
-    yield mount
-    subprocess.run(["umount", "--lazy", mount], check=True)
+    with mounted(tmp_path, request.param, 4 if request.param == "tmpfs" else 8) as mount:
+        yield mount
 
 
 def take_all_space(path):

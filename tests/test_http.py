@@ -3,11 +3,10 @@ import json
 import pytest
 from cloudevents.core.bindings import http as binding
 from cloudevents.core.v1.event import CloudEvent
-from prometheus_client.parser import text_string_to_metric_families
 
 from support import only_error, tidelog, wait_for
 from support.nodes import link
-from support.services import serving
+from support.services import samples, serving
 from tidelog.client import Event
 
 JSON = {"Content-Type": "application/json"}
@@ -169,11 +168,6 @@ def test_server_sent_events_follow_and_resume(shared, web, channel):
     resuming = STREAM | {"Last-Event-ID": first.cursor}
     with web.open("GET", f"/channels/{channel}?after=0", None, resuming) as stream:
         assert next_event(stream) == (second.cursor, 2)
-
-
-def samples(web):
-    families = text_string_to_metric_families(web.get("/metrics")[1])
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
 def test_health_and_metrics_tell_the_truth_also_when_the_node_is_down(start):

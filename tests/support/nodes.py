@@ -1,5 +1,6 @@
 """Real nodes, with the means to hurt them from outside."""
 
+import json
 import os
 import shutil
 import signal
@@ -133,6 +134,16 @@ class Node:
 
     def peer(self, name):
         return next(peer for peer in self.bus.status()["peers"] if peer["name"] == name)
+
+    def channel(self, name):
+        """Its row of `channel list`."""
+        rows = json.loads(tidelog("channel", "list", "--json", "--dir", self.dir).stdout)
+        return next(row for row in rows if row["name"] == name)
+
+    def set_channel(self, pattern, **fields):
+        """Returns once the policy is in force."""
+        self.process.set_channel(pattern, **fields)
+        tidelog("channel", "list", "--dir", self.dir)
 
     def audit(self, kind):
         records = json_lines(tidelog("audit", "--dir", self.dir).stdout)

@@ -5,6 +5,8 @@ import subprocess
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from support import TIDELOG
 
 
@@ -41,3 +43,8 @@ def serving(node, *flags):
         finally:
             process.terminate()
         assert (process.stderr.read(), process.wait()) == ("", 0)
+
+
+def samples(web):
+    families = text_string_to_metric_families(web.get("/metrics")[1])
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
