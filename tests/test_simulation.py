@@ -2,6 +2,7 @@
 
 import errno
 from collections import Counter
+from functools import partial
 from itertools import cycle
 from unittest import mock
 
@@ -14,7 +15,7 @@ from simulation.disk import failure
 from simulation.journals import check_history, events_of, packs_of
 from simulation.links import Line, LinkedNode, connect
 from simulation.node import Node
-from simulation.sabotage import SABOTAGE
+from simulation.sabotage import SABOTAGE, expect_complaint
 from simulation.scale import small_history
 from simulation.world import World
 from support import noise
@@ -51,18 +52,26 @@ def test_promises_hold_under_random_faults(first):
     }
 
 
+def short_run_with_every_step():
+    """Its seed, and what happens in it with no crash."""
+    for seed in range(200):
+        calm = one_node.run(seed, crashes={})
+        has_merged, has_rewritten_state = calm["remove pack"] >= 2, calm["rename state.tmp"] >= 2
+        has_all = calm.keys() >= {"revoked", *HISTORY_STEPS} and has_merged and has_rewritten_state
+        if has_all and calm["disk steps"] < 150:
+            return seed, calm
+    pytest.fail("no run revoked a group, merged packs and rewrote the state log")
+
+
 @pytest.mark.parametrize("kind", CRASHES)
 def test_promises_hold_after_a_crash_at_every_step_and_another_during_recovery(kind):
-    calm, crashed = one_node.run(26, crashes={}), Counter()
-    assert calm["revoked"] and calm.keys() >= HISTORY_STEPS
-    assert calm["remove pack"] >= 2, "nothing was merged"
-    assert calm["rename state.tmp"] >= 2, "the state log was created, and never rewritten"
+    (seed, calm), crashed = short_run_with_every_step(), Counter()
     for step in range(1, calm["disk steps"] + 1):
         print("crash at", step)
-        crashed += one_node.run(26, {step: kind})
+        crashed += one_node.run(seed, {step: kind})
         later = 1 + (step + CRASHES.index(kind)) % 5
         print("and", later, "steps later")
-        one_node.run(26, {step: kind, step + later: "power"})
+        one_node.run(seed, {step: kind, step + later: "power"})
     assert all(crashed[f"crash before {step}"] == calm[step] for step in HISTORY_STEPS)
 
 
@@ -76,7 +85,7 @@ def test_subscriber_through_packing_merging_and_kills_sees_each_event_once_with_
             client = Client(node)
             client.begin(follower.follow(client))
         publishing = Client(node, timeout_s=5)
-        publishing.begin(publisher(publishing, ledger, "p", 80))
+        publishing.begin(publisher(publishing, ledger, "p", 110))
         for kind in cycle(("reader", "writer", "broker", "all", "power")):
             if world.run(0.7, lambda: publishing.done):
                 break
@@ -139,16 +148,8 @@ def test_one_seed_gives_one_history():
 @pytest.mark.parametrize("name", SABOTAGE)
 def test_broken_mechanism_fails_its_own_check(name):
     sabotage, complaint = SABOTAGE[name]
-    others = Counter()
     with sabotage:
-        for seed in range(500):
-            try:
-                one_node.run(seed)
-            except Exception as error:
-                if isinstance(error, AssertionError) and str(error).partition(":")[0] == complaint:
-                    return
-                others[repr(error)] += 1  # One break can show in several ways.
-    pytest.fail(f"no run said that {complaint}. Others said: {others}")
+        expect_complaint(complaint, one_node.run, seeds=500)
 
 
 def test_message_over_the_limit_costs_its_connection_and_no_other():
@@ -218,12 +219,9 @@ def test_mesh_simulation_notices_pages_out_of_order_on_channels_that_have_holes(
 
 
 def test_mesh_simulation_notices_a_push_that_does_not_wait_for_what_came_before_it():
-    with (
-        mock.patch.object(Pushes, "take", take_without_waiting(Pushes.take)),
-        pytest.raises(AssertionError, match=r"order was lost|reply came before"),
-    ):
-        for seed in range(10):
-            mesh.run(seed, forgetful=0)
+    with mock.patch.object(Pushes, "take", take_without_waiting(Pushes.take)):
+        run = partial(mesh.run, forgetful=0)
+        expect_complaint("a reply came before what it answers", run, seeds=10)
 
 
 def take_without_waiting(take):

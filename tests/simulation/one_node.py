@@ -61,7 +61,8 @@ class Scenario:
         self.publishers = [Client(node) for _ in range(3)]
         for number, client in enumerate(self.publishers):
             client.begin(publisher(client, self.ledger, f"p{number}", 4 if self.calm else 12))
-        self.followers = [Follower(rest_s=0.1 * (seed % 2)), Follower(any_filter(random))]
+        rest_s = (0, 0.1, 0, 0.5)[seed % 4]
+        self.followers = [Follower(rest_s=rest_s), Follower(any_filter(random))]
         self.readers = [Client(node) for _ in self.followers]
         for follower, client in zip(self.followers, self.readers):
             client.begin(follower.follow(client))

@@ -1,5 +1,6 @@
 """Ways to break a node, each with the complaint that the simulation must then make."""
 
+from collections import Counter
 from unittest import mock
 
 from msgspec.structs import replace
@@ -15,6 +16,18 @@ from tidelog.journal.state_log import StateLog
 from tidelog.model.cursor import OLDEST
 from tidelog.transport.messages.client import Poll, Publish
 from tidelog.transport.messages.consumers import Commit, ResetConsumer
+
+
+def expect_complaint(complaint, run, seeds):
+    others = Counter()
+    for seed in range(seeds):
+        try:
+            run(seed)
+        except Exception as error:
+            if isinstance(error, AssertionError) and str(error).partition(":")[0] == complaint:
+                return
+            others[repr(error)] += 1  # One break can show in several ways.
+    raise AssertionError(f"no run said that {complaint}. Others said: {others}")
 
 
 def misreading(kind, change):

@@ -16,6 +16,7 @@ from tidelog.journal.files import list_all
 from tidelog.journal.journal import Journal
 from tidelog.journal.tail.recovery import read_tail
 from tidelog.journal.tail.segment import Segment
+from tidelog.model.arrivals import CLOCK
 from tidelog.model.event import Event
 from tidelog.model.settings import Settings
 from tidelog.model.state import End
@@ -77,7 +78,8 @@ def check(node, ledger, events):
     uptime = Uptime(bytes(16), node.world.clock)
     journal = Journal(node.disk, node.settings, uptime, node.audit.append)
     before, state = state_before(), journal.state
-    assert state.controls == before.controls, "a consumer, a peer or the catalog was lost"
+    controls = {table: own for table, own in state.controls.items() if table != CLOCK}
+    assert controls == before.controls, "a consumer, a peer or the catalog was lost"
     assert (state.holes, state.gaps) == (before.holes, before.gaps), "a hole or a gap was lost"
     assert not before.held.minus(state.held), "a held range was lost"
     kept = Counter(event.channel for event in events)
