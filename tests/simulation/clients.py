@@ -100,6 +100,8 @@ class Attempt:
     ended_at: float = None
     outcome: str = "unknown"
     receipts: list = None
+    error: str = None
+    """The code of a rejection."""
 
     @property
     def stream(self):
@@ -123,7 +125,7 @@ def publish(client, ledger, publisher, channel, events, expect=None):
         attempt.outcome = "conflict"
     except TidelogError as error:
         assert error.retryable, error
-        attempt.outcome = "rejected"
+        attempt.outcome, attempt.error = "rejected", error.code
     else:
         attempt.outcome, attempt.receipts = "acknowledged", receipts(ids, stored)
     attempt.ended_at = world.now
@@ -169,6 +171,16 @@ def any_filter(random):
 
 
 @dataclass
+class Expiry:
+    after: str
+    offered: str
+    at: float
+
+    def passes(self, event):
+        return self.after < event.cursor <= self.offered
+
+
+@dataclass
 class Follower:
     """Reads from the very first event on, whatever happens."""
 
@@ -176,7 +188,6 @@ class Follower:
     cursor: str = str(Cursor(0, 0))
     events: list = field(default_factory=list)
     expiries: list = field(default_factory=list)
-    """For each, the cursors that it jumped between."""
     rest_s: float = 0.0
     """After each page. One that lags reads what has been packed meanwhile."""
 
@@ -197,8 +208,8 @@ class Follower:
             except InvalidCursorError:
                 self.cursor = Follower.cursor  # The checks will name what was lost, or repeated.
             except CursorExpiredError as expired:
-                self.expiries.append((self.cursor, expired.oldest_available_cursor))
-                self.cursor = expired.oldest_available_cursor
+                after, self.cursor = self.cursor, expired.oldest_available_cursor
+                self.expiries.append(Expiry(after, self.cursor, client.world.now))
 
 
 @dataclass
@@ -209,6 +220,12 @@ class Consumer:
     filter: Filter
     steps: list = field(default_factory=list)
     """Each is `opened`, `committing` or `committed`, and a cursor."""
+    commits: list = field(default_factory=list)
+    """When each commit was first sent, and its cursor."""
+
+    def position_at(self, time):
+        """It had committed no further."""
+        return max((cursor for at, cursor in self.commits if at <= time), default="")
 
     def open(self, client):
         start = make_start(self.filter, None, None, None, OLDEST)
@@ -230,24 +247,56 @@ class Consumer:
             except TidelogError as error:
                 assert error.retryable or isinstance(error, OutcomeUnknownError), error
 
-    def _read(self, reading):
+    def catch_up(self, client):
+        while True:
+            reading = yield from self.open(client)
+            position = reading.cursor
+            if (cursor := (yield from self._read(reading, 1000, wait_s=0.1))) == position:
+                return
+            yield from self._commit(reading, cursor)
+
+    def _read(self, reading, most=5, wait_s=5.0):
         try:
-            return (yield from reading.poll(5, 5.0)).cursor
+            return (yield from reading.poll(most, wait_s)).cursor
         except CursorExpiredError as expired:
             return expired.oldest_available_cursor
 
     def _commit(self, reading, cursor):
-        self.steps.append(("committing", cursor))
+        place = str(Cursor.parse(cursor))
+        self.steps.append(("committing", place))
+        self.commits.append((reading.conversation.clock(), place))
         yield from reading.commit(cursor)
-        self.steps.append(("committed", cursor))
+        self.steps.append(("committed", place))
 
 
-def history(client, filter=EVERYTHING, last=None):
+def history(client, filter=EVERYTHING, last=None, is_latest=False):
     while True:
         start = make_start(filter, None, None, last, OLDEST)
-        reading, events = Reading(client.conversation, start, raw=False), []
+        reading, events = Reading(client.conversation, start, raw=False, latest=is_latest), []
         with suppress(NodeUnavailableError, CursorExpiredError):
             yield from reading.open(history_only=True)
             while (yield from reading.fetch_history()):
                 events += reading.hand_out()
             return events
+
+
+def latest(client, channel, subject=None):
+    events = yield from history(client, Filter(channel, (), subject), is_latest=True)
+    return {event.subject: event for event in events}
+
+
+@dataclass
+class Glance:
+    filter: Filter
+    events: list
+    ended_at: float
+
+
+def glancer(client, glances, pause_s):
+    """Reads all that is kept, again and again."""
+    world = client.world
+    while True:
+        yield Pause(world.random.random() * pause_s)
+        filter = any_filter(world.random) if world.chance(0.5) else EVERYTHING
+        events = yield from history(client, filter)
+        glances.append(Glance(filter, events, world.now))

@@ -53,15 +53,22 @@ def packs_of(node):
 
 
 def check_history(node):
-    """Each pack holds what its segments did, and the state log says what follows from them all."""
+    """Each pack holds what its segments did, but for events that are gone, and the state log says
+    what follows from them all."""
     segments = segments_of(node)
     for name in packs_of(node):
         with Pack(node.disk, name) as pack:
             listed = pack.run_list()
             runs = [OpenRun(pack.run(listed, number)) for number in range(len(listed.offsets))]
         changes = [change for n in range(name.first, name.last + 1) for change in segments[n]]
-        entries = [change for change in changes if isinstance(change, Entry)]
-        assert [e for run in runs for e in run.entries()] == entries, "a pack is not its segments"
+        packed = [entry for run in runs for entry in run.entries()]
+        due = [
+            change
+            for change in changes
+            if isinstance(change, Entry)
+            and (change in packed or not node.witness.gone.has_any(*change.batch.span))
+        ]
+        assert packed == due, "a pack is not its segments"
 
     newest, state = max(segments), JournalState()
     for number in range(1, newest):

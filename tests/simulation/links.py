@@ -231,8 +231,8 @@ class LinkedNode(Node):
         """For a batch's span, the nodes that had it from this one."""
 
     def roster(self):
-        policies = tuple(Policy(*item) for item in self.priorities.items())
-        return Roster(tuple(self.peers.values()), (), policies)
+        priorities = tuple(Policy(*item) for item in self.priorities.items())
+        return Roster(tuple(self.peers.values()), (), priorities + super().roster().policies)
 
     def set_priority(self, pattern, priority):
         self.priorities[pattern] = priority

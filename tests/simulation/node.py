@@ -6,6 +6,7 @@ import re
 from collections import Counter
 
 from simulation.disk import SimulatedDisk, failure
+from simulation.witness import Witness
 from simulation.world import End, Killed, Process, join
 from tidelog.actors.broker.core import Broker, Surroundings
 from tidelog.actors.broker.fence import write_fence
@@ -14,10 +15,12 @@ from tidelog.actors.reader import Reader
 from tidelog.actors.writer import Writer
 from tidelog.journal.clock import Uptime
 from tidelog.journal.journal import Journal
+from tidelog.model.grants import Roster
 from tidelog.transport.messages.envelope import PROTOCOL, Envelope
 from tidelog.transport.messages.internal import Append, Fenced, Join
 
 LOCAL_LATENCY = 0.001
+_NOTICED_S = 1.0
 
 
 class Actor(Process):
@@ -89,6 +92,7 @@ class BrokerShell(Actor):
         elif end := self._addresses.get(address):
             if isinstance(body, Append):
                 self.node.groups[body.group] = body.changes
+                self.node.witness.on_proposed(body.changes)
             end.send(id, body)
 
     def _write_fence(self, group):
@@ -151,10 +155,24 @@ class WriterShell(Member):
         def open_journal(known):
             return Journal(node.disk, node.settings, uptime, node.audit.append, known)
 
-        self.core = Writer(open_journal, self.send, node.audit.append)
+        self.core = Writer(open_journal, self.send, node.audit.append, self._look)
+        self._roster = None
         self.after(0.2, self._tick)
 
+    def _look(self, is_retry_due):
+        if (roster := self.node.roster()) != self._roster:
+            self._roster = roster
+        return self.node.bad_edit or self._roster
+
+    def run(self, action, *arguments):
+        was_running = self.alive and not self.is_paused
+        super().run(action, *arguments)
+        if was_running and (journal := self.core._journal):
+            self.node.witness.look(journal)
+
     def on_message(self, envelope):
+        if isinstance(envelope.body, Append):
+            self.node.witness.on_append(envelope.body.changes)
         self.core.handle(envelope.id, envelope.body)
 
     def _tick(self):
@@ -200,6 +218,27 @@ class Node:
         self.unsynced_fence = None
         self.beyond_promise = []
         """The changes of groups whose fence met a power cut before it was synced."""
+        self.witness = Witness(world)
+        self.bad_edit = None
+        self._edits = [(0.0, {})]
+        """Each time that the policies were set, and all of them by channel."""
+
+    @property
+    def policies(self):
+        return self._edits[-1][1]
+
+    def set_policies(self, policies):
+        edited = self.policies | {policy.pattern: policy for policy in policies}
+        earlier = [edit for edit in self._edits if edit[0] < self.world.now]
+        self._edits = [*earlier, (self.world.now, edited)]
+
+    def policies_between(self, start, end):
+        """All that may have been in force, since an edit is not seen at once."""
+        ends = [at + _NOTICED_S for at, _ in self._edits[1:]] + [end]
+        return [own for (at, own), until in zip(self._edits, ends) if at <= end and until >= start]
+
+    def roster(self):
+        return Roster(policies=tuple(self.policies.values()))
 
     def start(self):
         for role in self.shells:

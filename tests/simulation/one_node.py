@@ -28,7 +28,7 @@ MESSAGE_BYTES, PAGE_BYTES = 15_000, 6000
 """Scaled down together, so that a run's history fits in neither."""
 
 
-def run(seed, crashes=None):
+def run(seed, crashes=None, scenario=None):
     """With `crashes`, those are the only faults. Returns what happened, by kind."""
     with (
         mock.patch("tidelog.actors.broker.dedup._RECENT_PUBLISHES", 2 + seed % 7),
@@ -36,7 +36,7 @@ def run(seed, crashes=None):
         small_history(seed),
     ):
         try:
-            return Scenario(seed, crashes).run()
+            return (scenario or Scenario)(seed, crashes).run()
         except JournalCorruptError as error:
             raise AssertionError(f"the journal was damaged: {error}") from error
 
@@ -45,17 +45,7 @@ class Scenario:
     def __init__(self, seed, crashes):
         self.world = world = World(seed, MESSAGE_BYTES)
         random = world.random
-        settings = Settings(
-            name="a",
-            write_timeout=0.2,
-            queue_size=random.choice((2000, 1 << 20)),
-            cache_size=random.choice((0, 4000, 1 << 20)),
-            dedup_ids=500,
-            segment_size=random.choice((1500, 5000)),
-            segment_age=random.choice((0.5, 600)),
-            retention_size=random.choice((None, None, 8000)),
-        )
-        self.node = node = Node(world, settings).start()
+        self.node = node = Node(world, self.settings()).start()
         self.calm = crashes is not None
         self.ledger = []
         self.publishers = [Client(node) for _ in range(3)]
@@ -77,6 +67,19 @@ class Scenario:
             node.stall_chance = random.choice((0, 0.3))
             world.lag_chance = random.choice((0, 0.01, 0.04))
             world.after(random.random() * 0.3, self.strike)
+
+    def settings(self):
+        random = self.world.random
+        return Settings(
+            name="a",
+            write_timeout=0.2,
+            queue_size=random.choice((2000, 1 << 20)),
+            cache_size=random.choice((0, 4000, 1 << 20)),
+            dedup_ids=500,
+            segment_size=random.choice((1500, 5000)),
+            segment_age=random.choice((0.5, 600)),
+            retention_size=random.choice((None, None, 8000)),
+        )
 
     def strike(self):
         if self.calm:
@@ -113,17 +116,10 @@ class Scenario:
         node.crash_chance = node.error_chance = node.stall_chance = world.lag_chance = 0
         steps, tally = node.steps, node.tally.copy()
         self.consuming.kill()
-        world.run(1.2)
+        self.recover()
 
-        last = self.ask(publish, self.ledger, "last", "mail", [Event(["last", ""])])
-        assert last.outcome == "acknowledged", "the node never recovered"
-        node.cut_power()
-        self.ask(self.consumer.open)
-        filters = any_filter(world.random), self.followers[1].filter, EVERYTHING
-        replays = [(filter, self.ask(history, filter)) for filter in filters]
-        self.check(replays, last.receipts[0].cursor)
-
-        happened = Counter(attempt.outcome for attempt in self.ledger)
+        happened = self.check()
+        happened.update(attempt.outcome for attempt in self.ledger)
         happened.update(record.kind for record in node.audit)
         happened["acknowledged as expected"] = sum(
             bool(a.expect and a.receipts) for a in self.ledger
@@ -132,12 +128,24 @@ class Scenario:
         happened["events filtered live"] = len(self.followers[1].events)
         return happened + tally + Counter({"disk steps": steps, "power cuts": node.boots})
 
-    def check(self, replays, head):
-        node, (_, replay) = self.node, replays[-1]
+    def recover(self):
+        self.world.run(1.2)
+        last = self.ask(publish, self.ledger, "last", "mail", [Event(["last", ""])])
+        assert last.outcome == "acknowledged", "the node never recovered"
+        self.node.cut_power()
+        self.ask(self.consumer.open)
+
+    def excused(self):
+        entries = (change for change in self.node.beyond_promise if isinstance(change, Entry))
+        return {decode_payload(entry.batch.payload).token for entry in entries}
+
+    def check(self):
+        """Returns counts of what it found."""
+        filters = any_filter(self.world.random), self.followers[1].filter, EVERYTHING
+        replays = [(filter, self.ask(history, filter)) for filter in filters]
+        node, (_, replay), head = self.node, replays[-1], self.ledger[-1].receipts[0].cursor
         stored, retains = events_of(node), node.settings.retention_size is not None
-        entries = (change for change in node.beyond_promise if isinstance(change, Entry))
-        excused = {decode_payload(entry.batch.payload).token for entry in entries}
-        promises.check_publishes(self.ledger, stored, retains, excused)
+        promises.check_publishes(self.ledger, stored, retains, self.excused())
         for filter, events in replays:
             promises.check_replay(filter, events, stored, replay, retains)
         promises.check_expectations(self.ledger, stored, replay)
@@ -146,3 +154,4 @@ class Scenario:
         for follower in self.followers:
             promises.check_live(follower, stored, retains)
         check_history(node)
+        return Counter()

@@ -61,7 +61,7 @@ def check_live(follower, stored, retains):
         event
         for event in stored
         if selects(follower.filter, event)
-        and not any(start < event.cursor <= end for start, end in follower.expiries)
+        and not any(expiry.passes(event) for expiry in follower.expiries)
     ]
     compare("live delivery", follower.events, due, due)
 

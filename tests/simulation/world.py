@@ -57,7 +57,7 @@ class Process:
         self._backlog = None
 
     def run(self, action, *arguments):
-        if self.alive and self._backlog is not None:
+        if self.alive and self.is_paused:
             self._backlog.append((action, arguments))
         elif self.alive:
             try:
@@ -68,8 +68,12 @@ class Process:
     def after(self, delay, action, *arguments):
         self.world.after(delay, self.run, action, *arguments)
 
+    @property
+    def is_paused(self):
+        return self._backlog is not None
+
     def pause(self, seconds):
-        if self._backlog is None:
+        if not self.is_paused:
             self._backlog = []
             self.world.after(seconds, self._resume)
 
