@@ -189,7 +189,8 @@ class Reading:
     def commit(self, cursor: str | None) -> Flow[None]:
         if self._consumer is None:
             raise InvalidConfigError("consumer: only a subscription that names one can commit.")
-        cursor = str(Cursor.parse(self.cursor if cursor is None else cursor))
+        cursor = self.cursor if cursor is None else cursor
+        Cursor.parse(cursor)
         yield from self.conversation.request(Commit(self._consumer, cursor), Done)
 
     def poll(self, max_events: int, timeout_s: float) -> Flow[Page]:

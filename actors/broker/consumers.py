@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ...model.batch import Change, Control
 from ...model.consumers import CONSUMERS, DEAD_PREFIX, Consumer, decode_consumer
+from ...model.cursor import Cursor
 from ...model.errors import (
     ConflictError,
     InvalidConfigError,
@@ -34,6 +35,7 @@ from ...transport.messages.envelope import Body
 from .control_write import ControlWrite
 from .delivery import Delivery
 from .draft import Draft
+from .expiry import told_by
 
 _MOST_IN_ALL = 10_000, 16 * MIB
 _MOST_PER_CLIENT = 2000, 2 * MIB
@@ -95,8 +97,10 @@ class NamedConsumers:
 
     def _commit(self, draft: Draft, name: str, cursor: str) -> Steps[Body]:
         consumer = _existing(name, draft.control(CONSUMERS, name))
-        if cursor > consumer.cursor:
-            draft.set_control(Control.of(CONSUMERS, name, replace(consumer, cursor=cursor)))
+        place, known = str(Cursor.parse(cursor)), told_by(cursor, consumer.repairs)
+        if (place, known) > (consumer.cursor, consumer.repairs):
+            moved = replace(consumer, cursor=place, repairs=known)
+            draft.set_control(Control.of(CONSUMERS, name, moved))
         yield
         return Done()
 

@@ -19,6 +19,11 @@ def repairs_in(known: int) -> int:
     return known & (1 << _REPAIR_BITS) - 1
 
 
+def told_by(cursor: str, known: int) -> int:
+    """What a reader knows once it has accepted a cursor that `cursor_expired` may have offered."""
+    return max(known, repairs_in(known) | drops_in(cursor) << _REPAIR_BITS)
+
+
 @dataclass(slots=True)
 class Start:
     seq: int
@@ -51,7 +56,7 @@ class Expiry:
         if after == OLDEST:
             return Start(floor, self.known_now())
         seq, repairs = state.resolve(after), repairs_in(known)
-        drops = max(known >> _REPAIR_BITS, drops_in(after))
+        drops = told_by(after, known) >> _REPAIR_BITS
         if seq < floor or (seq < retention.last_expired and drops < retention.drops):
             checked = retention.dropped.serial if seq < retention.last_expired else drops
             if expired := (yield from self._find_loss(filter, seq, drops)):
