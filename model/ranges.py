@@ -143,7 +143,7 @@ class Inventory(Struct, array_like=True):
             if (theirs := other.channels.get(channel)) != origins:
                 rest.channels[channel] = _copy(origins)
                 for origin_id in origins.keys() & theirs.keys() if theirs else ():
-                    own = origins[origin_id].bounds
+                    own = origins[origin_id].bounds or [0]  # A peer can send one that is empty.
                     for start, stop in other.channels[channel][origin_id].near(own[0], own[-1]):
                         rest.discard(channel, origin_id, start, stop)
         return rest
