@@ -176,7 +176,9 @@ class Lane:
     def _offer_all(self, known: Inventory, holdings: Holdings) -> None:
         kept = known.minus(holdings.removed.held)
         self._opening.update(kept)
-        gone = known.minus(kept)
+        self._name_gone(known.minus(kept), holdings)
+
+    def _name_gone(self, gone: Inventory, holdings: Holdings) -> None:
         superseded = gone.shared_with(holdings.superseded) if holdings.superseded else Inventory()
         self._gone.update(gone.minus(superseded))
         self._name_superseded(superseded)
@@ -203,6 +205,14 @@ class Lane:
         self._gone.update(holdings.holes.on(self.sends))
         superseded = self._superseded.on(found.spans.channels.__contains__)
         self._superseded = since_the_last_of(self.first_offer.rest.minus(found.spans), superseded)
+
+    def on_worn(self, channels: Collection[str], holdings: Holdings) -> None:
+        """No search finds what was dropped since the lane started, so it is named as gone."""
+        assert self.first_offer
+        rest = self.first_offer.rest
+        gone = rest.on(set(channels).__contains__).shared_with(holdings.removed.held)
+        rest.subtract(gone)
+        self._name_gone(gone, holdings)
 
     def on_found(self, found: SpansFound | None, now: float) -> None:
         """With nothing `found`, all the rest is offered."""

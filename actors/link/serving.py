@@ -61,19 +61,28 @@ class Serving:
         """Finds what to offer of the first offer: that after a bookmark, or the next stretch."""
         query = first.search(bookmark)
 
-        def found(reply: Body) -> None:
-            lane.is_reading, is_found = False, isinstance(reply, SpansFound)
-            if bookmark and isinstance(reply, SpansFound):
-                lane.resume(bookmark.position, reply, self._holdings)
-            if bookmark and not is_found and session.is_fragile:
+        def answered(reply: Body) -> None:
+            if not isinstance(reply, SpansFound):
+                go_on(None)
+            elif reply.worn:  # The link may not have heard of the last drop yet.
+                self._holdings.catch_up(lambda: go_on(reply))
+            else:
+                go_on(reply)
+
+        def go_on(found: SpansFound | None) -> None:
+            lane.is_reading = False
+            if found and bookmark:
+                lane.resume(bookmark.position, found, self._holdings)
+            if found and found.worn:
+                lane.on_worn(found.worn, self._holdings)
+            if bookmark and not found and session.is_fragile:
                 self._search(session, lane, first)
             else:
-                lane.on_found(
-                    reply if isinstance(reply, SpansFound) else None, self._outbox.clock()
-                )
+                lane.on_found(found, self._outbox.clock())
+            self._wake(session)
 
         lane.is_reading, first.is_due = True, False
-        self._ask_broker(session, query, found)
+        self._ask_broker(session, query, answered)
 
     def _go_on_offering(self, session: Session, lane: Lane, now: float) -> None:
         """Not while a page is crossing, since a notice would go before its parts."""
