@@ -93,28 +93,32 @@ class Writer:
             case Configure():
                 self._rostering.inherit(message.roster)
                 self._told_roster = None
+            case _:
+                self._on_chore(id, message)
+                self.tick()  # Or a stream of these would put it off for ever.
+
+    def _on_chore(self, id: int, message: Body) -> None:
+        match message:
             case GetOutlook():
                 self._send(id, self._prospects(message))
             case Cancel():
                 self._sweeping.cancel(message.id)
-            case Trim() | Settle() | Packed() | Swept():
-                self._on_chore(id, message)
-                self.tick()
+            case Trim():
+                self._trims[id] = message
+            case Settle():
+                self._sweeping.on_settle(id)
+            case Swept() | Packed():
+                if self._journal and message.term == self._term:
+                    self._on_job_done(self._journal, message)
+                self._send(id, Done())
 
-    def _on_chore(self, id: int, message: Trim | Settle | Packed | Swept) -> None:
-        if isinstance(message, Trim):
-            self._trims[id] = message
-        elif isinstance(message, Settle):
-            self._sweeping.on_settle(id)
+    def _on_job_done(self, journal: Journal, outcome: Swept | Packed) -> None:
+        if isinstance(outcome, Swept):
+            self._sweeping.on_swept(outcome)
         else:
-            if self._journal and message.term == self._term:
-                if isinstance(message, Swept):
-                    self._sweeping.on_swept(message)
-                else:
-                    self._packing.finish(self._journal, message)
-                    self._briefing.add_losses(self._journal)
-                    self._briefing.send()
-            self._send(id, Done())
+            self._packing.finish(journal, outcome)
+            self._briefing.add_losses(journal)
+            self._briefing.send()
 
     def tick(self) -> None:
         if self._term is not None and self._unconfirmed is None:

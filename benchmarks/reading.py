@@ -41,6 +41,21 @@ def find_ms(client, stored: int, subjects: Iterator[int]) -> float:
     return seconds * 1000
 
 
+def latest_ms(client, stored: int, subjects: Iterator[int]) -> float:
+    first, began = next(subjects), time.perf_counter()
+    (event,) = client.bus.latest("events", subject=subject(first)).values()
+    seconds = time.perf_counter() - began
+    assert event.data["n"] == range(first, stored, stored // 100)[-1]
+    return seconds * 1000
+
+
+def no_latest_ms(client, subjects: Iterator[int]) -> float:
+    """The worst case, since the search goes back to the start."""
+    name, began = f"absent-{next(subjects)}", time.perf_counter()
+    assert not client.bus.latest("events", subject=name)
+    return (time.perf_counter() - began) * 1000
+
+
 def recovery_s(server: Server) -> float:
     def recover() -> None:
         server.kill()
@@ -99,6 +114,10 @@ def large() -> Iterator[Result]:
         yield Result("Replay at ten times the size", "events/s", figures, {"at 1M": 0.9})
         figures = medians({n: partial(find_ms, *size, iter(SOUGHT)) for n, size in sizes.items()})
         yield Result("One subject's 100 events among 10M", "ms", figures, {"at 1M": 2})
+        trials = {name: partial(latest_ms, *size, iter(SOUGHT)) for name, size in sizes.items()}
+        yield Result("`latest` of one subject", "ms", medians(trials, 9), {"at 1M": 2})
+        trials = {name: partial(no_latest_ms, own[0], iter(SOUGHT)) for name, own in sizes.items()}
+        yield Result("`latest` of a subject with no event", "ms", medians(trials, 9), {"at 1M": 2})
 
         servers = {"tidelog": ours, "Redis": redis, "at 10M": ten}
         figures = medians({name: partial(recovery_s, server) for name, server in servers.items()})

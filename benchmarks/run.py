@@ -5,6 +5,7 @@ from pathlib import Path
 
 import ageing
 import crowding
+import policies
 import reading
 import report
 import storing
@@ -23,7 +24,7 @@ WORKLOADS = {
         ),
         *(writing.latency, reading.large, reading.dedup_memory),
         *(reading.written_singly, crowding.idle, crowding.crowded, crowding.during_replay),
-        *(crowding.pattern_subscribers, crowding.commands),
+        *(crowding.pattern_subscribers, crowding.commands, policies.hundred_policies),
         *(storing.readings_on_disk, storing.during_packing, storing.device, ageing.year),
     )
 }

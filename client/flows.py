@@ -151,10 +151,8 @@ class Flows:
     ) -> Flow[dict[str, Event]]:
         """Each subject's latest event, which is the same on all nodes that have synced."""
         check_channel(channel)
-        reading, events = (
-            self.read(channel, subject=subject, raw=raw, latest=True),
-            dict[str, Event](),
-        )
+        reading = self.read(channel, subject=subject, raw=raw, latest=True)
+        events: dict[str, Event] = {}
         yield from reading.open(history_only=True)
         while (yield from reading.fetch_history()):
             events |= {event.subject or "": event for event in reading.hand_out()}

@@ -83,6 +83,9 @@ class Taken(Struct, frozen=True, array_like=True):
     def lowest(self) -> int:
         return min([*self.lanes.values(), *self.channels.values()], default=0)
 
+    def highest(self) -> int:
+        return max([*self.lanes.values(), *self.channels.values()], default=0)
+
     def raised(self, lane: Priority, seq: int, stalled: Collection[str], stalled_seq: int) -> Self:
         """The peer has come to `seq` in a lane, and on the `stalled` channels to `stalled_seq`."""
         top, channels = max(seq, self.lanes.get(lane, 0)), dict[str, int]()

@@ -50,6 +50,8 @@ class PeerStatus(Struct):
     held_by_budget: bool = False
     untaken: int | None = None
     """Like `unsent`, and also known while the peer is away."""
+    holes: dict[str, int] = {}
+    """The events that it lacked for good at this connection's last `sync`, by channel."""
 
 
 class WaitStatus(Struct):

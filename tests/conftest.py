@@ -16,6 +16,8 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     help = "fail, instead of skipping, where release 1 cannot be installed"
     parser.addoption("--require-release1", action="store_true", help=help)
+    help = "how many times its disk the offline gateway takes"
+    parser.addoption("--flood", type=int, default=5, help=help)
 
 
 @pytest.fixture(scope="session")

@@ -37,8 +37,43 @@ def test_most_literal_pattern_sets_the_priority_and_none_or_unset_clears_it(star
     node.stop()
     assert running == tidelog("channel", "list", *here).stdout
     rows = [line.split() for line in running.splitlines()]
-    assert ["logs", "2", "low"] in rows and ["alarms.fire", "2", "normal"] in rows
-    assert rows[-1] == ["l*", "low"] and ["*s", "high"] not in rows
+    policies = {row[0]: row[4] for row in rows[2:6]}
+    assert (policies["logs"], policies["alarms.fire"]) == ("priority=low", "-")
+    assert rows[-1] == ["l*", "priority=low"] and ["*s", "priority=high"] not in rows
+
+
+def test_each_field_is_from_the_most_literal_pattern_a_tie_keeps_more_and_names_add_up(start):
+    node = start()
+    node.fill("a.b", 1)
+    for arguments in (
+        "* --age 1s --size 1GB --until-peer one",
+        "a.* --age 1h --latest --until-peer two --until-consumer c",
+        "*.b --age 2h --size 5MB",
+        "a.* --size 7MB --until-consumer none",
+    ):
+        tidelog("channel", "set", *arguments.split(), "--dir", node.dir)
+    policy = {"priority": "normal", "age": 7200, "size": 7_000_000, "latest": True}
+    policy |= {"until_peer": ["one", "two"], "until_consumer": []}
+    assert node.channel("a.b")["policy"] == policy
+    tidelog("channel", "set", "a.*", "--no-latest", "--size", "none", "--dir", node.dir)
+    assert node.channel("a.b")["policy"] == policy | {"latest": False, "size": 5_000_000}
+
+
+def test_policy_that_waits_for_nobody_known_is_set_with_a_warning(start):
+    node = start()
+    node.process.add_peer("hub", KEY, send=["alarms"])
+    node.bus.subscribe("orders", consumer="billing").close()
+    for arguments, warning in (
+        ("alarms --until-peer hub", None),
+        ("orders --until-consumer billing", None),
+        ("a --until-peer hbu", "no peer named hbu is listed"),
+        ("b --until-peer hub", "peer hub is not sent b"),
+        ("c --until-peer *", "no listed peer is sent c"),
+        ("d --until-consumer biling", "no consumer named biling"),
+        ("e --until-consumer billing", "billing reads only orders"),
+    ):
+        said = tidelog("channel", "set", *arguments.split(), "--dir", node.dir).stderr
+        assert warning in said if warning else "warning" not in said
 
 
 def test_policy_can_be_set_before_a_node_has_ever_run(tmp_path):
@@ -53,6 +88,11 @@ def test_policy_can_be_set_before_a_node_has_ever_run(tmp_path):
         ("channel set c", 1, "say what to set"),
         ("channel set c --priority urgent", 2, "'urgent' is not one of"),
         ("channel set _c --priority low", 1, "a pattern is"),
+        ("channel set c --age soon", 1, "its age cannot be read"),
+        ("channel set c --age 0s", 1, "To have no limit, give none"),
+        ("channel set c --size -1", 1, "its size cannot be read"),
+        ("channel set c --until-peer a/b", 1, "its until_peer has 'a/b'"),
+        ("channel set c --until-peer hub --until-peer none", 1, "either none, or names"),
         ("channel unset c", 1, "no policy is set for c"),
         (f"peer add p --key {KEY} --ping soon", 1, "not a duration"),
         (f"peer add p --key {KEY} --linger 2d", 1, "linger is from 0s to 1d"),

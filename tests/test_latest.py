@@ -51,7 +51,7 @@ def test_latest_works_on_any_channel_and_leaves_out_events_with_no_subject(share
 
 
 def test_many_subjects_come_in_pages_from_packs_and_the_tail(start):
-    node = start(segment_size="256KiB")
+    node = start(segment_size="64KiB")
     for revision in range(3):
         for first in range(0, 12_000, 1000):
             events = [Event(revision, subject=str(n)) for n in range(first, first + 1000)]
@@ -117,9 +117,11 @@ def test_returning_peer_is_sent_only_the_latest_and_shows_no_hole(start):
     gateway.bus.sync()
     gateway.stop()
     with hub.bus.subscribe("config") as reader:
-        revise(hub, 10_000)
+        for first in range(0, 9900, 10):
+            hub.bus.publish_many("config", [Event(first + n, subject=f"s{n}") for n in range(10)])
+        revise(hub, 100)
         gateway.start().bus.sync()
-        assert [event.data for event in reader.poll().events] == list(range(9990, 10_000))
+        assert [event.data for event in reader.poll().events] == list(range(90, 100))
     assert gateway.peer("hub")["events_received"] == 10 and latest(gateway) == latest(hub)
     link(relayed, gateway)
     relayed.bus.sync()

@@ -145,3 +145,15 @@ def test_node_object_removes_a_client_and_a_peer(remote, start):
         remote.bus.publish("c", 2)
     node.process.remove_peer("b")
     assert node.bus.status()["peers"] == []
+
+
+def test_latest_is_within_the_grants(remote):
+    remote.grant(read=["open"], subject="alice")
+    for channel in ("open", "secret"):
+        events = [Event(n, subject=name) for n, name in enumerate(["alice", "alice", "bob"])]
+        remote.node.bus.publish_many(channel, events)
+    assert {name: event.data for name, event in remote.bus.latest("open").items()} == {"alice": 1}
+    assert tidelog("read", "*", "--latest", "--data", *remote.flags).stdout == "1\n"
+    for channel, subject in (("secret", None), ("open", "bob")):
+        with pytest.raises(ForbiddenError):
+            remote.bus.latest(channel, subject=subject)

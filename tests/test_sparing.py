@@ -23,9 +23,7 @@ def publish_until_full(node, channel="alarms", size=1000):
     ids = []
     with pytest.raises(ChannelFullError) as refusal:
         for n in range(1000):
-            ids.append(
-                node.bus.publish(channel, noise(size, n), id=f"{node.count(channel)}-{n}").id
-            )
+            ids.append(node.bus.publish(channel, noise(size, n)).id)
     return ids, refusal.value
 
 
@@ -97,7 +95,7 @@ def test_full_channel_rejects_for_good_and_takes_events_again_once_they_are_deli
     assert only_error(refused).startswith("channel_full")
     with serving(gateway) as web:
         code, body = web.post("/channels/alarms", json.dumps("x" * 2000))
-        assert (code, body["error"]["code"]) == (507, "channel_full")
+        assert (code, body["code"]) == (507, "channel_full")
     assert publish_until_full(gateway.restart())[0] == []
 
     link(gateway, hub)
@@ -110,8 +108,9 @@ def test_full_channel_rejects_for_good_and_takes_events_again_once_they_are_deli
 def test_retry_of_a_stored_event_is_a_duplicate_on_a_full_channel(start):
     node = start()
     node.set_channel("alarms", size="5kB", until_peer="hub")
-    ids, _ = publish_until_full(node)
-    assert node.bus.publish("alarms", noise(1000), id=ids[0]).duplicate
+    node.bus.publish("alarms", noise(1000), id="first")
+    publish_until_full(node)
+    assert node.bus.publish("alarms", noise(1000), id="first").duplicate
 
 
 def test_spared_events_that_fill_the_cap_reject_only_their_own_channels(start):
@@ -163,9 +162,9 @@ def test_sync_with_a_peer_that_is_full_says_why_it_is_not_level(start):
     for n in range(20):
         gateway.bus.publish("alarms", noise(1000, n))
     link(gateway, hub)
-    for node in (gateway, hub):
-        said = tidelog("sync", "--timeout", "2s", "--dir", node.dir, status=1).stderr
-        assert "alarms" in said and "full" in said
+    wait_for(lambda: gateway.peer("hub")["connected"] and gateway.peer("hub")["problem"])
+    for node, why in ((gateway, "it is full on alarms"), (hub, "no room on alarms")):
+        assert why in tidelog("sync", "--timeout", "1s", "--dir", node.dir, status=1).stderr
 
 
 @pytest.mark.parametrize("loss", ["restore", "wipe", "new key"])

@@ -57,9 +57,9 @@ def _rows(journal: Journal, replay: Replay, roster: Roster) -> list[ChannelRow]:
 
 def _cells(row: ChannelRow) -> tuple[object, ...]:
     behind = sorted(row.waiting_for, key=lambda who: -row.waiting_for[who])
-    whom = ", ".join(behind[:_NAMED]) + f" and {len(behind) - _NAMED:,} more" * (
-        len(behind) > _NAMED
-    )
+    whom = ", ".join(behind[:_NAMED])
+    if others := behind[_NAMED:]:
+        whom += f" and {len(others):,} more"
     words = [word for word in _words(row.policy) if word != "priority=normal"]
     return (
         row.name,

@@ -24,17 +24,26 @@ def sync(bus: Bus, peer: str | None, timeout_s: float) -> None:
     say(f"level with {', '.join(outcome['level'])}")
     if outcome["unshared"]:
         say(f"warning: not shared, so not copied: {', '.join(outcome['unshared'])}")
-    missing = Counter[str]()
-    for hole in bus.status(channels=False)["holes"]:
-        missing[f"{hole['channel']} from {hole.get('origin_name') or hole['origin']}"] += hole[
-            "events"
-        ]
+    status, missing = bus.status(channels=False), Counter[str]()
+    for hole in status["holes"]:
+        origin = hole.get("origin_name") or hole["origin"]
+        missing[f"{hole['channel']} from {origin}"] += hole["events"]
     if missing:
-        named = ", ".join(f"{events:,} of {what}" for what, events in missing.most_common(_NAMED))
-        say(
-            f"warning: no peer that was reached still has {counted(missing.total(), 'event')}: "
-            f"{named}{', and more' * (len(missing) > _NAMED)}. See `tidelog status`."
-        )
+        events = counted(missing.total(), "event")
+        say(f"warning: no peer that was reached still has {events}: {_most_of(missing)}")
+    lacking = [
+        own for own in status["peers"] if own["name"] in outcome["level"] and own.get("holes")
+    ]
+    for own in lacking[:_NAMED]:
+        lacked = _most_of(Counter(own["holes"]))
+        say(f"warning: {own['name']} lacks events that this node cannot send: {lacked}")
+    if lacking[_NAMED:]:
+        say(f"warning: so do {len(lacking) - _NAMED:,} more. See `tidelog status --json`.")
+
+
+def _most_of(events: Counter[str]) -> str:
+    named = [f"{count:,} of {what}" for what, count in events.most_common(_NAMED)]
+    return ", ".join([*named, "and more"] if len(events) > _NAMED else named)
 
 
 def _watch(

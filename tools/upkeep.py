@@ -94,17 +94,15 @@ def trim(directory: NodeDirectory, before: float) -> Iterator[str]:
     if trimmed is None:
         yield "trimmed"
         return
-    if trimmed.segments or trimmed.events:
-        what = (
-            counted(trimmed.events, "event")
-            if trimmed.spared or not trimmed.segments
-            else counted(trimmed.segments, "segment")
-        )
-        yield f"removed {what} ({format_size(trimmed.bytes)})"
+    size = format_size(trimmed.bytes)
+    if trimmed.segments and not trimmed.spared:
+        yield f"removed {counted(trimmed.segments, 'segment')} ({size})"
+    elif trimmed.segments or trimmed.events:
+        yield f"removed {counted(trimmed.events, 'event')} ({size})"
+    elif trimmed.spared:
+        yield "removed nothing"
     else:
-        yield "removed nothing" + ": only whole files go, and the oldest has later events" * (
-            not trimmed.spared
-        )
+        yield "removed nothing: only whole files go, and the oldest has later events"
     if trimmed.spared:
         yield f"kept what the policies of these channels spare: {', '.join(trimmed.spared)}"
     if trimmed.losers:

@@ -75,12 +75,10 @@ class _Store:
         if self._prints:
             yield from self._ids.wait_until_loaded()
         if self._space.is_tight:
-            fetched = (one for _, one in self._fetched)
-            for channel in {
-                c: None
-                for one in fetched
-                for c in ([one.channel] if isinstance(one, Batch) else one.channels)
-            }:
+            channels = dict[str, None]()
+            for _, one in self._fetched:
+                channels |= dict.fromkeys([one.channel] if isinstance(one, Batch) else one.channels)
+            for channel in channels:
                 yield from self._space.prepare(channel, self.weight)
                 yield None
 
@@ -243,11 +241,9 @@ class Backfill:
 
     def _lacks(self, offered: bytes) -> bool:
         dropped = self._committed.retention.dropped.held
-        return (
-            bool(dropped)
-            and len(offered) <= _SMALL_ASK_BYTES
-            and decode_inventory(offered).overlaps(dropped)
-        )
+        if not dropped or len(offered) > _SMALL_ASK_BYTES:
+            return False
+        return decode_inventory(offered).overlaps(dropped)
 
     def _page(self, ask: ReadBatches, is_small: bool) -> Work[Batches]:
         committed, is_push = self._committed, ask.offered is not None

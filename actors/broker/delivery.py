@@ -84,10 +84,8 @@ class Delivery:
         else:
             start = yield from self.start(filter, request.after, request.repairs)
         while True:
-            drops, until = (
-                committed.retention.dropped.serial,
-                self._before_gap(start, head := state.head),
-            )
+            drops, head = committed.retention.dropped.serial, state.head
+            until = self._before_gap(start, head)
             page = EventsRead(NO_ITEMS, 0, until, False)
             if (yield from self.has_news(filter, start.seq)):
                 query = ReadLatest(filter, start.seq, until, request.max_events)

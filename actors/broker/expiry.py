@@ -85,10 +85,8 @@ class Expiry:
                     lost = retention.gone(name)
                     if lost.last > seq:
                         is_lost |= lost.serial > drops or lost.last <= retention.floor
-                        last, events = (
-                            max(last, lost.last),
-                            events + min(lost.last - seq, lost.events),
-                        )
+                        last = max(last, lost.last)
+                        events += min(lost.last - seq, lost.events)
                     if lost.is_ragged or lost.reach < tally.last:
                         clear = min(clear, 0 if lost.is_ragged else lost.reach)
             yield
@@ -101,9 +99,9 @@ class Expiry:
     def lost_since(self, filter: Filter, since_ms: int) -> Steps[int | None]:
         """When the last event arrived that is gone, if that was after `since_ms`."""
         retention, last_ms = self._retention, 0
-        for names in (
-            self._committed.channels.near(filter) if retention.floor or retention.drops else ()
-        ):
+        if not (retention.floor or retention.drops):
+            return None
+        for names in self._committed.channels.near(filter):
             arrivals = (retention.gone(name).arrival_ms for name in names if filter.covers(name))
             last_ms = max([last_ms, *arrivals])
             yield

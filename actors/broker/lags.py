@@ -41,11 +41,8 @@ def list_consumers(committed: Committed, delivery: Delivery, after: str | None) 
                 status.lag, status.backlog, status.problem = None, None, error.code
                 continue
             if isinstance(start, Expired):
-                status.lag, status.backlog, status.problem = (
-                    None,
-                    start.events,
-                    CursorExpiredError.code,
-                )
+                status.lag, status.problem = None, CursorExpiredError.code
+                status.backlog = start.events
             if (yield from delivery.has_news(consumer.filter, start.seq)):
                 behind.append(status)
                 readers.append((consumer.filter, start.seq))

@@ -26,21 +26,15 @@ class Lacks:
     def __init__(
         self, outbox: Outbox, holdings: Holdings, book: PeerBook, on_change: Callable[[], None]
     ) -> None:
-        self._outbox, self._holdings, self._book, self._on_change = (
-            outbox,
-            holdings,
-            book,
-            on_change,
-        )
+        self._outbox, self._holdings, self._book = outbox, holdings, book
+        self._on_change = on_change
         self._next: dict[KnownPeer, dict[tuple[str, bool], Callable[[], None]]] = {}
         """For each peer that has a search under way, those that follow it."""
 
     def on_ask(self, session: Session, lane: Lane, ask: Ask) -> None:
         known, head = self._book.peers[session.peer.name], self._holdings.head
         taken = known.record.taken
-        if session.is_outdated or max([0, *taken.lanes.values(), *taken.channels.values()]) <= max(
-            ask.after, lane.taken(head)
-        ):
+        if session.is_outdated or taken.highest() <= max(ask.after, lane.taken(head)):
             return
         if wanted := ask.wanted.on(lambda own: lane.sends(own) and taken.of(own) > ask.after):
             until = max(map(taken.of, wanted.channels))
@@ -71,9 +65,8 @@ class Lacks:
             for channel in wanted.channels:
                 # If the search failed, only what this session has shown is certain.
                 first = reply.seqs.get(channel, MAX_NUMBER) if isinstance(reply, FirstsFound) else 1
-                has = max(
-                    taken.of(channel), 0 if session.is_outdated else min(passed or 0, query.until)
-                )
+                reported = 0 if session.is_outdated else min(passed or 0, query.until)
+                has = max(taken.of(channel), reported)
                 shown = 0 if session.is_outdated else min(lane.taken_of(channel, head), head)
                 if (seq := max(min(first - 1, has), min(shown, has))) != taken.of(channel):
                     seqs[channel] = seq

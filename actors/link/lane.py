@@ -4,13 +4,15 @@ Release 1 has one lane, in which all news is offered and then asked for. Otherwi
 stands: what was published here is pushed with its offer, for as long as the peer keeps up.
 """
 
-from collections import deque
-from collections.abc import Callable, Collection, Container
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import NamedTuple
 
 from msgspec import msgpack
 
+from ...model.limits import MAX_NUMBER
 from ...model.policies import Priority
 from ...model.ranges import Inventory
 from ...model.terms import DEFAULT_PING_S
@@ -26,6 +28,7 @@ _RELAY_DELAY_S = 0.1
 """In a mesh the origin's own offer usually comes first, and makes this one needless."""
 _STANDBY_DELAY_S = 1.0
 _OLD_REPORT_DELAY_S = 0.25
+_CHANNELS_WITH_HOLES = 20
 _STALE_EVENTS = 1000
 """A lane with no news says so after this many in others, so that the peer's bookmark moves on."""
 _NEVER = float("inf")
@@ -97,7 +100,8 @@ class Lane:
 
         # For `sync`.
         self._flush = self._flush_asked = self._flushed = 0
-        self._wants_all = self._owes_all = False
+        self._wants_all = self._owes_all = self._wants_holes = self._owes_holes = False
+        self.their_holes: dict[str, int] = {}
         self._awaited_head = 0
         """The peer waits to hear that we have come this far."""
         self._ours_alone = Inventory()
@@ -294,6 +298,10 @@ class Lane:
             self._owes_all |= notice.wants_all and self._pace.ping_s is not None
         elif not self.has_their_offer:
             self._awaited_head = notice.head
+        self._owes_holes |= notice.wants_holes and self._pace.ping_s is not None
+        if notice.holes is not None:
+            named_holes = islice(notice.holes.items(), _CHANNELS_WITH_HOLES)
+            self.their_holes = {name: events for name, events in named_holes if self.sends(name)}
         notice.offered, notice.gone, notice.push = Inventory(), Inventory(), None
         notice.superseded, notice.names, self.their_last = None, {}, notice
         passed = notice.declined.passed if notice.declined else notice.position
@@ -325,6 +333,7 @@ class Lane:
     def request_flush(self, now: float, for_sync: bool) -> int:
         """Once the peer's `flushed` reaches the number returned, it has offered all it had."""
         self._flush += 1
+        self._wants_holes |= for_sync and self._pace.ping_s is not None
         if for_sync and self._ours_alone and self._pace.ping_s:
             self._wants_all = self.their_start is None or self.their_start.position > 0
         self.hurry(now)
@@ -388,11 +397,23 @@ class Lane:
             and (self._report_at < _NEVER or is_stale)
         )
 
-    def notice(self, head: int, now: float) -> Notice | Push:
+    def notice(self, head: int, now: float, holes: Iterable[Inventory] = ()) -> Notice | Push:
         """News that may linger is left out of one that is sent for the sake of a report."""
-        self._told_declined, made = self.backfill.declined(), self._notice(head, now)
-        (made.notice if isinstance(made, Push) else made).declined = self._told_declined
+        made = self._notice(head, now)
+        notice = made.notice if isinstance(made, Push) else made
+        notice.declined = self._told_declined = self.backfill.declined()
+        notice.wants_holes, self._wants_holes = self._wants_holes, False
+        if self._owes_holes:
+            notice.holes = self._count_holes(holes)
+            is_done = notice.flushed >= self._flush_asked and notice.position >= self._awaited_head
+            self._owes_holes = not is_done
         return made
+
+    def _count_holes(self, holes: Iterable[Inventory]) -> dict[str, int]:
+        counts = Counter[str]()
+        for channel, _, start, stop in chain(*(own.on(self.backfill.receives) for own in holes)):
+            counts[channel] = min(counts[channel] + stop - start, MAX_NUMBER)
+        return dict(counts.most_common(_CHANNELS_WITH_HOLES))
 
     def _notice(self, head: int, now: float) -> Notice | Push:
         self._told, self._untold_bytes, self._report_at = self._progress(), 0, _NEVER

@@ -307,7 +307,7 @@ class Mesh:
             if superseded := lane.backfill.take_superseded():
                 self.recorder.found_superseded(superseded)
         for session in sessions:
-            self._serving.send_notices(session, now)
+            self._serving.send_notices(session, now, self.recorder.new_holes)
         asking = [pair for pair in lanes if pair[1].is_started and pair[1].backfill.is_due(now)]
         for pair in sorted(asking, key=lambda p: (p[1].backfill.is_slow, p[1].backfill.asked_at)):
             self._ask_in_turn(*pair, now)

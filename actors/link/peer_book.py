@@ -26,6 +26,7 @@ from ...model.terms import Agreement, Terms
 from ...transport.messages.internal import Past
 from ...transport.messages.peer import Greet, Opening
 from .holdings import Holdings
+from .lane import Lane
 from .outbox import Outbox
 from .pipe.meter import HANDSHAKE_BYTES, SAVE_CLOCK_S, Meter
 from .session import Session, opening_of
@@ -193,22 +194,11 @@ class PeerBook:
         seen = self._outbox.wall() - (self._outbox.clock() - latest.heard_at)
         taken, head = record.taken, self._holdings.head
         for session in (own for own in sessions if not own.is_outdated):
-            for priority, lane in session.lanes.items():
-                declined = [
-                    channel
-                    for channel in islice(lane.declined, MOST_EXCEPTIONS)
-                    if lane.sends(channel)
-                ]
-                passed = (
-                    lane.passed(head) if len(lane.declined) <= MOST_EXCEPTIONS else lane.taken(head)
-                )
-                taken = taken.raised(
-                    priority, min(passed, head), declined, min(lane.taken(head), head)
-                )
+            for lane in session.lanes.values():
+                taken = _raised(taken, lane, head)
             if (unsent := session.unsent()) is not None:
-                taken = replace(
-                    taken, events=max(0, self._holdings.totals[known.grants].held - unsent)
-                )
+                held = self._holdings.totals[known.grants].held
+                taken = replace(taken, events=max(0, held - unsent))
         known.record = replace(record, last_seen=seen)
         self.set_taken(known, taken.placed({}))
         if has_all_holes and (bookmark := sessions[-1].bookmark()):
@@ -228,18 +218,12 @@ class PeerBook:
     def audit_drops(self, dropped: Dropped) -> None:
         for name, known in self.peers.items():
             shared = [c for c in dropped.channels if matches_any(known.peer.send, c)]
-            if shared:
-                self.note(known)
-                taken = known.record.taken
-                lost = [
-                    c
-                    for c in shared
-                    if taken.of(c) < dropped.channels[c].last and matches_any(known.grants[1], c)
-                ]
-                if lost:
-                    self._outbox.audit_rarely(
-                        "expired_unsent", _expired_unsent(name, lost), peer=name
-                    )
+            if not shared:
+                continue
+            self.note(known)
+            wanted = (c for c in shared if matches_any(known.grants[1], c))
+            if lost := [c for c in wanted if known.record.taken.of(c) < dropped.channels[c].last]:
+                self._outbox.audit_rarely("expired_unsent", _expired_unsent(name, lost), peer=name)
 
     def audit_retention(self, removed: JournalState) -> None:
         """`removed` is what retention has removed since the last call."""
@@ -292,6 +276,12 @@ class PeerBook:
                 self._stored.pop(change.key, None)
             else:
                 self._stored |= decode_peer_records({change.key: change.value})
+
+
+def _raised(taken: Taken, lane: Lane, head: int) -> Taken:
+    declined = list(filter(lane.sends, islice(lane.declined, MOST_EXCEPTIONS)))
+    passed = lane.passed(head) if len(lane.declined) <= MOST_EXCEPTIONS else lane.taken(head)
+    return taken.raised(lane.priority, min(passed, head), declined, min(lane.taken(head), head))
 
 
 def _expired_unsent(name: str, channels: list[str]) -> str:

@@ -30,14 +30,10 @@ class Recorder:
 
     def found_holes(self, missing: Inventory, names: dict[int, str] | None = None) -> None:
         holdings = self._holdings
-        if not (
-            missing
-            and (
-                holes := missing.minus(holdings.held)
-                .minus(holdings.holes)
-                .minus(holdings.superseded)
-            )
-        ):
+        if not missing:
+            return
+        holes = missing.minus(holdings.held).minus(holdings.holes).minus(holdings.superseded)
+        if not holes:
             return
         # The state holds every hole, so no peer may add them without end.
         if sum(1 for _ in chain(holes, self.new_holes, holdings.holes)) > _MAX_HOLES:
@@ -51,11 +47,8 @@ class Recorder:
     def found_superseded(self, named: Inventory) -> None:
         known = self._holdings.superseded
         fresh = named.minus(self._holdings.held).minus(known)
-        if (
-            fresh
-            and sum(own.count_spans() for own in (fresh, known, self._superseded))
-            <= _MAX_SUPERSEDED
-        ):
+        spans = (own.count_spans() for own in (fresh, known, self._superseded))
+        if fresh and sum(spans) <= _MAX_SUPERSEDED:
             self._superseded.update(fresh)
             if fresh.overlaps(self._holdings.holes) or fresh.overlaps(self.new_holes):
                 self.hurry()
@@ -81,9 +74,8 @@ class Recorder:
         if now < at:
             return at
         self.wake_at = now + (_AWAITED_INTERVAL_S if self._book.is_awaited else _INTERVAL_S)
-        holes, superseded = (
-            next(own.pages(), Inventory()) for own in (self.new_holes, self._superseded)
-        )
+        holes = next(self.new_holes.pages(), Inventory())
+        superseded = next(self._superseded.pages(), Inventory())
         # A bookmark passes holes, so it must not reach the journal before them.
         request = Store([], holes, self._book.changes(not self.new_holes), {}, superseded)
         request.names = {own: self._names[own] for own in holes.origins() & self._names.keys()}

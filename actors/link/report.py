@@ -35,6 +35,11 @@ def describe(book: PeerBook, known: KnownPeer) -> PeerStatus:
     status.unsent = _most([session.unsent() for session in current])
     status.untaken = status.untaken if status.unsent is None else status.unsent
     status.behind = _most([session.behind() for session in current])
+    status.holes = {
+        channel: events
+        for lane in latest.lanes.values()
+        for channel, events in lane.their_holes.items()
+    }
     return status
 
 

@@ -98,7 +98,7 @@ class Serving:
 
     # Notices
 
-    def send_notices(self, session: Session, now: float) -> None:
+    def send_notices(self, session: Session, now: float, new_holes: Inventory) -> None:
         head, pipe = self._holdings.head, session.pipe
         for lane in session.lanes.values():
             self._go_on_offering(session, lane, now)
@@ -106,7 +106,8 @@ class Serving:
         if any(now >= lane.notice_at for lane in clear) or (pipe and pipe.owes_answer(now)):
             for lane in clear:
                 if now >= lane.notice_at or (pipe and lane.can_ride_along(head)):
-                    self._send_notice(session, lane, lane.notice(head, now))
+                    holes = self._holdings.holes, new_holes
+                    self._send_notice(session, lane, lane.notice(head, now, holes))
 
     def _send_notice(self, session: Session, lane: Lane, notice: Notice | Push) -> None:
         told, names = notice if isinstance(notice, Notice) else notice.notice, self._holdings.names

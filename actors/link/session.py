@@ -172,7 +172,7 @@ class Session:
             if lane.backfill.problem:
                 return lane.backfill.problem
             if declined := [channel for channel in lane.declined if lane.sends(channel)]:
-                return f"it takes no more of {', '.join(declined):.300} at present"
+                return f"it is full on {', '.join(declined):.300}, or refuses it at present"
         return None
 
     def bookmark(self) -> Bookmark | None:

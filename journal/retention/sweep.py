@@ -200,14 +200,10 @@ class _Search:
     # What is found
 
     def _expire(self, entry: Entry, is_spared: bool) -> None:
-        name = entry.batch.channel
-        finding, taken, piece = (
-            self._found.channels[name],
-            self._goals[name].taken,
-            _Piece.of(entry),
-        )
         if is_spared or not self._is_taken(entry):
             return
+        name, piece = entry.batch.channel, _Piece.of(entry)
+        finding, taken = self._found.channels[name], self._goals[name].taken
         self._take(piece, is_superseded=False)
         finding.last = max(finding.last, entry.last)
         finding.arrival_ms = max(finding.arrival_ms, entry.arrival_ms)

@@ -151,11 +151,8 @@ class Sweeper:
         if goal.until < goal.last:
             self._held_back[channel] = None
         has_limit = goal.age_s is not None or goal.excess_bytes
-        return (
-            goal
-            if passed or rule.latest or (has_limit and goal.until > goal.marks.limited)
-            else None
-        )
+        has_work = passed or rule.latest or (has_limit and goal.until > goal.marks.limited)
+        return goal if has_work else None
 
     def _aged(self, before_s: float) -> int:
         old = takewhile(lambda file: file.closed_s <= before_s, self._history.files)

@@ -8,6 +8,7 @@ from tidelog.model.cursor import Cursor
 from tidelog.model.event import Event
 from tidelog.model.payload import Payload
 from tidelog.model.settings import Settings
+from tidelog.model.stamps import stamped
 from tidelog.model.state import End, JournalState
 from tidelog.transport.messages.client import GetStatus, Publish
 from tidelog.transport.messages.envelope import decode, encode
@@ -28,7 +29,9 @@ def publish(token, *events, channel="c", since=START, **options):
 
 
 def entry(seq, request, first=None, publisher=""):
-    batch = Batch(request.channel, EPOCH, "a", first or seq, request.count, request.payload)
+    first = first or seq
+    stamp = stamped(first)  # The wall clock stands at zero, so stamps only count.
+    batch = Batch(request.channel, EPOCH, "a", first, request.count, request.payload, extras=stamp)
     return Entry(seq, EPOCH, 0, batch, publisher=publisher)
 
 

@@ -110,10 +110,8 @@ def set_policy(directory: NodeDirectory, pattern: str, **fields: object) -> None
             if len(value) > 1:
                 raise InvalidConfigError(f"channel {pattern}: its {name} is either none, or names.")
             given[name] = "none"
-    given = {
-        name: "none" if value is False and name == "latest" else value
-        for name, value in given.items()
-    }
+    if given.get("latest") is False:
+        given["latest"] = "none"
     _policy(pattern, {name: value for name, value in given.items() if value != "none"}, "as given")
     directory.create()
     ensure_keys(directory)

@@ -114,6 +114,10 @@ class Notice(Message, tag=31):
     """Of the origins in `gone`."""
     declined: Declined | None = None
     """In every notice, for as long as it holds."""
+    wants_holes: bool = False
+    """With a flush: say `holes` in each notice, until one has caught up with this one."""
+    holes: dict[str, Count] | None = None
+    """How many events the sender has as holes, on the channels with the most."""
 
 
 class Crossing(Message, tag=86):
