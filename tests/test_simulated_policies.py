@@ -1,14 +1,20 @@
 """Single situations with policies, on the simulation's clock."""
 
 import pytest
+from msgspec import msgpack
 
-from simulation.clients import EVERYTHING, Client, Consumer, publish
+from simulation.clients import EVERYTHING, TIME, Client, Consumer, publish
 from simulation.node import Node
 from simulation.world import World
+from tidelog.actors.link.backfill import Backfill
+from tidelog.model.batch import Batch
 from tidelog.model.errors import CursorExpiredError
 from tidelog.model.event import Event
+from tidelog.model.payload import Payload
 from tidelog.model.policies import Policy
+from tidelog.model.ranges import Inventory
 from tidelog.model.settings import Settings
+from tidelog.transport.messages.peer import Batches
 
 
 def start(*policies, **settings):
@@ -32,3 +38,17 @@ def test_consumer_that_commits_the_offered_cursor_goes_on_with_what_is_kept():
     client.finish(reading.commit(expired.value.oldest_available_cursor))
     reading = client.finish(consumer.open(client))
     assert [event.data for event in client.finish(reading.poll(10, 0)).events] == ["kept"]
+
+
+def test_events_asked_for_just_before_their_channel_fills_are_not_taken_for_lost():
+    full, nothing = set(), Inventory()
+    backfill = Backfill(lambda channel: True, 5.0, full)
+    backfill.on_offer(Inventory.of([("alarms", 1, 1, 2)]), 1, nothing, 0.0)
+    backfill.ask(0.0, True, None)
+    full.add("alarms")
+    backfill.on_offer(Inventory.of([("alarms", 1, 2, 3)]), 2, nothing, 0.0)
+    batch = Batch("alarms", 1, "a", 1, 1, Payload.of([Event()], "t", TIME).encode())
+    backfill.on_answer(backfill.awaited, Batches(msgpack.encode([batch]), 1, False), 0.0)
+    assert backfill.check_some(0.0) == backfill.begin_storing() == []
+    assert not backfill.on_stored([], 0.0)
+    assert (backfill.position, backfill.lacking()) == (0, 2)

@@ -200,8 +200,10 @@ class Backfill:
             self._settle()
 
     def _want(self, lacking: Inventory) -> None:
-        for span in lacking:
-            (self._refused if self._is_refused(span[0]) else self.wanted).add(*span)
+        """A channel waits as a whole. Pages leave it out, so what stayed wanted would seem lost."""
+        self.wanted.update(lacking)
+        if refused := set(filter(self._is_refused, lacking.channels)):
+            self._refuse(refused)
 
     def on_commit(self, committed: Inventory) -> None:
         for lacking in (self.wanted, self._refused, self.pushes.lacking):
