@@ -98,13 +98,13 @@ def play_in(world, size, forgetful):
     return Outcome(ledger, keepers, live, histories, {node: Kept(node) for node in nodes})
 
 
-def strike(random, nodes):
+def strike(random, nodes, channels=CHANNELS):
     kind, some = random.random(), random.sample(nodes, len(nodes) // 10 + 1)
     if kind < 0.55:
         for node in some:
             node.crash(random.choice(("power", "all", *node.shells)))
     elif kind < 0.65:
-        change_priority(random, some[0])
+        change_priority(random, some[0], channels)
     elif kind < 0.8:
         for line in some[0].lines.values():
             line.cut()
@@ -118,8 +118,8 @@ def strike(random, nodes):
                     line.forget()
 
 
-def change_priority(random, node):
-    node.set_priority(random.choice(CHANNELS), random.choice(("high", "low", None)))
+def change_priority(random, node, channels=CHANNELS):
+    node.set_priority(random.choice(channels), random.choice(("high", "low", None)))
 
 
 class Kept:

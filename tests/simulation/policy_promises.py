@@ -42,11 +42,10 @@ def check_glances(glances, fates):
         cursors = {event.cursor for event in glance.events}
         assert not cursors & missed, "a reader saw an event come back"
         newest = max(cursors, default="")
-        for event, fate in stored:
+        for event, fate in (pair for pair in stored if selects(glance.filter, pair[0])):
             if event.cursor < newest and event.cursor not in cursors:
-                if selects(glance.filter, event):
-                    assert fate.gone_at <= glance.ended_at, "an event that is kept was hidden"
-                    missed.add(event.cursor)
+                assert fate.gone_at <= glance.ended_at, "a reader missed an event that was there"
+                missed.add(event.cursor)
 
 
 def check_kept(filter, events, fates):
