@@ -31,9 +31,8 @@ def sync(bus: Bus, peer: str | None, timeout_s: float) -> None:
     if missing:
         events = counted(missing.total(), "event")
         say(f"warning: no peer that was reached still has {events}: {_most_of(missing)}")
-    lacking = [
-        own for own in status["peers"] if own["name"] in outcome["level"] and own.get("holes")
-    ]
+    level = set(outcome["level"])
+    lacking = [own for own in status["peers"] if own["name"] in level and own.get("holes")]
     for own in lacking[:_NAMED]:
         lacked = _most_of(Counter(own["holes"]))
         say(f"warning: {own['name']} lacks events that this node cannot send: {lacked}")
