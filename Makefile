@@ -26,6 +26,8 @@ lint: .venv/dev
 simulate: .venv/core
 	cd tests && ../$(BIN)/python -m simulation $(SEEDS)
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 50)) --scenario mesh
+	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 5)) --scenario policy_node
+	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 50)) --scenario policy_mesh
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py --chart build/performance.svg

@@ -9,12 +9,13 @@ from unittest import mock
 import pytest
 from msgspec.msgpack import encode as pack
 
-from simulation import copies, mesh, one_node, promises, upgrade
+from simulation import copies, mesh, one_node, policy_mesh, policy_node, promises, upgrade
 from simulation.clients import TIME, Client, Follower, history, publish, publisher
 from simulation.disk import failure
 from simulation.journals import check_history, events_of, packs_of
 from simulation.links import Line, LinkedNode, connect
 from simulation.node import Node
+from simulation.policy_sabotage import IN_A_MESH, IN_A_NODE
 from simulation.sabotage import SABOTAGE, expect_complaint
 from simulation.scale import small_history
 from simulation.world import World
@@ -149,7 +150,44 @@ def test_one_seed_gives_one_history():
 def test_broken_mechanism_fails_its_own_check(name):
     sabotage, complaint = SABOTAGE[name]
     with sabotage:
-        expect_complaint(complaint, one_node.run, seeds=500)
+        expect_complaint(complaint, one_node.run, range(500))
+
+
+def test_policies_hold_under_random_faults():
+    happened = Counter()
+    for seed in range(12):
+        print("seed", seed)
+        happened += policy_node.run(seed)
+    assert happened.keys() >= {
+        *("events expired", "events superseded", "channel_full", "cursor_expired"),
+        *("crash before write pack.tmp", "remove pack"),
+    }
+
+
+def test_policies_hold_in_small_meshes():
+    happened = sum(map(policy_mesh.run, range(3)), Counter())
+    assert happened.keys() >= {
+        *("events expired", "events superseded", "events never fetched, as superseded"),
+        *("channel_full", "holes"),
+    }
+
+
+@pytest.mark.parametrize("name", IN_A_NODE | IN_A_MESH)
+def test_broken_policy_fails_its_own_check(name):
+    sabotage, complaint, first = (IN_A_NODE | IN_A_MESH)[name]
+    run = policy_node.run if name in IN_A_NODE else partial(policy_mesh.run, size=2)
+    with sabotage:
+        expect_complaint(complaint, run, range(first, first + 200))
+
+
+@pytest.mark.parametrize(
+    ("labels", "complaint"),
+    [(["a", None], "a subject lost its latest"), (["a", "b", "a"], "a loser became latest again")],
+)
+def test_latest_that_vanishes_or_goes_back_is_noticed(labels, complaint):
+    policy_mesh.Watcher({"door": ["a", "b"]}).check()
+    with pytest.raises(AssertionError, match=complaint):
+        policy_mesh.Watcher({"door": labels}).check()
 
 
 def test_message_over_the_limit_costs_its_connection_and_no_other():
@@ -221,7 +259,7 @@ def test_mesh_simulation_notices_pages_out_of_order_on_channels_that_have_holes(
 def test_mesh_simulation_notices_a_push_that_does_not_wait_for_what_came_before_it():
     with mock.patch.object(Pushes, "take", take_without_waiting(Pushes.take)):
         run = partial(mesh.run, forgetful=0)
-        expect_complaint("a reply came before what it answers", run, seeds=10)
+        expect_complaint("a reply came before what it answers", run, range(10))
 
 
 def take_without_waiting(take):

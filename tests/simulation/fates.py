@@ -26,6 +26,13 @@ class Fate:
     removal: Removal | None
     is_superseded: bool
 
+    def __str__(self):
+        return f"{self.events[0].data[0]} on {self.channel}"
+
+    @property
+    def channel(self):
+        return self.entry.batch.channel
+
     @cached_property
     def events(self):
         return events_in(self.entry)
@@ -57,7 +64,7 @@ class Fates:
         self.by_span = {fate.entry.batch.span: fate for fate in self.all}
         self.by_channel = defaultdict(list)
         for fate in self.all:
-            self.by_channel[fate.entry.batch.channel].append(fate)
+            self.by_channel[fate.channel].append(fate)
         self.peers = {}
         """The fates on each listed peer, by its name."""
 
@@ -87,11 +94,11 @@ class Fates:
         assert not self.node.witness.returned, "a dropped event came back"
         for fate in (fate for fate in self.all if fate.removal):
             policies = self.node.policies_between(fate.removal.after, fate.removal.at)
-            channel = fate.entry.batch.channel
+            channel = fate.channel
             objections = [
                 self._objection(fate, own.get(channel, Policy(channel))) for own in policies
             ]
-            assert not all(objections), f"{objections[-1]}: {fate.events[0].data[0]} on {channel}"
+            assert not all(objections), f"{objections[-1]}: {fate}"
 
     def _objection(self, fate, policy):
         at = fate.gone_at
@@ -125,7 +132,7 @@ class Fates:
         return True
 
     def _is_beaten(self, fate, at, subjects=None):
-        rivals = self.by_channel[fate.entry.batch.channel]
+        rivals = self.by_channel[fate.channel]
         later = (own.subjects for own in rivals if own.rank > fate.rank and own.written_at <= at)
         return (fate.subjects if subjects is None else subjects) <= set().union(*later) - {None}
 
@@ -137,7 +144,7 @@ class Fates:
         """What went in the same step counts, unless it is older."""
         there = (
             own
-            for own in self.by_channel[fate.entry.batch.channel]
+            for own in self.by_channel[fate.channel]
             if own.entry.seq <= fate.removal.head
             and (
                 own.gone_at > fate.gone_at
@@ -150,16 +157,24 @@ class Fates:
 
     def check_limits(self):
         """Call it once the policies have had time."""
-        now = self.node.world.now
-        for channel in self.by_channel:
-            policy, kept = self.policy(channel), self.kept(channel)
-            for fate in kept:
-                if self._has_consumers(fate, policy, now) and self._has_peers(fate, policy, now):
-                    what = f"{fate.events[0].data[0]} on {channel}"
-                    assert policy.age is None, f"an event outlived its age: {what}"
-                    assert size_of(kept) <= (policy.size or inf), f"a channel is too large: {what}"
-                    is_beaten = policy.latest and self._is_beaten(fate, now)
-                    assert not is_beaten, f"a superseded event stayed: {what}"
+        for fate in (fate for fate in self.kept() if not self._waits(fate)):
+            policy, size = self.policy(fate.channel), size_of(self.kept(fate.channel))
+            assert policy.age is None, f"an event outlived its age: {fate}"
+            assert size <= (policy.size or inf), f"a channel is too large: {fate}"
+            is_beaten = policy.latest and self._is_beaten(fate, inf)
+            assert not is_beaten, f"a superseded event stayed: {fate}"
+
+    def may_refuse(self, channel, size):
+        """Whether what is spared can leave no room for a batch of this size."""
+        waiting = size_of(filter(self._waits, self.kept(channel)))
+        if waiting and waiting + size > (self.policy(channel).size or inf):
+            return True
+        spared = (own for own in self.kept() if self._waits(own) or self.policy(own.channel).latest)
+        return bool(self.node.settings.retention_size) and any(spared)
+
+    def _waits(self, fate):
+        policy = self.policy(fate.channel)
+        return not (self._has_consumers(fate, policy, inf) and self._has_peers(fate, policy, inf))
 
 
 def size_of(fates):

@@ -42,10 +42,10 @@ _SETTLING_S = 130
 """Long enough for a silent connection to be given up and replaced, and for thin lines to clear."""
 
 
-def run(seed):
+def run(seed, size=None):
     """Returns what happened, by kind."""
     with small_history(seed):
-        scenario = Scenario(World(seed))
+        scenario = Scenario(World(seed), size or 2 + seed % 3)
         scenario.play()
         return scenario.check()
 
@@ -103,12 +103,17 @@ class Watcher:
                 if self.labels[subject][-1:] != [label]:
                     self.labels[subject].append(label)
 
+    def check(self):
+        for labels in self.labels.values():
+            assert None not in labels, "a subject lost its latest"
+            assert len(labels) == len(set(labels)), "a loser became latest again"
+
 
 class Scenario:
-    def __init__(self, world):
+    def __init__(self, world, size):
         self.world, random = world, world.random
         self.nodes, self.ledger = [make_node(world, "n0", None)], []
-        for number in range(1, random.choice((2, 3, 4))):
+        for number in range(1, size):
             parent = random.choice(self.nodes)
             self.nodes.append(make_node(world, f"n{number}", parent))
             join(*random.sample((self.nodes[-1], parent), 2))
@@ -154,11 +159,11 @@ class Scenario:
         for node, own in fates.items():
             own.peers = {peer.name: fates[peer] for peer in node.peers}
             own.check_removals()
-        self.check_alarms(fates[self.nodes[0]])
-        self.check_latest(fates, states)
         for node, own in fates.items():
             for peer in node.peers:
                 check_link(own, fates[peer], states[peer])
+        self.check_latest(fates, states)
+        for node, own in fates.items():
             own.check_limits()
             policy_promises.check_kept(EVERYTHING, self.ask(node, history), own)
             policy_promises.check_follower(self.followers[node], own)
@@ -174,13 +179,6 @@ class Scenario:
             )
         return happened
 
-    def check_alarms(self, at_root):
-        arrived = {event.data[0] for fate in at_root.by_channel[ALARMS] for event in fate.events}
-        for attempt in self.ledger:
-            if attempt.channel == ALARMS and attempt.receipts:
-                label = attempt.events[0].data[0]
-                assert label in arrived, f"an alarm never reached the root: {label}"
-
     def check_latest(self, fates, states):
         found = [labels_of(self.ask(node, latest, STATE)) for node in self.nodes]
         assert all(own == found[0] for own in found), f"latest differs between nodes: {found}"
@@ -190,9 +188,7 @@ class Scenario:
             for subject in found[0]:
                 alone = labels_of(self.ask(node, latest, STATE, subject))
                 assert alone == {subject: found[0][subject]}, "latest differs for one subject"
-            for labels in self.watchers[node].labels.values():
-                assert None not in labels, "a subject lost its latest"
-                assert len(labels) == len(set(labels)), "a loser became latest again"
+            self.watchers[node].check()
 
 
 def labels_of(latest):
@@ -210,7 +206,8 @@ def check_writes_win(fates, winners):
 
 
 def check_link(fates, their_fates, their_state):
-    """The peer has had all that this node keeps, and can name what has expired."""
+    """The peer has had all that this node keeps, and can name what has expired. With no alarm
+    removed before the parent had it, every alarm has thus come to the root."""
     kept = Inventory.of(fate.entry.batch.span for fate in fates.kept())
     lacking = kept.minus(their_state.held)
     if their_fates.policy(STATE).latest:

@@ -22,6 +22,7 @@ from tidelog.model.errors import InvalidConfigError
 from tidelog.model.event import Event
 from tidelog.model.policies import Policy
 
+_SMALL_BATCH_BYTES = 100
 _SETTLING_S = 25
 """Longer than any age, with a pause between sweeps and a retry."""
 
@@ -94,12 +95,11 @@ class Scenario(one_node.Scenario):
         return Fates(self.node, self.consumers)
 
     def check_room(self, channel):
-        policies = self.node.policies.values()
-        waits = any(own.until_peer or "c" in own.until_consumer or own.latest for own in policies)
+        may_refuse = self.fates().may_refuse(channel, _SMALL_BATCH_BYTES)
         last = self.ask(publish, self.ledger, "last", channel, [Event([f"last:{channel}", ""])])
         self.ask(self.consumers[1].catch_up)
         is_full = last.error == "channel_full"
-        assert not is_full or waits, "a channel stayed full, though all was taken"
+        assert may_refuse or not is_full, "a channel stayed full, though it had room"
         assert is_full or last.outcome == "acknowledged", "the node never recovered"
 
     def check(self):

@@ -13,9 +13,7 @@ def check_refusals(ledger, *all_fates):
 
 def check_follower(follower, fates):
     """It is told of all that expired before it came there, and of nothing else."""
-    on_channels = [
-        f for f in fates.all if fnmatchcase(f.entry.batch.channel, follower.filter.channel)
-    ]
+    on_channels = [f for f in fates.all if fnmatchcase(f.channel, follower.filter.channel)]
     matching = [(e, f) for f in on_channels for e in f.events if selects(follower.filter, e)]
     for expiry in follower.expiries:
         lost = (f for f in on_channels if f.expired_at <= expiry.at)

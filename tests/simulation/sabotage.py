@@ -20,7 +20,7 @@ from tidelog.transport.messages.consumers import Commit, ResetConsumer
 
 def expect_complaint(complaint, run, seeds):
     others = Counter()
-    for seed in range(seeds):
+    for seed in seeds:
         try:
             run(seed)
         except Exception as error:
