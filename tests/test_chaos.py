@@ -2,17 +2,29 @@ import json
 import os
 import signal
 import subprocess
+import tempfile
 from contextlib import suppress
 
 import psutil
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from support import TIDELOG, tidelog, wait_for
+from tidelog.client import Node
 from tidelog.model.files import FileName
+from tidelog.tools.chaos import run_chaos
 from tidelog.tools.chaos.checker import check
-from tidelog.tools.chaos.history import Delivery, Feed, NodeHistory, Outcome, Publish, Sent
-from tidelog.tools.chaos.report import make_report, print_report
+from tidelog.tools.chaos.history import (
+    Delivery,
+    Feed,
+    NodeHistory,
+    Outcome,
+    PolicyHistory,
+    Publish,
+    Sent,
+)
+from tidelog.tools.chaos.policy_checker import check_policies
+from tidelog.tools.chaos.report import count_policies, make_report, print_report
 from tidelog.tools.chaos.schedule import KILLS, FaultKind, make_schedule
 
 
@@ -137,10 +149,74 @@ def test_run_that_acknowledged_nothing_fails():
     assert verdict([publish(1, "rejected")], []) == [("nothing_acknowledged", None)]
 
 
+def revision(serial, outcome="acknowledged", by="p"):
+    made = publish(serial, outcome, by=by, channel="state")
+    return replace(made, events=(replace(*made.events, subject="door"),))
+
+
+def account(node="a", peers=(), paged=(), left=(), latest=None):
+    labels = {"door": latest.events[0].label} if latest else {}
+    return PolicyHistory(node, list(peers), delivered(*paged), delivered(*left), labels)
+
+
+def policy_verdict(ledger, *accounts):
+    return [(violation.kind, violation.node) for violation in check_policies(ledger, accounts)]
+
+
+ALARM = publish(1, channel="alarms.a")
+
+
+def test_alarm_must_reach_the_consumers_of_its_node_and_of_that_nodes_peers():
+    own, peer, far = account("a", "b"), account("b", "ac"), account("c", "b")
+    assert policy_verdict([ALARM], own, peer, far) == [
+        ("spared_removed", "a"),
+        ("spared_removed", "b"),
+    ]
+    assert policy_verdict([ALARM], account(paged=[ALARM]), account("b", "a", [ALARM]), far) == []
+
+
+def test_alarm_that_is_delivered_twice_or_after_channel_full_is_caught():
+    assert policy_verdict([ALARM], account(paged=[ALARM, ALARM])) == [("duplicated", "a")]
+    refused = publish(1, "rejected", channel="alarms.a", error="channel_full")
+    assert policy_verdict([refused], account(paged=[refused])) == [("rejected_seen", "a")]
+
+
+def test_latest_that_is_gone_or_stale_is_caught():
+    ledger = unknown, old, new, rival = (
+        revision(1, "unknown"),
+        revision(2),
+        revision(3),
+        revision(1, by="q"),
+    )
+    for latest in (unknown, new, rival):
+        assert policy_verdict(ledger, account(latest=latest)) == []
+    for latest in (None, old):
+        assert policy_verdict([old, new], account(latest=latest)) == [("spared_removed", "a")]
+
+
+def test_nodes_that_disagree_about_the_latest_are_caught():
+    ledger = ours, theirs = revision(1), revision(1, by="q")
+    accounts = account(latest=ours), account("b", latest=theirs)
+    assert policy_verdict(ledger, *accounts) == [("diverged", "b")]
+
+
+def test_event_that_outlives_its_limits_is_caught():
+    log = publish(1, channel="logs")
+    assert policy_verdict([log], account(left=[log])) == [("not_removed", "a")]
+
+
+def test_report_counts_what_policies_dropped_spared_and_refused():
+    old, new = revision(2), revision(3)
+    refused = publish(4, "rejected", channel="alarms.a", error="channel_full")
+    accounts = account(paged=[ALARM], left=[new]), account("b", paged=[ALARM], left=[new])
+    kept = NodeHistory("a", delivered(BATCH), [])
+    assert astuple(count_policies([ALARM, old, new, refused], [kept], accounts)) == (3, 5, 2, 1)
+
+
 def test_report_counts_packs_and_knows_a_merge_by_what_it_covers(capsys):
     seen = [[(1, 1), (2, 3), (1, 3), (1, 4), (5, 5)], [(1, 2)], []]
     packs = [{FileName(*span, is_pack=True) for span in own} for own in seen]
-    print_report(make_report(1, 3, 1.0, [], [FIRST], packs, []))
+    print_report(make_report(1, 3, 1.0, [], [FIRST], packs, count_policies([], [], []), []))
     assert "7 segments went into 6 packs; 2 of those merged" in capsys.readouterr().out
 
 
@@ -219,7 +295,23 @@ def test_real_nodes_keep_every_promise(temporary):
     assert report["kills"]["survived"] > 0
     assert report["publishes"]["acknowledged"] > 0
     assert report["packing"]["packs"] > report["packing"]["merges"] > 0
+    assert all(report["policies"].values()), report["policies"]
     assert list(temporary.glob("tidelog-chaos-*")) == []
+
+
+@pytest.mark.alone
+def test_real_node_that_spares_nothing_fails_the_run(temporary, monkeypatch, capsys):
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    set_channel = Node.set_channel
+
+    def only_limits(node, pattern, size=None, **_):
+        if size:
+            set_channel(node, pattern, size=1)
+
+    monkeypatch.setattr(Node, "set_channel", only_limits)
+    assert not run_chaos(nodes=1, duration_s=4, seed=1, as_json=True)
+    counts = json.loads(capsys.readouterr().out)["violation_counts"]
+    assert counts.keys() >= {"spared_removed", "lost"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
+from .channels import KEPT
 from .history import Delivery, NodeHistory, Outcome, Publish, Sent, Violation, ViolationKind
 
-_Finding = tuple[ViolationKind, str]
+Finding = tuple[ViolationKind, str]
 
 
 class _Identity(NamedTuple):
@@ -22,7 +23,7 @@ class _Identity(NamedTuple):
     offset: int
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     """One event in the ledger."""
 
     publish: Publish
@@ -37,12 +38,17 @@ class _Entry(NamedTuple):
         return _Identity(self.publish.publisher, self.publish.serial, self.offset)
 
 
-def check(ledger: Sequence[Publish], histories: Sequence[NodeHistory]) -> list[Violation]:
-    entries = {
-        sent.label: _Entry(publish, offset)
+def entries_of(ledger: Sequence[Publish]) -> dict[str, Entry]:
+    """By label."""
+    return {
+        sent.label: Entry(publish, offset)
         for publish in ledger
         for offset, sent in enumerate(publish.events)
     }
+
+
+def check(ledger: Sequence[Publish], histories: Sequence[NodeHistory]) -> list[Violation]:
+    entries = entries_of(ledger)
     acknowledged = {
         entry.identity: entry
         for entry in entries.values()
@@ -57,7 +63,7 @@ def check(ledger: Sequence[Publish], histories: Sequence[NodeHistory]) -> list[V
     for history in histories:
         known = [(it, entries[it.label]) for it in history.replay if it.label in entries]
         findings = [
-            *_only_what_was_published(history.replay, entries),
+            *only_what_was_published(history.replay, entries),
             *_all_that_was_acknowledged(history.node, known, acknowledged),
             *_each_once(known),
             *_whole_batches(known),
@@ -70,13 +76,11 @@ def check(ledger: Sequence[Publish], histories: Sequence[NodeHistory]) -> list[V
     return violations
 
 
-_Known = list[tuple[Delivery, _Entry]]
+_Known = list[tuple[Delivery, Entry]]
 """A node's replay, beside the ledger's entry for each event."""
 
 
-def _only_what_was_published(
-    replay: list[Delivery], entries: dict[str, _Entry]
-) -> Iterator[_Finding]:
+def only_what_was_published(replay: list[Delivery], entries: dict[str, Entry]) -> Iterator[Finding]:
     for delivery in replay:
         if (entry := entries.get(delivery.label)) is None:
             yield ViolationKind.NEVER_PUBLISHED, f"nobody published {_name(delivery)}"
@@ -90,8 +94,8 @@ def _only_what_was_published(
 
 
 def _all_that_was_acknowledged(
-    node: str, known: _Known, acknowledged: dict[_Identity, _Entry]
-) -> Iterator[_Finding]:
+    node: str, known: _Known, acknowledged: dict[_Identity, Entry]
+) -> Iterator[Finding]:
     stored = {entry.identity: delivery for delivery, entry in reversed(known)}
     for identity, entry in acknowledged.items():
         sent = entry.sent
@@ -102,7 +106,7 @@ def _all_that_was_acknowledged(
             yield ViolationKind.CURSOR_MOVED, f"{_name(delivery)} had a receipt for {sent.cursor}"
 
 
-def _each_once(known: _Known) -> Iterator[_Finding]:
+def _each_once(known: _Known) -> Iterator[Finding]:
     firsts: dict[_Identity, Delivery] = {}
     for delivery, entry in known:
         if first := firsts.get(entry.identity):
@@ -111,7 +115,7 @@ def _each_once(known: _Known) -> Iterator[_Finding]:
             firsts[entry.identity] = delivery
 
 
-def _whole_batches(known: _Known) -> Iterator[_Finding]:
+def _whole_batches(known: _Known) -> Iterator[Finding]:
     labels = [delivery.label for delivery, _ in known]
     judged: set[str] = set()
     for at, (delivery, entry) in enumerate(known):
@@ -122,9 +126,7 @@ def _whole_batches(known: _Known) -> Iterator[_Finding]:
                 yield ViolationKind.BATCH_BROKEN, f"the batch of {_name(delivery)} is not whole"
 
 
-def _publishers_in_order(
-    known: _Known, acknowledged: dict[_Identity, _Entry]
-) -> Iterator[_Finding]:
+def _publishers_in_order(known: _Known, acknowledged: dict[_Identity, Entry]) -> Iterator[Finding]:
     highest: Counter[tuple[str, str]] = Counter()
     for delivery, entry in known:
         publish = entry.publish
@@ -136,7 +138,7 @@ def _publishers_in_order(
             yield ViolationKind.OUT_OF_ORDER, detail
 
 
-def _replies_in_order(known: _Known) -> Iterator[_Finding]:
+def _replies_in_order(known: _Known) -> Iterator[Finding]:
     seen: set[str] = set()
     for delivery, entry in known:
         if (question := entry.publish.answers) and question not in seen:
@@ -144,18 +146,18 @@ def _replies_in_order(known: _Known) -> Iterator[_Finding]:
         seen.add(delivery.label)
 
 
-def _live_like_replay(history: NodeHistory) -> Iterator[_Finding]:
+def _live_like_replay(history: NodeHistory) -> Iterator[Finding]:
     for feed in history.feeds:
         replay = (it for it in history.replay if feed.channel in (None, it.channel))
         for live, replayed in zip_longest(feed.deliveries, replay):
             if live != replayed:
-                who = f"a subscriber to {feed.channel or '*'}"
+                who = f"a subscriber to {feed.channel or KEPT}"
                 detail = f"{who} got {_name(live)} where replay has {_name(replayed)}"
                 yield ViolationKind.LIVE_DIFFERS, detail
                 break
 
 
-def _converged(replay: list[Delivery], anywhere: set[str]) -> Iterator[_Finding]:
+def _converged(replay: list[Delivery], anywhere: set[str]) -> Iterator[Finding]:
     if lacking := anywhere - {delivery.label for delivery in replay}:
         detail = f"it lacks {len(lacking):,} events that others hold, such as {min(lacking)}"
         yield ViolationKind.DIVERGED, detail

@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 from ...client import NodeUnavailableError
+from .channels import set_policies
 from .history import Violation, ViolationKind
 from .member import PATIENCE_S, Member
 from .proxy import Proxy
@@ -25,6 +26,10 @@ class Cluster:
             dialler, listener = nodes[link.dialler], nodes[link.listener]
             listener.add_peer(link.dialler, dialler.key)
             dialler.add_peer(link.listener, listener.key, proxy.address)
+            self.members[link.listener].peers.append(link.dialler)
+            self.members[link.dialler].peers.append(link.listener)
+        for name, node in nodes.items():
+            set_policies(node, name, has_peers=bool(self.proxies))
 
     def stop(self) -> None:
         for member in self.members.values():

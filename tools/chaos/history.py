@@ -21,6 +21,7 @@ class Sent(Struct, frozen=True, gc=False):
     """None if it was generated, and the publish was rejected."""
     cursor: str | None = None
     """From the receipt, if there was one."""
+    subject: str | None = None
 
 
 class Publish(Struct, frozen=True, gc=False):
@@ -47,7 +48,7 @@ class Delivery(Struct, frozen=True, gc=False):
 
 
 class Feed(Struct, frozen=True):
-    """All that one live subscriber was given, on one channel or on all."""
+    """All that one live subscriber was given, on one kept channel or on all of them."""
 
     channel: str | None
     deliveries: list[Delivery]
@@ -59,8 +60,23 @@ class NodeHistory(Struct, frozen=True):
     feeds: list[Feed]
 
 
+class PolicyHistory(Struct, frozen=True):
+    """One node's account of the channels that lose events by design."""
+
+    node: str
+    peers: list[str]
+    paged: list[Delivery]
+    """All that its consumer of alarms was given."""
+    left: list[Delivery]
+    """What it still had at the end, once retention had had its time."""
+    latest: dict[str, str]
+    """For each subject, a label."""
+
+
 class ViolationKind(StrEnum):
     LOST = "lost"
+    SPARED_REMOVED = "spared_removed"
+    NOT_REMOVED = "not_removed"
     REJECTED_SEEN = "rejected_seen"
     DUPLICATED = "duplicated"
     NEVER_PUBLISHED = "never_published"

@@ -18,6 +18,7 @@ from ...model.limits import KIB
 from ...model.settings import Settings
 from ...model.status import NodeStatus
 from ...transport.messages.internal import Role
+from .channels import RETENTION_AGE_S
 
 PATIENCE_S = 60.0
 """What has not come back after this long is taken never to."""
@@ -26,7 +27,11 @@ _CLIENT_TIMEOUT_S = 1.5
 
 # Tight enough that timeouts, rolls, packing, merging and the reader are part of every run.
 _SETTINGS = Settings(
-    listen="127.0.0.1:0", write_timeout=0.4, segment_size=32 * KIB, cache_size=32 * KIB
+    listen="127.0.0.1:0",
+    write_timeout=0.4,
+    segment_size=32 * KIB,
+    cache_size=32 * KIB,
+    retention_age=RETENTION_AGE_S,
 )
 
 
@@ -36,6 +41,7 @@ class Member:
         self.bus = connect(self._dir, _CLIENT_TIMEOUT_S)
         self.node: Node | None = None
         """None while it is down."""
+        self.peers: list[str] = []
         self.packs: set[FileName] = set()
         """All that have been seen in its journal."""
         self._lock = threading.RLock()
@@ -47,7 +53,7 @@ class Member:
         return node.address if node else None
 
     def start(self) -> Node:
-        # Every setting is given, so that no TIDELOG_* variable can turn on retention.
+        # Every setting is given, so that no TIDELOG_* variable can change the run.
         settings = msgspec.structs.asdict(_SETTINGS) | {"name": self.name}
         watchdog = threading.Timer(PATIENCE_S, self._abandon_start)
         with self._lock:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from random import Random
 
 from ...client import OutcomeUnknownError, TidelogError
-from .events import CHANNELS, checksum, make_event
+from .channels import KEPT_CHANNELS, LOGS, STATE, alarms_of
+from .events import checksum, make_event
 from .history import Outcome, Publish, Sent
 from .member import Member
 
@@ -30,11 +31,10 @@ class Publisher:
         for serial in itertools.count(1):
             if stop.wait(self._random.expovariate(1 / _MEAN_PAUSE_S)):
                 return
-            self._publish_and_repeat(serial, stop)
+            self._take_turn(serial, stop)
 
-    def _publish_and_repeat(self, serial: int, stop: threading.Event) -> None:
-        channel = self._random.choice(CHANNELS)
-        count = self._random.randint(2, _LARGEST_BATCH) if self._chance(_BATCH_CHANCE) else 1
+    def _take_turn(self, serial: int, stop: threading.Event) -> None:
+        channel, count = self._random.choice(KEPT_CHANNELS), self._count()
         gives_ids = self._chance(_GIVEN_ID_CHANCE)
         ids = [f"{self._name}-{serial}-{n}" if gives_ids else None for n in range(count)]
         answers = self._heard.get(channel) if self._chance(_REPLY_CHANCE) else None
@@ -54,7 +54,7 @@ class Publisher:
         answers: str | None,
     ) -> Publish:
         labels = [f"{self._name}/{serial}/try{attempt}/{n}" for n in range(len(ids))]
-        events = [make_event(self._random, label, id) for label, id in zip(labels, ids)]
+        events = [make_event(self._random, channel, label, id) for label, id in zip(labels, ids)]
         cursors: Sequence[str | None] = [None] * len(events)
         code: str | None = None
         try:
@@ -68,8 +68,21 @@ class Publisher:
         else:
             outcome = Outcome.ACKNOWLEDGED
             ids, cursors = [it.id for it in receipts], [it.cursor for it in receipts]
-        sent = tuple(map(Sent, labels, map(checksum, events), ids, cursors))
+        subjects = [event.subject if channel == STATE else None for event in events]
+        sent = tuple(map(Sent, labels, map(checksum, events), ids, cursors, subjects))
         return Publish(self._member.name, self._name, serial, channel, sent, outcome, code, answers)
+
+    def _count(self) -> int:
+        return self._random.randint(2, _LARGEST_BATCH) if self._chance(_BATCH_CHANCE) else 1
 
     def _chance(self, probability: float) -> bool:
         return self._random.random() < probability
+
+
+class PolicyPublisher(Publisher):
+    """For the channels that lose events. It never repeats a publish, since a node may forget the
+    ids of events that are gone."""
+
+    def _take_turn(self, serial: int, stop: threading.Event) -> None:
+        channel = self._random.choice((alarms_of(self._member.name), STATE, LOGS))
+        self._ledger.append(self._publish(serial, 1, channel, [None] * self._count(), None))

@@ -6,10 +6,11 @@ from statistics import median
 
 from msgspec import Struct
 
+from ...model.errors import ChannelFullError
 from ...model.files import FileName
 from ..tables import print_table
 from ..terminal import printable
-from .history import Outcome, Publish, Violation, ViolationKind
+from .history import NodeHistory, Outcome, PolicyHistory, Publish, Violation, ViolationKind
 from .injector import Survived
 from .schedule import KILLS, FaultKind
 
@@ -31,6 +32,19 @@ class Packing(Struct):
     """The packs that were made out of others."""
 
 
+class Policies(Struct):
+    """On all nodes together."""
+
+    events_dropped: int
+    """Each was acknowledged or delivered by a node, and was gone from it at the end."""
+    events_spared: int
+    """Each was still there after the node's retention had passed it."""
+    alarms_delivered: int
+    """Each had to wait for its consumer."""
+    channel_full: int
+    """Rejections."""
+
+
 class Report(Struct):
     ok: bool
     seed: int
@@ -45,6 +59,7 @@ class Report(Struct):
     """Why publishes were not acknowledged."""
     events_acknowledged: int
     packing: Packing
+    policies: Policies
     violation_counts: dict[ViolationKind, int]
     violations: list[Violation]
     """The first few of each kind."""
@@ -59,6 +74,7 @@ def make_report(
     survived: Sequence[Survived],
     ledger: Sequence[Publish],
     packs: Sequence[Collection[FileName]],
+    policies: Policies,
     violations: Sequence[Violation],
 ) -> Report:
     """`packs` are all those that were seen, by node."""
@@ -90,8 +106,30 @@ def make_report(
             packs=sum(map(len, packs)),
             merges=sum(map(_count_merges, packs)),
         ),
+        policies=policies,
         violation_counts=dict(counts),
         violations=examples,
+    )
+
+
+def count_policies(
+    ledger: Sequence[Publish],
+    histories: Sequence[NodeHistory],
+    policy_histories: Sequence[PolicyHistory],
+) -> Policies:
+    """`ledger` is that of the channels that lose events."""
+    acknowledged = [publish for publish in ledger if publish.outcome is Outcome.ACKNOWLEDGED]
+    dropped = 0
+    for history in policy_histories:
+        had = {sent.label for it in acknowledged if it.node == history.node for sent in it.events}
+        had.update(delivery.label for delivery in history.paged)
+        dropped += len(had - {delivery.label for delivery in history.left})
+    remains = [*(it.replay for it in histories), *(it.left for it in policy_histories)]
+    return Policies(
+        events_dropped=dropped,
+        events_spared=sum(map(len, remains)),
+        alarms_delivered=sum(len(history.paged) for history in policy_histories),
+        channel_full=sum(publish.error == ChannelFullError.code for publish in ledger),
     )
 
 
@@ -127,6 +165,12 @@ def print_report(report: Report) -> None:
     print(
         f"history    {packing.segments_packed:,} segments went into {packing.packs:,} packs; "
         f"{packing.merges:,} of those merged earlier ones"
+    )
+    policies = report.policies
+    print(
+        f"policies   {policies.events_dropped:,} events dropped, {policies.events_spared:,} "
+        f"spared; {policies.alarms_delivered:,} alarms delivered, and {policies.channel_full:,} "
+        "publishes met a full channel"
     )
     print(f"seed       {report.seed}\n")
     if report.ok:

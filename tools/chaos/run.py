@@ -18,7 +18,8 @@ from .checker import check
 from .cluster import Cluster
 from .history import Violation
 from .injector import Injector
-from .report import Report, make_report, print_report
+from .policy_checker import check_policies
+from .report import Report, count_policies, make_report, print_report
 from .schedule import KILLS, make_schedule
 from .workload import Workload
 
@@ -57,7 +58,7 @@ class _Run:
         self._faults: list[Future[None]] = []
 
     def perform(self) -> Report:
-        nodes, ledger = self._schedule.nodes, self._workload.ledger
+        nodes, workload = self._schedule.nodes, self._workload
         with ExitStack() as stack:
             threads = stack.enter_context(ThreadPoolExecutor(_MOST_THREADS))
             stack.callback(self._cluster.stop)
@@ -72,15 +73,30 @@ class _Run:
             say("Healing, and waiting for the nodes to converge")
             self._heal()
             say("Checking every node")
+            workload.stop_following()
+            policy_histories = workload.policy_histories()
+            histories = workload.histories()
             self._cluster.note_packs()
-            histories = self._workload.histories()
-            violations = self._violations + check(ledger, histories)
+            violations = [
+                *self._violations,
+                *check(workload.ledger, histories),
+                *check_policies(workload.policy_ledger, policy_histories),
+            ]
 
         survived = self._injector.survived
         packs = [member.packs for member in self._cluster.members.values()]
-        report = make_report(self._seed, len(nodes), lasted_s, survived, ledger, packs, violations)
+        ledger = workload.ledger + workload.policy_ledger
+        policies = count_policies(workload.policy_ledger, histories, policy_histories)
+        report = make_report(
+            self._seed, len(nodes), lasted_s, survived, ledger, packs, policies, violations
+        )
         if not report.ok:
-            evidence = {"ledger": ledger, "histories": histories, "schedule": self._schedule}
+            evidence = {
+                "ledger": ledger,
+                "histories": histories,
+                "policy_histories": policy_histories,
+                "schedule": self._schedule,
+            }
             for name, value in evidence.items():
                 (self._folder / f"{name}.json").write_bytes(msgspec.json.encode(value))
             report.folder = str(self._folder)
@@ -104,7 +120,7 @@ class _Run:
     def _progress(self) -> str:
         survived = self._injector.survived
         kills = sum(fault.kind in KILLS for fault in survived)
-        publishes = len(self._workload.ledger)
+        publishes = len(self._workload.ledger) + len(self._workload.policy_ledger)
         return f"{len(survived):,} faults, {kills:,} kills, {publishes:,} publishes"
 
     def _heal(self) -> None:

@@ -3,6 +3,7 @@
 import threading
 
 from ...client import NodeUnavailableError
+from .channels import KEPT
 from .events import delivery_of
 from .history import Feed
 from .member import Member
@@ -15,7 +16,7 @@ class Subscriber:
     def __init__(self, member: Member, channel: str | None, rest_s: float) -> None:
         """One that rests whenever it has caught up falls out of the broker's window."""
         self._node, self._rest_s = member.name, rest_s
-        self._subscription = member.bus.subscribe(channel or "*")
+        self._subscription = member.bus.subscribe(channel or KEPT)
         self.feed = Feed(channel, [])
         self.heard: dict[str, str] = {}
         """For each channel, the label of the last event from another node."""

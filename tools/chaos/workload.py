@@ -1,25 +1,32 @@
-"""The clients of a run: publishers and live subscribers on every node, each in a thread."""
+"""The clients of a run: publishers, subscribers and a consumer on every node, each in a thread."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from ...client import TidelogError
-from .events import CHANNELS, delivery_of
-from .history import Feed, NodeHistory, Publish, Violation, ViolationKind
-from .member import Member
-from .publisher import Publisher
+from ...client import CursorExpiredError, TidelogError
+from .channels import ALARMS, END, KEPT, KEPT_CHANNELS, LOGS, STATE
+from .events import delivery_of
+from .history import Delivery, Feed, NodeHistory, PolicyHistory, Publish, Violation, ViolationKind
+from .member import PATIENCE_S, Member
+from .pager import Pager
+from .publisher import PolicyPublisher, Publisher
 from .subscriber import Subscriber
 
-_PUBLISHERS_PER_NODE = 2
+_PUBLISHERS_PER_NODE = 3
 _LAGGARD_REST_S = 3.0
+_POLL_S = 0.2
 
 
 class Workload:
     def __init__(self, members: Iterable[Member], violations: list[Violation]) -> None:
         self._members, self._violations = list(members), violations
         self.ledger: list[Publish] = []
+        """Of the channels that are kept whole."""
+        self.policy_ledger: list[Publish] = []
+        self._pagers: dict[str, Pager] = {}
         self._feeds: dict[str, list[Feed]] = {}
         self._stop_publishing, self._stop_following = threading.Event(), threading.Event()
         self._publishing: list[Future[None]] = []
@@ -28,17 +35,22 @@ class Workload:
     def start(self, seed: int, threads: Executor) -> None:
         # Every subscription is open before the first publish, so each must equal a whole replay.
         subscribers = {
-            member: (Subscriber(member, None, 0), Subscriber(member, CHANNELS[0], _LAGGARD_REST_S))
+            member: (
+                Subscriber(member, None, 0),
+                Subscriber(member, KEPT_CHANNELS[0], _LAGGARD_REST_S),
+            )
             for member in self._members
         }
+        self._pagers = {member.name: Pager(member) for member in self._members}
         for member, (prompt, laggard) in subscribers.items():
             self._feeds[member.name] = [prompt.feed, laggard.feed]
-            for subscriber in (prompt, laggard):
+            for subscriber in (prompt, laggard, self._pagers[member.name]):
                 task = threads.submit(self._run, member, subscriber.run, self._stop_following)
                 self._following.append(task)
-            for number in range(1, _PUBLISHERS_PER_NODE + 1):
-                name = f"{member.name}p{number}"
-                publisher = Publisher(name, member, seed, prompt.heard, self.ledger)
+            *names, last = (f"{member.name}p{n}" for n in range(1, _PUBLISHERS_PER_NODE + 1))
+            publishers = [Publisher(n, member, seed, prompt.heard, self.ledger) for n in names]
+            publishers.append(PolicyPublisher(last, member, seed, {}, self.policy_ledger))
+            for publisher in publishers:
                 task = threads.submit(self._run, member, publisher.run, self._stop_publishing)
                 self._publishing.append(task)
 
@@ -47,15 +59,34 @@ class Workload:
         for task in self._publishing:
             task.result()
 
-    def histories(self) -> list[NodeHistory]:
-        """Lets the subscribers catch up, then replays every node that can be read."""
+    def stop_following(self) -> None:
+        """Lets the subscribers and the consumers catch up."""
         self._stop_following.set()
         for task in self._following:
             task.result()
+
+    def policy_histories(self) -> list[PolicyHistory]:
+        """Waits for retention to pass all that the run published, on each node that is up."""
+        for member in self._members:
+            with self._errors_noted(member):
+                member.bus.publish(END, None, subject=f"{member.name}/end")
+        deadline, histories = time.monotonic() + PATIENCE_S, []
+        for member in self._members:
+            with self._errors_noted(member):
+                while (left := _read(member, ALARMS, LOGS, END)) and time.monotonic() < deadline:
+                    time.sleep(_POLL_S)
+                left += _read(member, STATE)
+                latest = {key: str(event.data) for key, event in member.bus.latest(STATE).items()}
+                paged = self._pagers[member.name].deliveries
+                histories.append(PolicyHistory(member.name, member.peers, paged, left, latest))
+        return histories
+
+    def histories(self) -> list[NodeHistory]:
+        """Replays every node that can be read."""
         histories = []
         for member in self._members:
             with self._errors_noted(member):
-                replay = [delivery_of(event) for event in member.bus.read("*")]
+                replay = [delivery_of(event) for event in member.bus.read(KEPT)]
                 histories.append(NodeHistory(member.name, replay, self._feeds[member.name]))
         return histories
 
@@ -76,3 +107,9 @@ class Workload:
         except TidelogError as error:
             detail = f"{error.code}: {error}"
             self._violations.append(Violation(ViolationKind.UNEXPECTED_ERROR, member.name, detail))
+
+
+def _read(member: Member, *channels: str) -> list[Delivery]:
+    while True:
+        with suppress(CursorExpiredError):  # Retention overtook the reading.
+            return [delivery_of(event) for own in channels for event in member.bus.read(own)]
