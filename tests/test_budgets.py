@@ -108,7 +108,7 @@ def test_sync_says_that_a_budget_holds_it_and_for_how_long(start, asker):
 
 
 def on_a_terminal(*arguments):
-    """All that the command drew."""
+    """Yields all that the command has drawn, each time that it draws more."""
     ours, theirs = pty.openpty()
     command, drawn = [TIDELOG, *map(str, arguments)], b""
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
@@ -117,15 +117,17 @@ def on_a_terminal(*arguments):
         with suppress(OSError):  # That is how a terminal ends.
             while chunk := screen.read(4096):
                 drawn += chunk
-    return re.sub(r"\x1b\[[\d;?]*\w", "", drawn.decode())
+                yield re.sub(r"\x1b\[[\d;?]*\w", "", drawn.decode(errors="replace"))
 
 
 def test_sync_on_a_terminal_shows_what_is_to_go_and_the_time_left(start, relay):
     edge, hub = start("edge"), start("hub", listen=True)
     fill(edge, 600)
-    link(edge, hub, relay(hub, rate=100_000).address)
-    drawn = on_a_terminal("sync", "--dir", edge.dir)
-    assert re.search(r"[1-9]\d* to go 0:\d\d:\d\d", drawn) and "level with hub" in drawn
+    link(edge, hub, (line := relay(hub, rate=15_000)).address)
+    for drawn in on_a_terminal("sync", "--dir", edge.dir):
+        if time_left := re.search(r"[1-9]\d* to go 0:\d\d:\d\d", drawn):
+            line.rate = float("inf")
+    assert time_left and "level with hub" in drawn
 
 
 def test_status_and_metrics_count_what_crossed_each_way_and_outlive_a_restart(start, relay):

@@ -21,7 +21,7 @@ def test_sync_names_what_a_gateway_dropped_while_it_was_offline(start):
     assert "1 of alarms from gateway" in tidelog("sync", "--dir", hub.dir).stderr
     assert {hole["origin_name"] for hole in hub.restart().bus.status()["holes"]} == {"gateway"}
     rows = [line.split() for line in tidelog("status", "--dir", hub.dir).stdout.splitlines()]
-    assert ["alarms", "gateway", "0", "0"] in rows
+    assert ["alarms", "gateway", "1", "1"] in rows
 
 
 @pytest.mark.parametrize("is_running", [True, False], ids=["running", "stopped"])

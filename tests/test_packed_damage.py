@@ -400,11 +400,11 @@ def pack_one(store, journal):
 def pack_two_and_trim_one(store, journal):
     for _ in range(2):
         pack_once(store.disk, journal, most_files=1)
-    journal._remove_oldest(1)
+    journal.remove_oldest(1)
 
 
 def trim_one_and_pack_one(store, journal):
-    journal._remove_oldest(1)
+    journal.remove_oldest(1)
     pack_one(store, journal)
 
 

@@ -25,6 +25,7 @@ from tidelog.model.payload import Payload
 from tidelog.model.peer_run import check_whole
 from tidelog.model.run import BadRunError, OpenRun
 from tidelog.model.run_maker import RunMaker
+from tidelog.model.stamps import stamped
 from tidelog.model.state import JournalState
 from tidelog.model.steps import finish
 from tidelog.model.validation import check_batch
@@ -42,13 +43,14 @@ def any_event(random, n):
     )
 
 
-def any_table(random):
+def any_table(random, extras=None):
     maker, following, channels = RunMaker(), {}, random.choice(("c", "cde"))
     for n in range(COUNT):
         key = random.choice(channels), random.choice((7, 7, 7, 8)) if channels[1:] else 7
         first = following[key] = following.get(key, 0) + random.choice((1,) * 50 + (5,))
         payload = Payload.of([any_event(random, n)], f"{n:024x}", TIME).encode()
-        batch = Batch(*key, f"n{key[1]}", first, 1, payload, extras={"e": b"1"} if n % 7 else {})
+        stamp = stamped(100 + n - random.choice((0,) * 50 + (9,)))
+        batch = Batch(*key, f"n{key[1]}", first, 1, payload, extras=stamp | (extras or {}))
         assert not maker.add(Entry(100 + n, n // 9, n, batch, left_out={1: n}, publisher="key"))
     (run,) = maker.flush()
     return run
@@ -56,7 +58,8 @@ def any_table(random):
 
 def any_large_batch(random, *last):
     events = [*(any_event(random, n) for n in range(300)), *last]
-    batch = Batch("c", 7, "n", 5, len(events), Payload.of(events, "t", TIME).encode())
+    payload = Payload.of(events, "t", TIME).encode()
+    batch = Batch("c", 7, "n", 5, len(events), payload, extras=stamped(9))
     (run,) = RunMaker().add(Entry(100, 1, 2, batch, hidden=(3,), left_out={1: 2}, publisher="key"))
     return run
 
@@ -64,6 +67,10 @@ def any_large_batch(random, *last):
 @pytest.mark.parametrize("last", [Event(id="given"), Event(type=""), Event(bytes(2 << 20))])
 def test_large_batch_with_an_id_or_a_fault_or_too_much_in_it_goes_the_long_way(last):
     assert check_whole(OpenRun(any_large_batch(Random(0), last))) is None
+
+
+def test_table_with_extras_of_a_later_release_goes_the_long_way():
+    assert check_whole(OpenRun(any_table(Random(0), {"signature": b"1"}))) is None
 
 
 @pytest.mark.parametrize("any_run", [any_table, any_large_batch])
@@ -76,7 +83,9 @@ def test_journalled_run_is_what_storing_each_batch_would_have_made(seed, any_run
         singly.backfill(entry.batch)
 
     (stored,) = whole.changes
-    assert (OpenRun(stored.run).entries(), whole.head) == (singly.changes, singly.head)
+    is_late = any(entry.is_late for entry in singly.changes)  # A run says it of all, or of none.
+    expected = [replace(entry, is_late=is_late) for entry in singly.changes]
+    assert (OpenRun(stored.run).entries(), whole.head) == (expected, singly.head)
     for asked in ((channel, subject) for channel in "cde" for subject in (None, "x", "y", "z")):
         assert whole.last_seq(*asked) == singly.last_seq(*asked)
     for draft in (whole, singly):

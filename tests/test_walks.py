@@ -8,6 +8,7 @@ import pytest
 
 from simulation.disk import SimulatedDisk, SimulatedFile, failure
 from support.broker_script import entry, publish
+from tidelog.actors.latest import Latest
 from tidelog.actors.queries import answer
 from tidelog.journal.clock import Uptime
 from tidelog.journal.history.indexing import update_index
@@ -68,7 +69,7 @@ class Store:
 
     def answer(self, query, pauses=0, meanwhile=None):
         """None if it was done before that many pauses."""
-        steps = answer(self.replay, Selector(), query)
+        steps = answer(self.replay, selector := Selector(), Latest(self.replay, selector), query)
         if sum(1 for _ in itertools.islice(steps, pauses)) < pauses:
             return None
         if meanwhile:
