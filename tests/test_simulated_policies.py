@@ -1,15 +1,20 @@
 """Single situations with policies, on the simulation's clock."""
 
+from unittest import mock
+
 import pytest
 from msgspec import msgpack
 
-from simulation.clients import EVERYTHING, TIME, Client, Consumer, publish
+from simulation.clients import EVERYTHING, TIME, Client, Consumer, history, publish
 from simulation.node import Node
 from simulation.world import World
+from support import noise
 from tidelog.actors.link.backfill import Backfill
+from tidelog.journal.retention.sweeper import Sweeper
 from tidelog.model.batch import Batch
 from tidelog.model.errors import CursorExpiredError
 from tidelog.model.event import Event
+from tidelog.model.filter import Filter
 from tidelog.model.payload import Payload
 from tidelog.model.policies import Policy
 from tidelog.model.ranges import Inventory
@@ -52,3 +57,17 @@ def test_events_asked_for_just_before_their_channel_fills_are_not_taken_for_lost
     assert backfill.check_some(0.0) == backfill.begin_storing() == []
     assert not backfill.on_stored([], 0.0)
     assert (backfill.position, backfill.lacking()) == (0, 2)
+
+
+def test_retention_passes_no_event_that_a_failed_sweep_left_behind():
+    policies = Policy("logs", age=1), Policy("spared", until_consumer=("absent",))
+    client = start(*policies, segment_size=2000, retention_age=5)
+    put(client, "logs", "dropped")
+    client.world.run(2)
+    with mock.patch.object(Sweeper, "has_failed", return_value=True):
+        for data in ("older", "newer"):
+            put(client, "logs", data)
+            put(client, "spared", noise(3000))
+        client.world.run(10)
+    client.world.run(15)
+    assert client.finish(history(client, Filter("logs"))) == []

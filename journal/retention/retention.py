@@ -186,8 +186,9 @@ class Retention:
         if due and not self._is_selective:
             self._remove_oldest(due)
             return True
+        unswept = set[str]()
         for number, file in enumerate(files if is_over else files[:due]):
-            outcome = self._free(file, is_urgent=is_over or number < trimmed, now_s=now_s)
+            outcome = self._free(file, unswept, is_urgent=is_over or number < trimmed, now_s=now_s)
             if outcome is _Outcome.FREE:
                 self._remove_oldest(1)
             if outcome is _Outcome.WAITS:
@@ -222,8 +223,9 @@ class Retention:
         tail, cap = self._journal.tail, self._settings.retention_size or 0
         return self._is_selective and not tail.is_empty and tail.end >= cap * _SMALLEST_TAIL
 
-    def _free(self, file: Sealed, is_urgent: bool, now_s: float) -> _Outcome:
-        """All that could go from the files before it has gone."""
+    def _free(self, file: Sealed, unswept: set[str], is_urgent: bool, now_s: float) -> _Outcome:
+        """All that could go from the files before it has gone, but on the `unswept` channels, whose
+        sweep has failed. It adds its own to those."""
         history, is_oldest = self._history, file is self._history.files[0]
         if not history.has_summary(file):  # It is of format 1, and packing comes to it first.
             return _Outcome.WAITS
@@ -235,10 +237,11 @@ class Retention:
             claims, gone = self.takers().awaited(name, rule), history.gone(name)
             until = min([last, *(claim.position for claim in claims)])
             is_choosy = rule.latest or gone.is_ragged or any(claim.filter for claim in claims)
-            if until == last and not is_choosy:
+            needs_sweep = is_choosy or name in unswept
+            if until == last and not needs_sweep:
                 free.append(name)
             if until > file.header.head and (
-                is_choosy or until < last or gone.reach > file.header.head
+                needs_sweep or until < last or gone.reach > file.header.head
             ):
                 to_sweep[name] = until
         if is_oldest and len(free) == len(live):
@@ -246,7 +249,7 @@ class Retention:
         if whole := [name for name in free if name not in to_sweep]:
             self._drop_whole(file, contents, whole)
             return _Outcome.CHANGED
-        unswept = [name for name, seq in to_sweep.items() if not self.sweeper.pass_over(name, seq)]
+        unswept |= {name for name, seq in to_sweep.items() if not self.sweeper.pass_over(name, seq)}
         if unswept and not self.sweeper.has_failed(now_s):
             return _Outcome.WAITS
         for trimming in self._trimmings:
