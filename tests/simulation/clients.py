@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from simulation.world import Process
+from tidelog.client.listings import list_channels
 from tidelog.client.protocol import Conversation, Pause, receipts
 from tidelog.client.reading import Reading, make_start
 from tidelog.model.cursor import OLDEST, Cursor
@@ -18,7 +19,9 @@ from tidelog.model.errors import (
 )
 from tidelog.model.event import Event
 from tidelog.model.filter import Filter
+from tidelog.model.limits import MAX_NUMBER
 from tidelog.model.payload import Payload
+from tidelog.transport.messages.client import Done, Trim
 from tidelog.transport.sockets.targets import ConnectionLostError
 
 TIME = "2001-01-01T00:00:00Z"
@@ -190,11 +193,12 @@ class Follower:
     expiries: list = field(default_factory=list)
     rest_s: float = 0.0
     """After each page. One that lags reads what has been packed meanwhile."""
+    is_latest: bool = False
 
     def follow(self, client):
         while True:
             start = make_start(self.filter, self.cursor, None, None, None)
-            reading = Reading(client.conversation, start, raw=False)
+            reading = Reading(client.conversation, start, raw=False, latest=self.is_latest)
             try:
                 yield from reading.open()
                 while True:
@@ -283,6 +287,17 @@ def history(client, filter=EVERYTHING, last=None, is_latest=False):
 def latest(client, channel, subject=None):
     events = yield from history(client, Filter(channel, (), subject), is_latest=True)
     return {event.subject: event for event in events}
+
+
+def trim(client):
+    """All that has arrived."""
+    client.node.is_trimmed = True
+    with suppress(TidelogError):
+        yield from client.conversation.request(Trim(MAX_NUMBER), Done)
+
+
+def channels(client):
+    return list_channels(client.conversation)
 
 
 @dataclass

@@ -111,7 +111,8 @@ class Fates:
             return None if is_beaten else "an event was superseded by nothing"
         if self._is_too_old(fate, policy, at) or self._is_over_size(fate, policy):
             return None
-        if not (self.node.settings.retention_size or self.node.settings.retention_age):
+        settings = self.node.settings
+        if not (settings.retention_size or settings.retention_age or self.node.is_trimmed):
             return "an event was removed within its limits"
         if policy.latest and not self._is_beaten(fate, at, fate.subjects - {None}):
             return "retention removed a subject's latest"

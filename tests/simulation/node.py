@@ -219,7 +219,7 @@ class Node:
         self.beyond_promise = []
         """The changes of groups whose fence met a power cut before it was synced."""
         self.witness = Witness(world)
-        self.bad_edit = None
+        self.bad_edit, self.is_trimmed = None, False
         self._edits = [(0.0, {})]
         """Each time that the policies were set, and all of them by channel."""
 

@@ -16,6 +16,7 @@ from simulation.clients import (
     Client,
     Consumer,
     Follower,
+    channels,
     history,
     latest,
     publish,
@@ -59,14 +60,15 @@ def make_node(world, name, parent):
         segment_size=random.choice((3000, 20_000)),
         retention_size=random.choice((None, None, 12_000)),
     )
-    node = LinkedNode(world, settings)
+    node = LinkedNode(world, settings, is_old=world.chance(0.1))
     node.clock_error = 1.7e9 + random.choice((-3, 0, 0, 5)) * _YEAR_S
     taker = {"until_peer": (parent.name,)} if parent else {"until_consumer": ("pager",)}
     limit = random.choice(({}, {}, {"age": 2.0}, {"size": 1500}))
+    is_latest = bool(settings.retention_size) or world.chance(0.8)
     node.set_policies(
         [
             Policy(ALARMS, size=random.choice((None, 1000, 1000, 3000)), **taker),
-            Policy(STATE, latest=bool(settings.retention_size) or world.chance(0.8)),
+            Policy(STATE, latest=is_latest, until_peer=random.choice(((), (), ("*",)))),
             Policy(LOGS, **limit),
         ]
     )
@@ -123,6 +125,9 @@ class Scenario:
         self.followers = {
             node: Follower(Filter(random.choice(("*", STATE)))) for node in self.nodes
         }
+        self.latest_followers = {
+            node: Follower(Filter(STATE), is_latest=True) for node in self.nodes
+        }
         self.watchers = {node: Watcher() for node in self.nodes}
 
     def begin(self, node, flow, *arguments):
@@ -140,6 +145,7 @@ class Scenario:
             talkers.append(self.begin(node.start(), talker, self.ledger))
             watching.append(self.begin(node, self.watchers[node].watch))
             self.begin(node, self.followers[node].follow)
+            self.begin(node, self.latest_followers[node].follow)
         world.after(world.random.random() * 15, self.begin, nodes[0], self.pager.consume, 1.0)
         while not all(client.done for client in talkers):
             world.run(world.random.random() * 3)
@@ -167,6 +173,7 @@ class Scenario:
             own.check_limits()
             policy_promises.check_kept(EVERYTHING, self.ask(node, history), own)
             policy_promises.check_follower(self.followers[node], own)
+            policy_promises.check_rows(self.ask(node, channels), own)
             check_history(node)
 
         happened = Counter(attempt.error or attempt.outcome for attempt in self.ledger)
@@ -182,9 +189,13 @@ class Scenario:
     def check_latest(self, fates, states):
         found = [labels_of(self.ask(node, latest, STATE)) for node in self.nodes]
         assert all(own == found[0] for own in found), f"latest differs between nodes: {found}"
+        has_old_node = any(node.is_old for node in self.nodes)  # It calls them holes.
         for node, own in fates.items():
             check_writes_win(own, found[0])
-            assert STATE not in states[node].holes.channels, "a superseded event left a hole"
+            has_hole = STATE in states[node].holes.channels
+            assert has_old_node or not has_hole, "a superseded event left a hole"
+            followed = {event.subject: event for event in self.latest_followers[node].events}
+            assert labels_of(followed) == found[0], "a follower of the latest ended elsewhere"
             for subject in found[0]:
                 alone = labels_of(self.ask(node, latest, STATE, subject))
                 assert alone == {subject: found[0][subject]}, "latest differs for one subject"

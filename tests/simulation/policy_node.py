@@ -11,10 +11,12 @@ from simulation.clients import (
     Client,
     Consumer,
     any_filter,
+    channels,
     glancer,
     history,
     latest,
     publish,
+    trim,
 )
 from simulation.fates import Fates
 from simulation.journals import check_history
@@ -54,6 +56,14 @@ class Scenario(one_node.Scenario):
         self.others[1].begin(glancer(self.others[1], self.glances, pause_s=0.3))
         if seed % 3 == 0:
             world.after(world.random.random(), self.edit)
+        if seed % 4 == 1:
+            world.after(world.random.random() * 2, self.trim)
+
+    def trim(self):
+        if not self.calm:
+            client = Client(self.node)
+            client.begin(trim(client))
+            self.world.after(self.world.random.random() * 3, self.trim)
 
     def settings(self):
         random = self.world.random
@@ -117,6 +127,8 @@ class Scenario(one_node.Scenario):
                 found = self.ask(latest, channel, subject)
                 assert found == {subject: event}, "latest is not the last that is kept"
         policy_promises.check_glances(self.glances, fates)
+        policy_promises.check_rows(self.ask(channels), fates)
+        policy_promises.check_expectations(self.ledger, fates)
         head = stored[-1].cursor if stored else ""
         self.wait(30, lambda: all(f.cursor >= head for f in self.followers), "a reader fell behind")
         for follower in self.followers:

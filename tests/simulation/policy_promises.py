@@ -2,6 +2,7 @@
 
 from fnmatch import fnmatchcase
 
+from simulation.fates import size_of
 from simulation.promises import compare, selects
 
 
@@ -51,6 +52,25 @@ def check_kept(filter, events, fates):
     kept = [event for fate in fates.kept() for event in fate.events if selects(filter, event)]
     assert all(event in kept for event in events), "a dropped event was read"
     assert events == kept, "an event that is kept was hidden"
+
+
+def check_rows(rows, fates):
+    """Of `channel list`, at rest."""
+    for row in rows:
+        kept = fates.kept(row.name)
+        counts = sum(len(fate.events) for fate in kept), size_of(kept)
+        assert (row.events, row.bytes) == counts, f"a channel's count is wrong: {row}, not {counts}"
+
+
+def check_expectations(ledger, fates):
+    """An event follows the one that it expected, unless all between them was gone."""
+    stored = {event.data[0]: (event, fate) for fate in fates.all for event in fate.events}
+    for attempt in (own for own in ledger if own.expect and own.events[0].data[0] in stored):
+        own, own_fate = stored[attempt.events[0].data[0]]
+        for event, fate in stored.values():
+            if selects(attempt.stream, event) and attempt.expect < event.cursor < own.cursor:
+                is_gone = fate.gone_at <= own_fate.written_at
+                assert is_gone, "an event does not follow the one that it expected"
 
 
 def latest_of(fates):

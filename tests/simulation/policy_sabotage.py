@@ -26,7 +26,7 @@ from tidelog.model.peer_record import Taken
 from tidelog.model.ranges import Inventory
 from tidelog.model.revisions import Revisions
 from tidelog.model.taken import Takers
-from tidelog.transport.messages.client import Failure, PollLatest, Stored
+from tidelog.transport.messages.client import Failure, PollLatest, Publish, Stored
 
 
 def returning(owner, name, value):
@@ -67,11 +67,16 @@ def never_late(revisions_in, *arguments):
     return ((revision, False) for revision, _ in revisions_in(*arguments))
 
 
+def following_one_subject(poll):
+    is_live = poll.until is None
+    return replace(poll, filter=replace(poll.filter, subject="door")) if is_live else poll
+
+
 IN_A_NODE = {
     "consumers not awaited": (
         returning(Takers, "awaited", []),
         "an event was removed before its consumer had it",
-        1,
+        5,
     ),
     "no revision is needed": (
         returning(Revisions, "is_needed", False),
@@ -81,7 +86,7 @@ IN_A_NODE = {
     "retention ignores latest": (
         around(_Search, "_expire", lambda real, own, entry, is_spared: real(own, entry, False)),
         "retention removed a subject's latest",
-        14,
+        5,
     ),
     "all is too old": (
         returning(_Search, "_due_s", 0.0),
@@ -145,6 +150,16 @@ IN_A_NODE = {
         "live delivery missed an event",
         3,
     ),
+    "what is gone still counts": (
+        mock.patch("tidelog.model.channels.kept", lambda tally, lost: (tally.events, tally.bytes)),
+        "a channel's count is wrong",
+        0,
+    ),
+    "expect ignored": (
+        misreading(Publish, lambda publish: replace(publish, expect=None)),
+        "an event does not follow the one that it expected",
+        0,
+    ),
     "latest of one type": (
         misreading(
             PollLatest, lambda poll: replace(poll, filter=replace(poll.filter, types=("note",)))
@@ -163,21 +178,26 @@ IN_A_MESH = {
     "room goes unnoticed": (
         returning(Backfill, "on_room", None),
         "a node lacks what its peer keeps",
-        5,
+        2,
     ),
     "no stamps": (
         mock.patch("tidelog.model.batch.stamp_in", lambda extras: 0),
         "latest differs between nodes",
-        1,
+        0,
     ),
     "stamps by the wall clock": (
         mock.patch("tidelog.actors.broker.draft.next_stamp", lambda highest, wall_ms: wall_ms),
         "a write lost to what it had seen",
-        6,
+        11,
     ),
     "one subject by arrival": (
         around(latest, "_revisions_in", never_late),
         "latest differs for one subject",
+        0,
+    ),
+    "latest followed for one subject": (
+        misreading(PollLatest, following_one_subject),
+        "a follower of the latest ended elsewhere",
         0,
     ),
     "superseded named as gone": (
