@@ -9,6 +9,8 @@ import pytest
 
 from support.disks import mounted, needs_root
 from support.nodes import ROLES, link
+from tidelog.journal.disk import LocalDisk
+from tidelog.journal.files import list_all, without_leftovers
 
 MIB = 1 << 20
 DISK, CAP, IMAGE = 32 * MIB, 16 * MIB, 250_000
@@ -27,12 +29,12 @@ def written_to(mount):
 
 
 def journal_size(node):
-    """But for a pack that is being made."""
-    sizes = []
-    for path in [*node.segments(), *node.packs()]:
+    """But for a pack that is being made, or the files that one has just replaced."""
+    size = 0
+    for name in without_leftovers(list_all(LocalDisk(node.dir))):
         with suppress(FileNotFoundError):
-            sizes.append(path.stat().st_size)
-    return sum(sizes)
+            size += (node.dir / name.path).stat().st_size
+    return size
 
 
 @needs_root
