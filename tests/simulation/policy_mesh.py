@@ -41,6 +41,7 @@ _YEAR_S = 365 * 86_400
 _PUBLISHES = 25
 _SETTLING_S = 130
 """Long enough for a silent connection to be given up and replaced, and for thin lines to clear."""
+_QUIET_S = 40
 
 
 def run(seed, size=None):
@@ -157,6 +158,11 @@ class Scenario:
         for client in watching:
             client.kill()
         world.run(_SETTLING_S)
+        while world.now < self.last_write_at() + _QUIET_S:  # A slow line may still be at work.
+            world.run(_QUIET_S)
+
+    def last_write_at(self):
+        return max(at for node in self.nodes for at in node.witness.written_at.values())
 
     def check(self):
         fates = {node: Fates(node, [self.pager]) for node in self.nodes}
