@@ -24,7 +24,9 @@ END = "end"
 PAGER = "pager"
 SUBJECTS = "door", "pump", "valve", "fan"
 
-_LIMIT_BYTES = 6 * KIB
+_LIMIT_BYTES = 4 * KIB
+_OWN_ALARMS_BYTES = 2 * KIB
+"""Less, so that a publish often meets a full channel, and a peer only now and then."""
 
 
 def alarms_of(node: str) -> str:
@@ -34,7 +36,6 @@ def alarms_of(node: str) -> str:
 def set_policies(node: Node, name: str, has_peers: bool) -> None:
     node.set_channel(KEPT, until_consumer="nobody")
     node.set_channel(ALARMS, size=_LIMIT_BYTES, until_consumer=PAGER)
-    if has_peers:
-        node.set_channel(alarms_of(name), until_peer="*")
+    node.set_channel(alarms_of(name), size=_OWN_ALARMS_BYTES, until_peer="*" if has_peers else None)
     node.set_channel(STATE, latest=True)
     node.set_channel(LOGS, size=_LIMIT_BYTES, age=RETENTION_AGE_S / 2)

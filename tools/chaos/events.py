@@ -5,7 +5,7 @@ import zlib
 from random import Random
 
 from ...client import Event
-from .channels import STATE, SUBJECTS
+from .channels import KEPT_CHANNELS, STATE, SUBJECTS
 from .history import Delivery
 
 _MOST_DATA_BYTES = 200
@@ -18,7 +18,7 @@ def make_event(random: Random, channel: str, label: str, id: str | None) -> Even
     if channel == STATE:
         return Event(label, id, type="chaos.revision", subject=random.choice(SUBJECTS))
     noise = random.randbytes(random.randrange(_MOST_DATA_BYTES))
-    if random.random() < 0.25:
+    if channel not in KEPT_CHANNELS or random.random() < 0.25:
         return Event(noise, id, type="chaos.bytes", subject=label)
     return Event({"noise": noise.hex(), "filler": _FILLER}, id, type="chaos.json", subject=label)
 
