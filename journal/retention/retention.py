@@ -99,7 +99,8 @@ class Retention:
             self._on_taken()
         if self.sweeper.rules.any_drops:
             stored = (change for change in changes if isinstance(change, Stored))
-            self.sweeper.on_events({name: None for own in stored for name in own.channels})
+            channels = {name: None for own in stored for name in own.channels}
+            self.sweeper.on_events(channels, self._journal.clock())
 
     def _on_taken(self) -> None:
         self._takers = self._passed_for = None

@@ -46,6 +46,7 @@ class Sweeper:
         self._out: _Out | None = None
         self._marks: dict[str, Marks] = {}
         self._pending: dict[str, None] = {}
+        """They become urgent together, once in each pause, whatever other sweeps there are."""
         self._urgent: dict[str, None] = {}
         self._held_back: dict[str, None] = {}
         """Those that could lose more once more is taken."""
@@ -55,7 +56,7 @@ class Sweeper:
         self._due_s: dict[str, float] = {}
         self._dues: list[tuple[float, str]] = []
         self._age_pause_s = self._pause_s = 0.0
-        self._swept_at_s = self._aged_at_s = self._failed_at_s = -inf
+        self._swept_at_s = self._aged_at_s = self._gathered_at_s = self._failed_at_s = -inf
         self._problems: set[str] = set()
 
     def configure(self, rules: Rules) -> None:
@@ -68,14 +69,21 @@ class Sweeper:
 
     # Reasons to look
 
-    def on_events(self, channels: Iterable[str]) -> None:
+    def on_events(self, channels: Iterable[str], now_s: float) -> None:
         for channel in channels:
             rule = self.rules.of(channel)
-            if rule.latest or (rule.age is not None and channel not in self._due_s):
+            if rule.latest:
                 self._pending[channel] = None
+            if rule.age is not None and channel not in self._due_s:
+                self._look_at(channel, now_s + rule.age)
             if rule.size is not None and (excess := self._excess(channel, rule)):
                 is_urgent = excess > rule.size * _URGENT_EXCESS and channel not in self._held_back
                 (self._urgent if is_urgent else self._pending)[channel] = None
+
+    def _look_at(self, channel: str, due_s: float) -> None:
+        if self._due_s.get(channel) != due_s:
+            self._due_s[channel] = due_s
+            heapq.heappush(self._dues, (due_s, channel))
 
     def on_taken(self) -> None:
         self._pending |= self._held_back
@@ -115,9 +123,9 @@ class Sweeper:
                 if self._due_s.get(channel) == due_s:
                     del self._due_s[channel]
                     self._urgent[channel], self._aged_at_s = None, now_s
-        if self._pending and (is_asked or now_s >= self._swept_at_s + self._pause_s):
+        if self._pending and (is_asked or now_s >= self._gathered_at_s + self._pause_s):
             self._urgent |= self._pending
-            self._pending = {}
+            self._pending, self._gathered_at_s = {}, now_s
         channels = list(islice(self._urgent, _MOST_CHANNELS))
         for channel in channels:
             del self._urgent[channel]
@@ -189,7 +197,7 @@ class Sweeper:
         self._out, self._swept_at_s = None, now_s
         for goal in sweep.goals:
             if goal.channel in goals:
-                self._note(goal, found.channels[goal.channel], found.is_partial)
+                self._note(goal, found.channels[goal.channel], found.is_partial, now_s)
             else:
                 self._start_over(goal.channel)
         if not found.is_partial and len(goals) == len(sweep.goals):
@@ -203,18 +211,15 @@ class Sweeper:
         claims = self._takers().awaited(goal.channel, self.rules.of(goal.channel))
         return all(before.get((own.who, own.filter), inf) <= own.position for own in claims)
 
-    def _note(self, goal: Goal, finding: Finding, is_partial: bool) -> None:
+    def _note(self, goal: Goal, finding: Finding, is_partial: bool, now_s: float) -> None:
         channel = goal.channel
         self._marks[channel] = finding.marks
         if is_partial:
             self._urgent[channel] = None
-        elif finding.due_s is None:
-            self._due_s.pop(channel, None)
-            if goal.age_s is not None and self._state.channels[channel].last > goal.last:
-                self._pending[channel] = None
-        elif self._due_s.get(channel) != finding.due_s:
-            self._due_s[channel] = finding.due_s
-            heapq.heappush(self._dues, (finding.due_s, channel))
+        elif finding.due_s is not None:
+            self._look_at(channel, finding.due_s)
+        elif goal.age_s is not None and self._state.channels[channel].last > goal.last:
+            self._look_at(channel, now_s)
         if goal.passed and not is_partial:
             self._passed[channel] = goal.passed
         if finding.problem and finding.problem not in self._problems:
