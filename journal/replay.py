@@ -40,7 +40,7 @@ P = TypeVar("P")
 
 _NO_ENTRIES: list[Entry] = []
 _CACHED_LISTS = 16
-_LISTINGS = 3
+_LISTINGS = 4
 """A folder that is listed while a pack is swapped in can seem to lack both the old and the new."""
 
 
@@ -157,11 +157,14 @@ class Replay:
         self._blocks.keep({name.first for name in kept if not name.is_pack})
 
     def _settled(self, look: Callable[[], T]) -> T:
-        """Looks again if the writer has replaced a file since the folder was listed."""
-        for _ in range(_LISTINGS):
+        """Looks again if the writer has replaced a file since the folder was listed.
+
+        The mark can name a removal that failed, so it counts only if a new listing does not help.
+        """
+        for listing in range(_LISTINGS):
             with suppress(MissingFileError):
                 return look()
-            if (mark := read_mark(self._disk)) and mark.oldest_segment > self._oldest:
+            if listing and (mark := read_mark(self._disk)) and mark.oldest_segment > self._oldest:
                 self._oldest = mark.oldest_segment
             self.relist()
         return look()
