@@ -19,6 +19,7 @@ from tidelog.model.payload import Payload
 from tidelog.model.policies import Policy
 from tidelog.model.ranges import Inventory
 from tidelog.model.settings import Settings
+from tidelog.transport.messages.internal import Room
 from tidelog.transport.messages.peer import Batches
 
 
@@ -71,3 +72,12 @@ def test_retention_passes_no_event_that_a_failed_sweep_left_behind():
         client.world.run(10)
     client.world.run(15)
     assert client.finish(history(client, Filter("logs"))) == []
+
+
+def test_late_word_of_a_replaced_writer_holds_up_no_publish():
+    client = start(Policy("state", latest=True), retention_size=100_000)
+    put(client, "logs", "first")
+    replaced = client.node.dial(client, lambda envelope: None, lambda: None)
+    replaced.send(0, Room(excess=5000, is_full=False))
+    client.world.run(1)
+    assert put(client, "logs", "second").outcome == "acknowledged"

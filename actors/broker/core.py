@@ -191,6 +191,8 @@ class Broker:
                 self._on_removed(body)
             case DroppedPage():
                 self._on_dropped(body)
+            case Configure() | Room() if address != self._outbox.address_of("writer"):
+                pass  # A writer that has been replaced is heard late, and would have the last word.
             case Configure():
                 self._limits.configure(body.roster)
             case Room():
