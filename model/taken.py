@@ -29,7 +29,7 @@ class Takers:
     """The listed peers and the consumers, as of one moment. It decodes only what is asked for."""
 
     def __init__(self, peers: Sequence[Peer], state: JournalState) -> None:
-        self._peers = {peer.name: peer for peer in peers}
+        self.peers = {peer.name: peer for peer in peers}
         self._peer_records = state.controls.get(PEERS, {})
         self._consumer_records = state.controls.get(CONSUMERS, {})
         self._taken: dict[str, Taken] = {}
@@ -37,13 +37,13 @@ class Takers:
 
     @property
     def has_any(self) -> bool:
-        return bool(self._peers or self._consumer_records)
+        return bool(self.peers or self._consumer_records)
 
     def awaited(self, channel: str, rule: Rule) -> list[Claim]:
         """Of those that the rule names. A name that fits nobody has taken nothing."""
         claims: dict[str, Claim] = {}
         for kind, names, everyone, claim in (
-            ("peer", rule.until_peer, self.peers_of, self._of_peer),
+            ("peer", rule.until_peer, self._peers_of, self._of_peer),
             ("consumer", rule.until_consumer, self._consumers_of, self._of_consumer),
         ):
             for name in names:
@@ -51,13 +51,22 @@ class Takers:
                 claims |= {own.who: own for own in found or [Claim(f"{kind} {name}", 0)]}
         return list(claims.values())
 
-    def all_of(self, channel: str) -> list[Claim]:
-        """Of all who are sent the channel, or read it."""
-        return [*self.peers_of(channel), *self._consumers_of(channel)]
+    def taken_by(self, name: str) -> Taken:
+        if name not in self._taken:
+            record = decode_peer_records({name: self._peer_records.get(name, b"")}).get(name)
+            peer = self.peers.get(name)
+            self._taken[name] = (
+                record.taken if record and peer and record.key == peer.key else Taken()
+            )
+        return self._taken[name]
 
-    def peers_of(self, channel: str) -> Iterator[Claim]:
+    def consumers(self) -> Iterator[tuple[Filter, Claim]]:
+        """Each claim is to the channels that its filter covers."""
+        return ((self._consumer(name).filter, self._claim(name)) for name in self._consumer_records)
+
+    def _peers_of(self, channel: str) -> Iterator[Claim]:
         for name in self._peer_routes.near(channel):
-            if matches_any(self._peers[name].send, channel):
+            if matches_any(self.peers[name].send, channel):
                 yield self._of_peer(name, channel)
 
     def _consumers_of(self, channel: str) -> Iterator[Claim]:
@@ -66,22 +75,16 @@ class Takers:
                 yield self._of_consumer(name, channel)
 
     def _of_peer(self, name: str, channel: str) -> Claim:
-        if name not in self._taken:
-            record = decode_peer_records({name: self._peer_records.get(name, b"")}).get(name)
-            peer = self._peers.get(name)
-            self._taken[name] = (
-                record.taken if record and peer and record.key == peer.key else Taken()
-            )
-        return Claim(f"peer {name}", self._taken[name].of(channel))
+        return Claim(f"peer {name}", self.taken_by(name).of(channel))
 
     def _of_consumer(self, name: str, channel: str) -> Claim:
-        who = f"consumer {name}"
-        if name not in self._consumer_records:
-            return Claim(who, 0)
-        consumer = self._consumer(name)
+        if name in self._consumer_records and self._consumer(name).filter.covers(channel):
+            return self._claim(name)
+        return Claim(f"consumer {name}", 0)
+
+    def _claim(self, name: str) -> Claim:
+        who, consumer = f"consumer {name}", self._consumer(name)
         filter = consumer.filter
-        if not filter.covers(channel):
-            return Claim(who, 0)
         is_choosy = bool(filter.types) or filter.subject is not None
         return Claim(who, Cursor.parse(consumer.cursor).seq, filter if is_choosy else None)
 
@@ -93,7 +96,7 @@ class Takers:
     @cached_property
     def _peer_routes(self) -> Routes[str]:
         routes = Routes[str]()
-        for name, peer in self._peers.items():
+        for name, peer in self.peers.items():
             routes.add(name, peer.send)
         return routes
 

@@ -2,8 +2,9 @@
 
 import time
 
-from support import wait_for
-from support.nodes import steady_load, wait_for_progress
+from support import noise, wait_for
+from support.nodes import ROLES, steady_load, wait_for_progress
+from tidelog.transport.directory.keys import KeyPair, format_key
 
 
 def test_steady_drops_on_one_channel_put_off_no_other(start):
@@ -22,3 +23,22 @@ def test_steady_drops_on_one_channel_put_off_no_other(start):
         wait_for(lambda: not node.count("commands"))
         assert time.monotonic() - published_at < 5
         wait_for(lambda: node.data("config") == [2])
+
+
+def test_many_peers_of_many_channels_hold_up_no_actor(start):
+    """The forecast, retention and the audit each ask who has taken every channel."""
+    hub = start("hub", retention_size="4MB", write_timeout="1s")
+    with open(hub.dir / "tidelog.toml", "a") as file:
+        for n in range(1000):
+            key = format_key(KeyPair.generate().public)
+            file.write(f'[peers.p{n}]\nkey = "{key}"\nsend = ["*"]\n')
+    wait_for(lambda: len(hub.bus.status()["peers"]) == 1000)
+    for n in range(1000):
+        hub.bus.publish(f"device.{n}", n)
+    assert hub.bus.status()["forecast"]
+    pids = {role: hub.pid(role) for role in ROLES}
+    for n in range(100):
+        hub.bus.publish("images", noise(50_000, n))
+    assert hub.data("device.*") == [] and hub.channel("device.0")["dropped_untaken"] == 1
+    wait_for(lambda: hub.audit("expired_unsent"))
+    assert {role: hub.pid(role) for role in ROLES} == pids

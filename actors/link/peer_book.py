@@ -216,13 +216,15 @@ class PeerBook:
         return max(0, total.held - max(total.gone, known.record.taken.events))
 
     def audit_drops(self, dropped: Dropped) -> None:
+        lasts = {channel: gone.last for channel, gone in dropped.channels.items()}
+        shares = self._holdings.totals.shares(sorted(lasts, key=lambda own: -lasts[own]))
         for name, known in self.peers.items():
-            shared = [c for c in dropped.channels if matches_any(known.peer.send, c)]
-            if not shared:
+            if not (shared := shares.get(known.grants)):
                 continue
             self.note(known)
-            wanted = (c for c in shared if matches_any(known.grants[1], c))
-            if lost := [c for c in wanted if known.record.taken.of(c) < dropped.channels[c].last]:
+            unsafe = bisect_left(shared, -known.record.position, key=lambda own: -lasts[own])
+            untaken = (c for c in islice(shared, unsafe) if known.record.taken.of(c) < lasts[c])
+            if lost := list(islice(untaken, _CHANNELS_NAMED)):
                 self._outbox.audit_rarely("expired_unsent", _expired_unsent(name, lost), peer=name)
 
     def audit_retention(self, removed: JournalState) -> None:

@@ -48,6 +48,14 @@ class Totals:
                 spans = Inventory({channel: origins})
                 total.gone += spans.count() - sum(map(known.count_in, spans))
 
+    def shares(self, channels: Iterable[str]) -> dict[Grants, list[str]]:
+        """Those that each of the tracked grants passes, in the order given."""
+        shares: dict[Grants, list[str]] = {}
+        for channel in channels:
+            for total in self._on(channel):
+                shares.setdefault(total.grants, []).append(channel)
+        return shares
+
     def _on(self, channel: str) -> list[Total]:
         near = self._routes.near(channel)
         return [own for own in near if all(matches_any(side, channel) for side in own.grants)]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from math import inf
 from typing import TYPE_CHECKING
 
+from ...model.audience import furthest
 from ...model.batch import Tally
 from ...model.policies import NEAR
 from ...model.state import JournalState
@@ -70,11 +71,11 @@ class Outlook:
         free_bytes = self._journal.free_bytes()
         busiest = sorted(recent.channels.items(), key=lambda item: -item[1].bytes)
         total = sum(tally.bytes for _, tally in busiest) or 1
-        takers, rules = self._journal.retention.takers(), self._journal.retention.sweeper.rules
+        audience, rules = self._journal.retention.audience(), self._journal.retention.sweeper.rules
         spared = sum(tally.bytes for name, tally in busiest if rules.of(name).waits) / total
         forecasts = []
         for name, tally in busiest[:_MOST_CHANNELS]:
-            if (taken := max((c.position for c in takers.peers_of(name)), default=None)) is None:
+            if (taken := furthest(audience.peers_of(name))) is None:
                 continue
             oldest = max(taken, self._journal.history.gone(name).last) + 1
             is_level = oldest > self._journal.state.channels[name].last

@@ -11,8 +11,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
+from ...model.audience import Audience, furthest
 from ...model.audit import Audit
 from ...model.batch import Change, Control, Stored, Tally
 from ...model.dropped import Dropped
@@ -70,7 +72,7 @@ class _Outcome(Enum):
 class Retention:
     def __init__(self, journal: "Journal", settings: Settings, audit: Audit) -> None:
         self._journal, self._history, self._settings = journal, journal.history, settings
-        self.sweeper = Sweeper(self._history, journal.state, self.takers, audit)
+        self.sweeper = Sweeper(self._history, journal.state, self.audience, audit)
         self.roster = Roster()
         self.is_paused = False
         """While it is not known what the policies are."""
@@ -78,7 +80,7 @@ class Retention:
         """Spared events alone fill the cap."""
         self.to_thin: Sealed | None = None
         self._is_stuck = False
-        self._takers: Takers | None = None
+        self._audience: Audience | None = None
         self._trimmings: list[Trimming] = []
         self._cannot_thin: dict[FileName, float] = {}
         self._passed_for: object = None
@@ -90,9 +92,9 @@ class Retention:
         self.roster = roster
         self._on_taken()
 
-    def takers(self) -> Takers:
-        self._takers = self._takers or Takers(self.roster.peers, self._journal.state)
-        return self._takers
+    def audience(self) -> Audience:
+        self._audience = self._audience or Audience(Takers(self.roster.peers, self._journal.state))
+        return self._audience
 
     def on_commit(self, changes: list[Change]) -> None:
         if any(isinstance(change, Control) for change in changes):
@@ -103,7 +105,7 @@ class Retention:
             self.sweeper.on_events(channels, self._journal.clock())
 
     def _on_taken(self) -> None:
-        self._takers = self._passed_for = None
+        self._audience = self._passed_for = None
         self.sweeper.on_taken()
 
     def on_swept(self, sweep: Sweep, found: Findings | None) -> None:
@@ -235,7 +237,7 @@ class Retention:
         contents, free, to_sweep = wear.contents, list[str](), dict[str, int]()
         for name in (live := wear.live_channels):
             rule, last = self.sweeper.rules.of(name), contents.channels[name].last
-            claims, gone = self.takers().awaited(name, rule), history.gone(name)
+            claims, gone = self.audience().takers.awaited(name, rule), history.gone(name)
             until = min([last, *(claim.position for claim in claims)])
             is_choosy = rule.latest or gone.is_ragged or any(claim.filter for claim in claims)
             needs_sweep = is_choosy or name in unswept
@@ -282,7 +284,7 @@ class Retention:
 
     def _remove_oldest(self, count: int) -> None:
         history, untaken = self._history, dict[str, int]()
-        is_watched = self._trimmings or self.takers().has_any
+        is_watched = self._trimmings or self.audience().takers.has_any
         for file in history.files[:count] if is_watched else ():
             for name, tally in history.contents(file).channels.items():
                 if tally.last > (gone := history.gone(name)).reach:
@@ -307,10 +309,10 @@ class Retention:
 
     def _note_losers(self, channel: str, last: int, events: int) -> int:
         """Returns how far anyone has taken the channel."""
-        claims = self.takers().all_of(channel)
+        queues = self.audience().of(channel)
         for trimming in self._trimmings:
             trimming.events += events
-            for claim in claims:
-                if claim.position < last and len(trimming.losers) < _LOSERS_NAMED:
-                    trimming.losers.add(claim.who)
-        return max((claim.position for claim in claims), default=last)
+            behind = (c.who for own in queues for c in takewhile(lambda c: c.position < last, own))
+            unnamed = (who for who in behind if who not in trimming.losers)
+            trimming.losers.update(islice(unnamed, _LOSERS_NAMED - len(trimming.losers)))
+        return last if (taken := furthest(queues)) is None else taken

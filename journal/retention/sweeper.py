@@ -13,12 +13,13 @@ from math import inf
 from msgspec.structs import replace
 
 from ...model.arrivals import readings_of
+from ...model.audience import Audience, furthest
 from ...model.audit import Audit, AuditRecord
 from ...model.dropped import Dropped, Gone, kept
 from ...model.policies import Rule, Rules
 from ...model.state import JournalState
 from ...model.sweeps import Finding, Findings, Goal, Marks, Sweep
-from ...model.taken import Takers
+from ...model.taken import Claim
 from ..history.history import History
 
 _MOST_CHANNELS = 500
@@ -38,9 +39,9 @@ class _Out:
 
 class Sweeper:
     def __init__(
-        self, history: History, state: JournalState, takers: Callable[[], Takers], audit: Audit
+        self, history: History, state: JournalState, audience: Callable[[], Audience], audit: Audit
     ) -> None:
-        self._history, self._state, self._takers, self._audit = history, state, takers, audit
+        self._history, self._state, self._audience, self._audit = history, state, audience, audit
         self.rules = Rules()
         self.settled = self._ticket = self._round = 0
         self._out: _Out | None = None
@@ -104,6 +105,9 @@ class Sweeper:
     def has_failed(self, now_s: float) -> bool:
         return now_s < self._failed_at_s + _RETRY_S
 
+    def _awaited(self, channel: str) -> list[Claim]:
+        return self._audience().takers.awaited(channel, self.rules.of(channel))
+
     def _excess(self, channel: str, rule: Rule) -> int:
         size = kept(self._state.channels[channel], self._history.gone(channel))[1]
         return max(0, size - rule.size) if rule.size else 0
@@ -141,14 +145,14 @@ class Sweeper:
         rule, passed = self.rules.of(channel), self._to_pass.pop(channel, 0)
         if not (rule.drops or passed):
             return None
-        gone, takers, known = self._history.gone(channel), self._takers(), self._marks.get(channel)
+        gone, known = self._history.gone(channel), self._marks.get(channel)
         start, marks = 0 if gone.is_ragged else gone.reach, known or Marks()
         goal = Goal(
             channel,
             Marks(max(start, marks.limited), max(start, marks.passed)),
             self._state.channels[channel].last,
-            takers.awaited(channel, rule),
-            max((claim.position for claim in takers.all_of(channel)), default=None),
+            self._awaited(channel),
+            furthest(self._audience().of(channel)),
             rule.age,
             self._aged(now_s - rule.age) if rule.age else 0,
             self._excess(channel, rule),
@@ -208,7 +212,7 @@ class Sweeper:
         if self._history.gone(goal.channel).events != out.gone[goal.channel].events:
             return False
         before = {(claim.who, claim.filter): claim.position for claim in goal.claims}
-        claims = self._takers().awaited(goal.channel, self.rules.of(goal.channel))
+        claims = self._awaited(goal.channel)
         return all(before.get((own.who, own.filter), inf) <= own.position for own in claims)
 
     def _note(self, goal: Goal, finding: Finding, is_partial: bool, now_s: float) -> None:
