@@ -41,6 +41,10 @@ class Goal(Struct, array_like=True):
     def until(self) -> int:
         return min([self.last, *(claim.position for claim in self.claims)])
 
+    @property
+    def choosy(self) -> list[Claim]:
+        return [claim for claim in self.claims if claim.filter]
+
 
 class Sweep(Struct, array_like=True):
     goals: list[Goal]

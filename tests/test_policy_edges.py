@@ -2,7 +2,9 @@
 
 import time
 
-from support import noise, wait_for
+import pytest
+
+from support import noise, tidelog, wait_for
 from support.nodes import ROLES, steady_load, wait_for_progress
 from tidelog.transport.directory.keys import KeyPair, format_key
 
@@ -42,3 +44,18 @@ def test_many_peers_of_many_channels_hold_up_no_actor(start):
     assert hub.data("device.*") == [] and hub.channel("device.0")["dropped_untaken"] == 1
     wait_for(lambda: hub.audit("expired_unsent"))
     assert {role: hub.pid(role) for role in ROLES} == pids
+
+
+@pytest.mark.parametrize("limit", ["trim", "age"])
+def test_what_a_filter_left_out_goes_once_a_consumer_without_it_has_read_all(start, limit):
+    node = start()
+    node.set_channel("orders", until_consumer="billing", age="1ms" if limit == "age" else None)
+    for n in range(6):
+        node.bus.publish("orders", n, type="paid" if n % 2 else "placed")
+    for type, left in (("paid", [0, 2, 4]), (None, [])):
+        with node.bus.subscribe("orders", type=type, consumer="billing") as billing:
+            billing.commit(billing.poll().cursor)
+        if limit == "trim":
+            tidelog("trim", "--before", "0s", "--dir", node.dir)
+        wait_for(lambda left=left: node.data("orders") == left)
+        tidelog("consumer", "remove", "billing", "--dir", node.dir)

@@ -51,6 +51,8 @@ class Sweeper:
         self._urgent: dict[str, None] = {}
         self._held_back: dict[str, None] = {}
         """Those that could lose more once more is taken."""
+        self._choosy: dict[str, list[Claim]] = {}
+        """The claims with filters, which have left events behind a channel's marks."""
         self._to_pass: dict[str, int] = {}
         self._passed: dict[str, int] = {}
         """How far the node's retention has asked to come, and how far it has."""
@@ -62,7 +64,7 @@ class Sweeper:
 
     def configure(self, rules: Rules) -> None:
         self.rules, self._round, self._out = rules, self._round + 1, None
-        self._marks, self._passed, self._due_s, self._dues = {}, {}, {}, []
+        self._marks, self._passed, self._choosy, self._due_s, self._dues = {}, {}, {}, {}, []
         self._urgent, self._held_back, self._to_pass, self._pause_s = {}, {}, {}, 0.0
         self._pending = dict.fromkeys(self._state.channels if rules.any_drops else ())
         ages = (policy.age / _SWEEPS_PER_AGE for policy in rules.policies if policy.age)
@@ -92,10 +94,20 @@ class Sweeper:
 
     def pass_over(self, channel: str, seq: int) -> bool:
         """The node's retention has come to `seq`. Returns whether all that can go has gone."""
+        self._review_marks(channel)
         if self._passed.get(channel, 0) >= seq:
             return True
         self._to_pass[channel], self._urgent[channel] = seq, None
         return False
+
+    def _review_marks(self, channel: str) -> None:
+        """What a filter left out can go once its consumer is removed, or has another."""
+        if choosy := self._choosy.get(channel):
+            filters = {own.who: own.filter for own in self._awaited(channel)}
+            if any(filters.get(own.who) != own.filter for own in choosy):
+                del self._choosy[channel]
+                self._marks.pop(channel, None)
+                self._passed.pop(channel, None)
 
     def settle(self) -> int:
         """Once `settled` reaches the number returned, all that is due now has been dropped."""
@@ -145,6 +157,7 @@ class Sweeper:
         rule, passed = self.rules.of(channel), self._to_pass.pop(channel, 0)
         if not (rule.drops or passed):
             return None
+        self._review_marks(channel)
         gone, known = self._history.gone(channel), self._marks.get(channel)
         start, marks = 0 if gone.is_ragged else gone.reach, known or Marks()
         goal = Goal(
@@ -160,7 +173,7 @@ class Sweeper:
             rule.latest,
             known is None,
         )
-        if goal.until < goal.last:
+        if goal.until < goal.last or goal.choosy:
             self._held_back[channel] = None
         has_limit = goal.age_s is not None or goal.excess_bytes
         has_work = passed or rule.latest or (has_limit and goal.until > goal.marks.limited)
@@ -217,7 +230,7 @@ class Sweeper:
 
     def _note(self, goal: Goal, finding: Finding, is_partial: bool, now_s: float) -> None:
         channel = goal.channel
-        self._marks[channel] = finding.marks
+        self._marks[channel], self._choosy[channel] = finding.marks, goal.choosy
         if is_partial:
             self._urgent[channel] = None
         elif finding.due_s is not None:
@@ -240,7 +253,7 @@ def _added(gone: Gone, goal: Goal, finding: Finding, serial: int) -> Gone:
         bytes=gone.bytes + finding.bytes,
         arrival_ms=max(gone.arrival_ms, finding.arrival_ms),
         reach=max(gone.reach, finding.reach),
-        is_ragged=gone.is_ragged or goal.is_latest or any(claim.filter for claim in goal.claims),
+        is_ragged=gone.is_ragged or goal.is_latest or bool(goal.choosy),
         serial=serial if finding.last else gone.serial,
         untaken=gone.untaken + finding.untaken,
     )
