@@ -17,7 +17,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ..model.audit import Audit, AuditRecord
-from ..model.batch import Change
+from ..model.batch import Change, Stored
 from ..model.dropped import Dropped
 from ..model.files import FOLDER, FileName, Header, Sealed
 from ..model.limits import KIB, MIB
@@ -43,6 +43,8 @@ T = TypeVar("T")
 
 _RESERVE = "reserve"
 _RESERVE_BYTES = 128 * KIB
+_HEADROOM_SHARE, _MOST_HEADROOM_BYTES = 1 / 16, 8 * MIB
+"""Of the journal's size. Where a policy waits, events leave so much of the disk free."""
 _ALLOCATION_BYTES = 256 * KIB
 _WORTH_SEALING_BYTES = MIB
 _FILES_WEIGHED_AT_ONCE = 4
@@ -104,7 +106,7 @@ class Journal:
         except BaseException:
             segment.file.close()
             raise
-        self._allocated = 0
+        self._allocated, self._lacks_headroom = 0, False
         self._first_entry_s, self._last_entry_s = segment.header.opened_s, self._clock()
         self._weighed_tail_for, self.has_more_to_weigh = 0, False
         self._needs_cut = False
@@ -170,6 +172,8 @@ class Journal:
             self._first_entry_s = self._last_entry_s
         data = encode_group(changes, group, self._segment.salt, tail.end)
         end = tail.end + len(data)
+        if end > self._allocated or self._lacks_headroom:
+            self._before_packing(lambda: self._leave_headroom(changes, end))
         self._needs_cut = True
         if end > self._allocated and len(data) < _ALLOCATION_BYTES // 8:
             self._allocate(end)
@@ -178,6 +182,15 @@ class Journal:
         self._needs_cut = False
         tail.undecided = Group(group, tail.end, end, list(changes))
         return End(self._segment.number, end)
+
+    def _leave_headroom(self, changes: Sequence[Change], end: int) -> None:
+        """What is spared can go only once the journal says that it was taken."""
+        headroom = min(self.size * _HEADROOM_SHARE, _MOST_HEADROOM_BYTES)
+        self._lacks_headroom = self.retention.sweeper.rules.any_waits and (
+            self.free_bytes() + self._allocated - end < headroom + _ALLOCATION_BYTES
+        )
+        if self._lacks_headroom and any(isinstance(own, Stored) for own in changes):
+            raise OSError(errno.ENOSPC, "No space left on device, but to record what is taken")
 
     def _allocate(self, end: int) -> None:
         # A sync that need not record a new file size is quicker.

@@ -102,7 +102,8 @@ class Rules:
         for policy in policies:
             self._routes.add(policy, [policy.pattern])
         self.of = lru_cache(_CACHED_CHANNELS)(self._find)
-        self.any_spares = any(p.latest or p.until_peer or p.until_consumer for p in policies)
+        self.any_waits = any(p.until_peer or p.until_consumer for p in policies)
+        self.any_spares = self.any_waits or any(p.latest for p in policies)
         self.any_drops = any(p.latest or p.age or p.size for p in policies)
 
     def _find(self, channel: str) -> Rule:

@@ -5,7 +5,9 @@ import time
 import pytest
 
 from support import noise, tidelog, wait_for
-from support.nodes import ROLES, steady_load, wait_for_progress
+from support.disks import mounted, needs_root
+from support.nodes import ROLES, link, steady_load, wait_for_progress
+from tidelog.client import JournalWriteFailedError
 from tidelog.transport.directory.keys import KeyPair, format_key
 
 
@@ -59,3 +61,31 @@ def test_what_a_filter_left_out_goes_once_a_consumer_without_it_has_read_all(sta
             tidelog("trim", "--before", "0s", "--dir", node.dir)
         wait_for(lambda left=left: node.data("orders") == left)
         tidelog("consumer", "remove", "billing", "--dir", node.dir)
+
+
+@needs_root
+@pytest.mark.parametrize("kind", ["tmpfs", "ext4"])
+@pytest.mark.parametrize("taker", ["peer", "consumer"])
+def test_disk_that_spared_events_have_filled_empties_once_they_are_taken(
+    start, tmp_path, kind, taker
+):
+    with mounted(tmp_path, kind, 8) as disk:
+        gateway = start("gateway", dir=disk / "d", retention_age="1s", segment_size="500kB")
+        gateway.set_channel("alarms", **{f"until_{taker}": "hub"})
+        ids = []
+        for size in (50_000, 5000, 500, 50):
+            with pytest.raises(JournalWriteFailedError, match="No space left"):
+                while True:
+                    ids.append(gateway.bus.publish("alarms", noise(size, len(ids))).id)
+            wait_for(lambda: gateway.count("alarms") == len(ids))
+
+        if taker == "peer":
+            link(gateway, hub := start("hub", listen=True))
+            wait_for(lambda: hub.ids() == ids)
+        else:
+            with gateway.bus.subscribe("alarms", consumer="hub") as reader:
+                while (page := reader.poll(timeout=0)).events:
+                    reader.commit(page.cursor)
+        wait_for(lambda: not gateway.count("alarms"))
+        gateway.bus.publish("alarms", noise(50_000))
+        gateway.kill()
