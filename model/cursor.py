@@ -19,6 +19,7 @@ from .errors import InvalidCursorError
 OLDEST = "0"
 
 _VERSION_1 = 10**15
+_REPAIR_BITS = 20
 _TEXT = re.compile(r"1([0-9]{15})-([0-9a-f]{16})(?:-([0-9]{1,12}))?")
 
 
@@ -47,6 +48,19 @@ def with_drops(cursor: Cursor, drops: int) -> str:
 def drops_in(text: str) -> int:
     match = _TEXT.fullmatch(text)
     return int(match[3] or 0) if match else 0
+
+
+def known_of(repairs: int, drops: int) -> int:
+    """The one number in which a reader carries the repairs and the drops that it knows of."""
+    return repairs | drops << _REPAIR_BITS
+
+
+def repairs_in(known: int) -> int:
+    return known & (1 << _REPAIR_BITS) - 1
+
+
+def drops_known(known: int) -> int:
+    return known >> _REPAIR_BITS
 
 
 def format_cursors(epoch: int, seq: int, offsets: Iterable[int]) -> list[str]:

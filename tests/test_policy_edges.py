@@ -7,6 +7,7 @@ import pytest
 from support import noise, tidelog, wait_for
 from support.disks import mounted, needs_root
 from support.nodes import ROLES, link, steady_load, wait_for_progress
+from support.services import serving
 from tidelog.client import JournalWriteFailedError
 from tidelog.transport.directory.keys import KeyPair, format_key
 
@@ -89,3 +90,21 @@ def test_disk_that_spared_events_have_filled_empties_once_they_are_taken(
         wait_for(lambda: not gateway.count("alarms"))
         gateway.bus.publish("alarms", noise(50_000))
         gateway.kill()
+
+
+def test_pages_over_http_go_on_among_older_drops_and_stop_at_a_newer(start):
+    node = start()
+    for n in range(6):
+        for channel in ("alarms", "images", "logs"):
+            node.bus.publish(channel, n)
+    node.set_channel("images", size=1)
+    with serving(node) as web:
+        cursors, data, page = ["0"], [], {"truncated": True}
+        while page["truncated"]:
+            code, page = web.get(f"/channels/*?after={cursors[-1]}&limit=3")
+            assert code == 200
+            cursors.append(page["cursor"])
+            data += [event["data"] for event in page["events"]]
+        assert data == node.data()
+        node.set_channel("logs", size=1)
+        assert web.get(f"/channels/*?after={cursors[1]}")[0] == 410

@@ -6,7 +6,7 @@ broker keeps nothing about a subscriber but the poll that is waiting right now.
 
 from collections.abc import Callable
 
-from ...model.cursor import OLDEST
+from ...model.cursor import OLDEST, repairs_in
 from ...model.errors import CursorExpiredError, NodeUnavailableError
 from ...model.filter import Filter
 from ...model.limits import MAX_TAIL_ENTRIES
@@ -22,7 +22,7 @@ from ...transport.messages.internal import (
     ReadLatest,
 )
 from .committed import Committed, RetentionUnderWayError
-from .expiry import Expired, Expiry, Start, repairs_in
+from .expiry import Expired, Expiry, Start
 from .outbox import Caller, Outbox
 from .tasks import Work
 from .waiters import Waiters

@@ -7,21 +7,15 @@ gone. It carries the number of the drops that it knows of, along with that of th
 
 from dataclasses import dataclass
 
-from ...model.cursor import OLDEST, drops_in, with_drops
+from ...model.cursor import OLDEST, drops_in, drops_known, known_of, repairs_in, with_drops
 from ...model.filter import Filter
 from ...model.steps import Steps
 from .committed import Committed
 
-_REPAIR_BITS = 20
-
-
-def repairs_in(known: int) -> int:
-    return known & (1 << _REPAIR_BITS) - 1
-
 
 def told_by(cursor: str, known: int) -> int:
     """What a reader knows once it has accepted a cursor that `cursor_expired` may have offered."""
-    return max(known, repairs_in(known) | drops_in(cursor) << _REPAIR_BITS)
+    return max(known, known_of(repairs_in(known), drops_in(cursor)))
 
 
 @dataclass(slots=True)
@@ -48,7 +42,7 @@ class Expiry:
 
     def known_now(self) -> int:
         dropped = self._retention.dropped
-        return self._state.repairs() | (dropped.serial << _REPAIR_BITS if dropped.held else 0)
+        return known_of(self._state.repairs(), dropped.serial if dropped.held else 0)
 
     def start(self, filter: Filter, after: str, known: int) -> Steps[Start | Expired]:
         state, retention = self._state, self._retention
@@ -56,7 +50,7 @@ class Expiry:
         if after == OLDEST:
             return Start(floor, self.known_now())
         seq, repairs = state.resolve(after), repairs_in(known)
-        drops = told_by(after, known) >> _REPAIR_BITS
+        drops = drops_known(told_by(after, known))
         if seq < floor or (seq < retention.last_expired and drops < retention.drops):
             checked = retention.dropped.serial if seq < retention.last_expired else drops
             if expired := (yield from self._find_loss(filter, seq, drops)):
@@ -69,7 +63,7 @@ class Expiry:
         for gap in gaps:
             if gap.first - 1 <= seq < gap.last:
                 return self._damaged(gap.last, drops)
-        return Start(seq, repairs | drops << _REPAIR_BITS)
+        return Start(seq, known_of(repairs, drops))
 
     def _damaged(self, seq: int, drops: int) -> Expired:
         cursor = with_drops(self._state.cursor(seq), drops)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ...client.async_driver import AsyncDriver
 from ...client.protocol import Conversation, Reply
 from ...model.columns import decode_node_payload, select
+from ...model.cursor import Cursor, drops_known, with_drops
 from ...model.data import split_array
 from ...model.event import Event
 from ...model.paging import Slice, decode_slices
@@ -47,6 +48,12 @@ class Feed:
         self.truncated = False
         self._slices: list[Slice] = []
         self._page_cursor = at.cursor
+
+    @property
+    def next_page(self) -> str:
+        """A new request knows nothing else, and a page may end among drops that it knew of."""
+        drops = drops_known(self._repairs) if self.truncated else 0
+        return with_drops(Cursor.parse(self.cursor), drops)
 
     async def fetch(self, max_events: int, is_patient: bool = False) -> bool:
         """Whether the next page has events. It waits for room, and never for events."""

@@ -80,7 +80,7 @@ async def _page(feed: Feed, size: int) -> AsyncIterator[bytes]:
         for number, event in enumerate(feed.hand_out(size)):
             yield b"," + to_json(event) if number else to_json(event)
         yield b'],"cursor":%b,"truncated":%b}\n' % (
-            json_line(feed.cursor),
+            json_line(feed.next_page),
             json_line(feed.truncated),
         )
 
