@@ -2,6 +2,7 @@
 
 import time
 
+import psutil
 import pytest
 
 from support import noise, tidelog, wait_for
@@ -108,3 +109,20 @@ def test_pages_over_http_go_on_among_older_drops_and_stop_at_a_newer(start):
         assert data == node.data()
         node.set_channel("logs", size=1)
         assert web.get(f"/channels/*?after={cursors[1]}")[0] == 410
+
+
+def test_commits_do_not_keep_the_writer_looking_at_every_channel_that_waits(start):
+    node = start()
+    node.set_channel("device.*", until_peer="hub", age="1ms")
+    for n in range(3000):
+        node.bus.publish(f"device.{n}", n)
+    writer = psutil.Process(node.pid("writer"))
+
+    def cost_s(work):
+        before = sum(writer.cpu_times()[:2])
+        for n in range(200):
+            work(node.bus.publish("orders", n).cursor)
+        return sum(writer.cpu_times()[:2]) - before
+
+    with node.bus.subscribe("orders", consumer="billing") as billing:
+        assert cost_s(billing.commit) < 3 * cost_s(lambda _: node.bus.publish("orders", 0)) + 0.3

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 _INTERVAL_S = 0.1
 _RETRY_S = 10.0
+_REST_PER_WORK = 20
 _WORTH_THINNING = 1 / 8
 _SMALLEST_TAIL = 1 / 16
 """Of the cap. When spared events fill the rest, the tail is sealed at this size."""
@@ -178,6 +179,9 @@ class Retention:
             while self._pass(now_s):
                 pass
             self._passed_for = self._history.changes, *circumstances[1:]
+            if self._passed_for == circumstances:  # Each commit of a consumer asks for another.
+                rest_s = min(_REST_PER_WORK * (journal.clock() - now_s), _RETRY_S)
+                self._pass_at_s = max(self._pass_at_s, now_s + rest_s)
 
     def _pass(self, now_s: float) -> bool:
         """Returns whether it changed something, and must start again."""

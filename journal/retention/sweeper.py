@@ -24,6 +24,7 @@ from ..history.history import History
 
 _MOST_CHANNELS = 500
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.2, 10.0
+_PAUSE_PER_CHANNEL_S = 0.001
 _SWEEPS_PER_AGE = 100
 _URGENT_EXCESS = 0.25
 _RETRY_S = 10.0
@@ -67,6 +68,7 @@ class Sweeper:
         self._marks, self._passed, self._choosy, self._due_s, self._dues = {}, {}, {}, {}, []
         self._urgent, self._held_back, self._to_pass, self._pause_s = {}, {}, {}, 0.0
         self._pending = dict.fromkeys(self._state.channels if rules.any_drops else ())
+        self._gathered_at_s = -inf
         ages = (policy.age / _SWEEPS_PER_AGE for policy in rules.policies if policy.age)
         self._age_pause_s = min([_LONGEST_PAUSE_S, *ages])
 
@@ -139,7 +141,8 @@ class Sweeper:
                 if self._due_s.get(channel) == due_s:
                     del self._due_s[channel]
                     self._urgent[channel], self._aged_at_s = None, now_s
-        if self._pending and (is_asked or now_s >= self._gathered_at_s + self._pause_s):
+        pause_s = min(self._pause_s + len(self._pending) * _PAUSE_PER_CHANNEL_S, _LONGEST_PAUSE_S)
+        if self._pending and (is_asked or now_s >= self._gathered_at_s + pause_s):
             self._urgent |= self._pending
             self._pending, self._gathered_at_s = {}, now_s
         channels = list(islice(self._urgent, _MOST_CHANNELS))
