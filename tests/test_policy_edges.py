@@ -1,5 +1,7 @@
 """Policies beside other traffic, after changes of mind, and at the end of the disk."""
 
+import os
+import signal
 import time
 
 import psutil
@@ -126,3 +128,19 @@ def test_commits_do_not_keep_the_writer_looking_at_every_channel_that_waits(star
 
     with node.bus.subscribe("orders", consumer="billing") as billing:
         assert cost_s(billing.commit) < 3 * cost_s(lambda _: node.bus.publish("orders", 0)) + 0.3
+
+
+def test_publishing_goes_on_past_the_cap_while_the_policies_are_unknown(start):
+    node = start(retention_size=400_000)
+    node.set_channel("config", latest=True)
+    node.fill("config", 2, size=1, subject="pump")
+    assert node.channel("config")["events"] == 1
+    with open(node.dir / "tidelog.toml", "a") as file:
+        file.write("[")
+    writer = node.kill_actor("writer", signal.SIGSTOP)
+    node.kill_actor("broker")
+    os.kill(writer, signal.SIGKILL)
+    node.wait_until_replaced("writer", writer)
+    for n in range(40):
+        node.bus.publish("images", noise(20_000, n))
+    assert node.count("images") == 40

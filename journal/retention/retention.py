@@ -155,6 +155,8 @@ class Retention:
 
     def excess(self, size: int) -> int:
         """By how much a journal of this size is over its cap while the reader is making room."""
+        if self.is_paused and not self.sweeper.rules.any_spares:  # It may be for long.
+            return 0
         cap = self._settings.retention_size
         return max(0, size - cap) if cap and self._is_selective and not self._is_stuck else 0
 
