@@ -86,7 +86,7 @@ def test_subscriber_through_packing_merging_and_kills_sees_each_event_once_with_
             client = Client(node)
             client.begin(follower.follow(client))
         publishing = Client(node, timeout_s=5)
-        publishing.begin(publisher(publishing, ledger, "p", 110))
+        publishing.begin(publisher(publishing, ledger, "p", 240))
         for kind in cycle(("reader", "writer", "broker", "all", "power")):
             if world.run(0.7, lambda: publishing.done):
                 break
@@ -301,7 +301,7 @@ def test_late_event_excuses_no_other(data, complaint):
 
 
 def test_peers_with_the_same_events_take_turns_by_page():
-    world = World(1)
+    world = World(2)
     a, b, late = nodes = [LinkedNode(world, Settings(name=name)) for name in "abc"]
     for one, other in ((a, b), (late, a), (late, b)):
         connect(one, other, Line(delay_s=0.025, is_up=one is not late))

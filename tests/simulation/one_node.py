@@ -78,7 +78,7 @@ class Scenario:
             dedup_ids=500,
             segment_size=random.choice((1500, 5000)),
             segment_age=random.choice((0.5, 600)),
-            retention_size=random.choice((None, None, 8000)),
+            retention_size=random.choice((None, None, 4000)),
         )
 
     def strike(self):
