@@ -76,7 +76,7 @@ IN_A_NODE = {
     "consumers not awaited": (
         returning(Takers, "awaited", []),
         "an event was removed before its consumer had it",
-        5,
+        1,
     ),
     "no revision is needed": (
         returning(Revisions, "is_needed", False),
@@ -86,7 +86,7 @@ IN_A_NODE = {
     "retention ignores latest": (
         around(_Search, "_expire", lambda real, own, entry, is_spared: real(own, entry, False)),
         "retention removed a subject's latest",
-        5,
+        9,
     ),
     "all is too old": (
         returning(_Search, "_due_s", 0.0),
@@ -119,11 +119,11 @@ IN_A_NODE = {
         0,
     ),
     "age ignored": (returning(_Search, "_due_s", inf), "an event outlived its age", 2),
-    "size ignored": (returning(Sweeper, "_excess", 0), "a channel is too large", 2),
+    "size ignored": (returning(Sweeper, "_excess", 0), "a channel is too large", 4),
     "every revision is needed": (
         returning(Revisions, "is_needed", True),
         "a superseded event stayed",
-        3,
+        2,
     ),
     "refused once stored": (
         misreading(Stored, lambda stored: Failure.of(ChannelFullError("it is full."))),
@@ -138,7 +138,7 @@ IN_A_NODE = {
     "any channel expires a cursor": (
         around(Expiry, "_find_loss", lambda real, own, _, *rest: real(own, Filter("*"), *rest)),
         "a cursor expired, though none of its events is gone",
-        2,
+        25,
     ),
     "the head is offered": (
         around(Expiry, "_find_loss", offering_the_head),
@@ -188,7 +188,7 @@ IN_A_MESH = {
     "stamps by the wall clock": (
         mock.patch("tidelog.actors.broker.draft.next_stamp", lambda highest, wall_ms: wall_ms),
         "a write lost to what it had seen",
-        11,
+        6,
     ),
     "one subject by arrival": (
         around(latest, "_revisions_in", never_late),
