@@ -6,6 +6,7 @@ and what was learnt is kept and brought up to date, so that later pages and poll
 
 from collections.abc import Container, Iterator, Sequence
 from contextlib import closing, suppress
+from math import inf
 
 from msgspec.structs import replace
 
@@ -41,10 +42,32 @@ class _LatestPager(EventPager):
         return [at for at in offsets if table.seqs[at] in self._latest]
 
 
+class _Known(Revisions):
+    """What has been learnt for one filter."""
+
+    def __init__(self, filter: Filter, replay: Replay) -> None:
+        super().__init__(filter.covers)
+        self._replay = replay
+        self._checked: tuple[int, int, float] | None = None
+
+    def may_lack_a_latest(self) -> bool:
+        """Whether an event may have expired, and left behind one that it beat.
+
+        It is never so the first time, or under steady drops no learning would come to an end.
+        """
+        floor, dropped = self._replay.floor(), self._replay.dropped
+        first, before = self.first_to_beat_a_later, self._checked
+        self._checked = floor, dropped.serial, first
+        if before in (None, self._checked) or first == inf:
+            return False
+        lasts = (own.last for name, own in dropped.channels.items() if self._covers(name))
+        return max([floor, *lasts]) >= first
+
+
 class Latest:
     def __init__(self, replay: Replay, selector: Selector) -> None:
         self._replay, self._selector = replay, selector
-        self._known: dict[Filter, Revisions] = {}
+        self._known: dict[Filter, _Known] = {}
         """The one that was used last comes last."""
 
     def read(self, query: ReadLatest) -> Steps[EventsRead]:
@@ -77,11 +100,14 @@ class Latest:
         if (known := self._known.pop(filter, None)) is not None:
             self._known[filter] = known
             with suppress(TooLargeError):  # It still counts subjects that have expired.
-                return (yield from self._go_on(filter, known, until))
-        self._known[filter] = Revisions(filter.covers)
-        return (yield from self._go_on(filter, self._known[filter], until))
+                if (yield from self._go_on(filter, known, until)):
+                    return known
+        known = self._known[filter] = _Known(filter, self._replay)
+        yield from self._go_on(filter, known, until)
+        return known
 
-    def _go_on(self, filter: Filter, revisions: Revisions, until: int) -> Steps[Revisions]:
+    def _go_on(self, filter: Filter, revisions: _Known, until: int) -> Steps[bool]:
+        """Returns whether what is known still holds."""
         after, blocks = max(revisions.through, self._replay.floor()), 0
         for block in self._replay.blocks(after, until, Search.of([filter]), expand=False):
             revisions.add(block, until)
@@ -94,7 +120,7 @@ class Latest:
             len(self._known) > 1 and sum(map(len, self._known.values())) > MAX_SUBJECTS
         ):
             del self._known[next(iter(self._known))]
-        return revisions
+        return revisions.through < until or not revisions.may_lack_a_latest()
 
     def _page(self, query: ReadLatest, revisions: Revisions) -> Steps[EventsRead]:
         pager, until, is_full = _LatestPager(query, revisions, self._selector), query.until, False

@@ -32,7 +32,7 @@ class Rostering:
             self.roster = roster
 
     def update(self, now_s: float, is_asked: bool) -> None:
-        """`is_asked` by a command, whose user has finished editing."""
+        """`is_asked` by someone who expects the latest edit to count."""
         if now_s < self._look_at and not is_asked:
             return
         found, self._look_at = self._look(now_s >= self._retry_at), now_s + _LOOK_S
@@ -44,6 +44,6 @@ class Rostering:
         if found is not self._seen:
             self._seen, self._steady_at = found, now_s + _STEADY_S
         is_harmless = self.roster is None or not (found.policies or self.roster.policies)
-        if is_asked or is_harmless or now_s >= self._steady_at:
+        if is_harmless or now_s >= self._steady_at:
             self.roster = found
         self.problem = None

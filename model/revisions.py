@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import cycle
+from math import inf
 from typing import NamedTuple
 
 from .batch import Entry
@@ -41,6 +42,8 @@ class Revisions:
         self.through = 0
         self.fallen: list[int] | None = None
         """If a list: the stamped batches that were some subject's latest, and are no longer."""
+        self.first_to_beat_a_later: float = inf
+        """Once this event has expired, one that it beat may be the latest that is kept."""
         self._covers = covers
         self._stamped: dict[_Key, Revision] = {}
         self._unstamped: dict[_Key, int] = {}
@@ -94,6 +97,7 @@ class Revisions:
             return
         key, best = (channel, subject), self._stamped.get((channel, subject))
         if revision.stamp and best and revision < best:
+            self.first_to_beat_a_later = min(self.first_to_beat_a_later, best.seq)
             return
         if len(self._latest) >= MAX_SUBJECTS and not (best or key in self._unstamped):
             raise TooLargeError(f"{channel} has more than {MAX_SUBJECTS:,} subjects.")

@@ -97,6 +97,14 @@ def test_size_keeps_the_newest_of_each_matching_channel(start):
     assert node.count("orders") == 50
 
 
+def test_newest_batch_stays_whatever_its_size(start):
+    node = start()
+    node.set_channel("logs", size=100)
+    for count in (500, 700):
+        node.fill("logs", count)
+        assert node.channel("logs")["events"] == count
+
+
 def test_space_comes_back_and_what_was_dropped_stays_so_without_the_policy(start, tmp_path):
     node = start(segment_age="500ms")
     node.set_channel("images", age="1s")

@@ -168,6 +168,17 @@ def test_nodes_retention_spares_the_latest_and_the_channels_own_age_does_not(sta
     assert latest(node.restart()) == {"s0": 18, "s1": 19} and latest(node, "presence") == {}
 
 
+def test_all_agree_on_what_is_latest_once_the_winner_has_expired_before_a_late_loser(start):
+    node, past = start(listen=True), start("past", faults=True)
+    past.faults.set("clock", -YEAR_S)
+    past.bus.publish("config", "loser", subject="s")
+    node.bus.publish("config", "winner", subject="s")
+    meet(past, node)
+    assert latest(node) == {"s": "winner"}
+    node.set_channel("config", size=1)
+    assert latest(node) == latest(node, subject="s") == latest(node.restart()) == {"s": "loser"}
+
+
 def test_expect_compares_with_the_latest_and_not_the_last_to_arrive(start):
     node, past = start(listen=True), start("past", faults=True)
     node.set_channel("config", latest=True)

@@ -270,7 +270,7 @@ def test_consumer_takes_only_what_it_matches_and_has_committed(start):
 
 def test_consumer_within_a_batch_keeps_all_of_it(start):
     node = start()
-    node.set_channel("orders", until_consumer="billing", size=1)
+    node.set_channel("orders", until_consumer="billing", age="1ms")
     first = node.bus.publish_many("orders", [Event(n) for n in range(5)])
     with node.bus.subscribe("orders", consumer="billing") as billing:
         billing.commit(first[2].cursor)

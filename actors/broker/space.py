@@ -14,7 +14,7 @@ from ...model.limits import MIB
 from ...model.policies import Rule, Rules
 from ...model.settings import Settings
 from ...model.taken import Claim, Takers
-from ...model.units import format_size
+from ...model.units import format_exact_size
 from ...transport.messages.internal import Room, Weighed, WeighTaken
 from .committed import Committed
 from .questions import WRITES
@@ -109,8 +109,9 @@ class Space:
         rule = self.limits.rules.of(channel)
         if rule.spares and self.limits.room.is_full:
             return ChannelFullError(
-                f"events that policies spare fill retention_size ({format_size(self._cap)}), so "
-                f"{channel} takes no more, and nothing was stored. See `tidelog channel list`."
+                f"events that policies spare fill retention_size ({format_exact_size(self._cap)}), "
+                f"so {channel} takes no more, and nothing was stored. Raise it, or see "
+                "`tidelog channel list` for what is spared."
             )
         if not (rule.size and rule.waits and self._lack(channel, rule, size, drafted)):
             return None
@@ -118,7 +119,7 @@ class Space:
         claims = self.takers().awaited(channel, rule)
         behind = [own.who for own in claims if own.position < last or own.filter or drafted]
         return ChannelFullError(
-            f"{channel} has its {format_size(rule.size)} of events that wait for "
+            f"{channel} has its {format_exact_size(rule.size)} of events that wait for "
             f"{', '.join(behind[:_NAMED])}{' and others' * (len(behind) > _NAMED)}, so nothing "
             "was stored. Try again once they are taken, or raise its --size."
         )

@@ -163,10 +163,10 @@ class _Search:
                 yield
                 continue
             name = entry.batch.channel
-            due_s = self._due_s(entry)
-            if self._goals[name].excess_bytes > found[name].bytes or (
-                due_s is not None and due_s <= self._sweep.now_s
-            ):
+            goal, due_s = self._goals[name], self._due_s(entry)
+            # The newest batch stays whatever its size, or it would go as soon as it came.
+            is_excess = goal.excess_bytes > found[name].bytes and entry.last < goal.last
+            if is_excess or (due_s is not None and due_s <= self._sweep.now_s):
                 self._expire(entry, is_spared=False)
             else:
                 found[name].due_s = due_s

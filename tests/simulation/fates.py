@@ -161,7 +161,8 @@ class Fates:
         for fate in (fate for fate in self.kept() if not self._waits(fate)):
             policy, size = self.policy(fate.channel), size_of(self.kept(fate.channel))
             assert policy.age is None, f"an event outlived its age: {fate}"
-            assert size <= (policy.size or inf), f"a channel is too large: {fate}"
+            is_newest = fate is self.by_channel[fate.channel][-1]
+            assert is_newest or size <= (policy.size or inf), f"a channel is too large: {fate}"
             is_beaten = policy.latest and self._is_beaten(fate, inf)
             assert not is_beaten, f"a superseded event stayed: {fate}"
 
