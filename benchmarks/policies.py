@@ -26,14 +26,14 @@ def hundred_policies() -> Iterator[Result]:
         return rate
 
     for title, write, size in (
-        ("One event at a time, with policies", publish_each, 1000),
-        ("Batches of 1,000, with policies", lambda own, part: own.publish_batches(part), 20_000),
+        ("One event at a time, with policies", publish_each, 200),
+        ("Batches of 1,000, with policies", lambda own, part: own.publish_batches(part), 5000),
     ):
         with running(Tidelog) as ruled, running(Tidelog) as plain:
             for n in range(99):
                 ruled.process.set_channel(f"site-{n}.*", **KINDS[n % len(KINDS)])
             ruled.process.set_channel("ev*", age="7d", size="10GB", until_peer="hub")
-            clients, rounds = {"100 policies": ruled.client(), "none": plain.client()}, 15
+            clients, rounds = {"100 policies": ruled.client(), "none": plain.client()}, 101
             trials = {
                 n: trial(client, write, size, count(0, size)) for n, client in clients.items()
             }
