@@ -59,14 +59,9 @@ def _tallied(opened: OpenRun) -> PeerRun:
         for offset, channel in enumerate(table.channel):
             by_channel[channel].append(offset)
         offsets.update(by_channel)
-    origin_ids = each(
-        opened.batches.origin_id, max(len(table.origin_name), len(opened.batches.origin_id))
-    )
-    names = dict(zip(origin_ids, cycle(table.origin_name)))
-    checked, sizes = (
-        PeerRun(run, opened.held(), {}, opened.size(), names, {}),
-        opened.payload_sizes(),
-    )
+    ids, sizes = opened.batches.origin_id, opened.payload_sizes()
+    names = dict(zip(each(ids, max(len(table.origin_name), len(ids))), cycle(table.origin_name)))
+    checked = PeerRun(run, opened.held(), {}, opened.size(), names, {})
     for channel, own in offsets.items():
         stamps = list(map(opened.stamps.__getitem__, own)) if opened.stamps else [0]
         size = sum(map(sizes.__getitem__, own))

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import psutil
 
 from ...client import NodeUnavailableError, TidelogError
+from .channels import ALARMS
 from .cluster import Cluster
 from .history import Violation, ViolationKind
 from .member import PATIENCE_S, Member
@@ -28,7 +29,8 @@ class Survived:
     kind: FaultKind
     recovery_s: float | None
     """From an actor's kill until its successor runs, from a node's restart until it is ready, or
-    from a link's healing until its ends are level. None for a pause, which rebuilds nothing.
+    from a link's healing until its ends are level, or one has declined a full channel. None for a
+    pause, which rebuilds nothing.
     """
 
 
@@ -119,7 +121,7 @@ class Injector:
             try:
                 member.bus.sync(link.listener, _SYNC_S)
             except NodeUnavailableError:
-                return False
+                return not self._healing.is_set() and _is_held_by_a_full_channel(member, link)
             return True
 
         self._await_recovery(fault, member, is_level, f"it never caught up with {link.listener}")
@@ -139,3 +141,12 @@ class Injector:
 
     def _give_up(self, member: Member, detail: str) -> None:
         self._violations.append(Violation(ViolationKind.NOT_RECOVERED, member.name, detail))
+
+
+def _is_held_by_a_full_channel(member: Member, link: Link) -> bool:
+    """It names that channel in its problem, and only channels of alarms can be full."""
+    with suppress(NodeUnavailableError):
+        for peer in member.bus.status(channels=False)["peers"]:
+            if peer["name"] == link.listener:
+                return ALARMS.removesuffix("*") in (peer["problem"] or "")
+    return False
