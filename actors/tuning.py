@@ -32,6 +32,13 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 12 * MIB)
 
 
+def keep_no_large_buffers() -> None:
+    """glibc learns to keep them on its heap, where one that stays pins many that were freed."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB)
+
+
 def give_back_memory() -> None:
     """What was kept for the next large buffer, when none is coming."""
     with suppress(AttributeError):

@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ...actors.tuning import keep_no_large_buffers
 from ...client import InvalidConfigError, TidelogError, UnsupportedError
 from ...client.async_driver import AsyncDriver
 from ...client.protocol import Conversation
@@ -45,6 +46,7 @@ def serve(
     directory.require()
     token = _read_token(token_file) if token_file else None
     limits = limits or Limits.for_descriptors(raise_limit())
+    keep_no_large_buffers()
     asyncio.run(_serve(directory, _listen(listen, may_be_public=token is not None), token, limits))
 
 
