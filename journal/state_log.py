@@ -53,6 +53,8 @@ class StateLog:
         self._removed = self._snapshot = StatePart("removed", 0, -1, b"")
         self._summaries: dict[int, StatePart] = {}
         self._drops: tuple[StatePart, ...] = ()
+        self._last_drop_at: int | None = None
+        """If the log ends with a drop."""
         self._rewrite_at = 0
         self._stale = set(COPIES)
         """Those that may differ from `encoded`."""
@@ -82,6 +84,7 @@ class StateLog:
         return corrupt(disk, path, len(self.encoded), "the state is damaged or missing")
 
     def _add(self, one: StatePart) -> None:
+        self._last_drop_at = len(self.encoded) if one.kind == "dropped" else None
         self.encoded += encode_group([one], 0, _SALT, len(self.encoded))
         if one.kind == "removed":
             self._removed = one
@@ -205,8 +208,17 @@ class StateLog:
                     write_whole(disk, path, bytes(self.encoded))
                 except OSError:
                     continue
+            elif self._last_drop_at is not None:
+                self._sync_last_drop(disk, path, self._last_drop_at)
             self._stale.discard(path)
         return mended
+
+    def _sync_last_drop(self, disk: Disk, path: str, offset: int) -> None:
+        """Its writer may have died before the sync, or that failed and left it in the cache."""
+        with suppress(OSError), closing(disk.open(path, "write")) as file:
+            file.write(offset, bytes(self.encoded[offset:]))
+            file.sync()
+            disk.sync_folder("")
 
 
 def _merged(chain: list[StatePart]) -> StatePart:
