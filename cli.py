@@ -351,7 +351,7 @@ def channel_list(as_json: bool, directory: NodeDirectory) -> None:
 @dir_option
 def channel_unset(pattern: str, directory: NodeDirectory) -> None:
     """Remove the policy that was set for exactly this pattern."""
-    from .transport.directory.config import remove_policy
+    from .transport.directory.edits import remove_policy
 
     remove_policy(directory, pattern)
     say(f"removed the policy of {pattern}")
@@ -529,7 +529,7 @@ def peer() -> None:
 def peer_add(directory: NodeDirectory, channel: tuple[str, ...], **fields: Any) -> None:
     """Add a peer, or replace the one with that name. Both sides add each other."""
     from .tools.peers import add_peer
-    from .transport.directory.config import make_peer
+    from .transport.directory.edits import make_peer
 
     is_limited = bool(channel or fields["send"] or fields["receive"])
     add_peer(directory, make_peer(channels=channel, **fields), is_limited)
@@ -549,7 +549,7 @@ def peer_list(directory: NodeDirectory) -> None:
 @dir_option
 def peer_remove(name: str, directory: NodeDirectory) -> None:
     """Stop sharing with a peer. The events that it sent stay."""
-    from .transport.directory.config import remove_party
+    from .transport.directory.edits import remove_party
 
     remove_party(directory, "peers", name)
     say(f"removed peer {name}")
@@ -570,7 +570,7 @@ def client() -> None:
 def client_add(directory: NodeDirectory, **fields: Any) -> None:
     """Add a remote client, or replace the one with that name. It has only the rights given."""
     from .model.grants import RemoteClient
-    from .transport.directory.config import add_party
+    from .transport.directory.edits import add_party
 
     add_party(directory, RemoteClient(**fields))
     rights = "" if fields["read"] or fields["write"] else ", with no rights. Use --read and --write"
@@ -594,18 +594,32 @@ def client_list(directory: NodeDirectory) -> None:
 @dir_option
 def client_remove(name: str, directory: NodeDirectory) -> None:
     """Take away a client's rights, on open connections too."""
-    from .transport.directory.config import remove_party
+    from .transport.directory.edits import remove_party
 
     remove_party(directory, "clients", name)
     say(f"removed client {name}")
 
 
-@tidelog.command(epilog=example("tidelog sync --peer hub --timeout 10m"))
+@tidelog.command(
+    epilog=example("tidelog sync --peer hub --timeout 10m", "tidelog sync --via /media/stick")
+)
 @click.option("--peer", "name", metavar="NAME", help="Only this peer.  [default: every peer]")
 @duration_option("--timeout", "Give up after this long.", "60s")
+@click.option(
+    "--via", metavar="FOLDER", type=click.Path(), help="Use files here, as on a stick, and no link."
+)
 @dir_option
-def sync(name: str | None, timeout: float, directory: NodeDirectory) -> None:
-    """Wait until this node and its peers each hold all that the other had."""
+def sync(name: str | None, timeout: float, via: str | None, directory: NodeDirectory) -> None:
+    """Wait until this node and its peers each hold all that the other had.
+
+    With --via, take in what the folder holds for this node, and leave there what the peer lacks.
+    """
+    if via is not None:
+        require_extra("carry")
+        from .tools.carry import sync_via
+
+        sync_via(directory, via, name)
+        return
     from .tools import syncing
 
     with open_bus(directory) as bus:

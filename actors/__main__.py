@@ -9,12 +9,16 @@ from multiprocessing import resource_tracker
 
 import msgspec
 
+from ..model.audit import AuditRecord
 from ..model.errors import InvalidConfigError, TidelogError
-from ..transport.directory.config import load_settings, remember_name
+from ..transport.directory import in_force
+from ..transport.directory.config import load_settings
+from ..transport.directory.edits import remember_name
 from ..transport.directory.keys import ensure_keys
 from ..transport.directory.launch import EXIT_FATAL, Orders, Report
 from ..transport.directory.layout import NodeDirectory
 from ..transport.directory.owner import Owner
+from ..transport.directory.restores import restore_warning
 from ..transport.directory.titles import SUPERVISOR, set_title
 from ..transport.messages.client import Failure
 from .audit_log import AuditLog
@@ -66,6 +70,11 @@ def _run(
     try:
         ensure_keys(directory)
         remember_name(directory, settings.name)
+        in_force.record(directory, in_force.resolve(directory, orders.settings))
+        if warning := restore_warning(directory):
+            log.add(AuditRecord("restored", warning))
+        with suppress(OSError):
+            directory.backup_file.unlink()
         os.chdir("/")
         Supervisor(directory, settings, log).run(on_ready, orders.parent_pid)
     finally:

@@ -12,27 +12,12 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from ..model.audit import AuditRecord
-from ..model.limits import MIB
 from ..model.units import format_time
+from ..transport.directory.audit_file import append_rotating, audit_line
 
 _RING_RECORDS = 2000
-_FILE_BYTES = 4 * MIB
 _RETRY_S = 1.0
-
-
-def append_rotating(path: Path, text: str) -> None:
-    """Appends all of `text` or none. A full file moves to `NAME.1`, in place of the one before."""
-    with suppress(FileNotFoundError):
-        if path.stat().st_size >= _FILE_BYTES:
-            path.replace(f"{path}.1")
-    with open(path, "ab", buffering=0) as file:
-        size, data = file.seek(0, os.SEEK_END), text.encode(errors="replace")
-        if file.write(data) != len(data):
-            file.truncate(size)
-            raise OSError("the disk is full")
 
 
 class AuditLog:
@@ -50,11 +35,10 @@ class AuditLog:
     def add(self, record: AuditRecord, is_printed: bool = False) -> None:
         """`is_printed` says that the terminal will hear of it another way."""
         now = format_time(time.time())
-        fields = {"time": now, "kind": record.kind, "message": record.message, **record.details}
         readable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in record.message)
         with self._changed:
             self.dropped += len(self._ring) == _RING_RECORDS
-            self._ring.append(msgspec.json.encode(fields).decode())
+            self._ring.append(audit_line(record))
             if self._log_file or not is_printed:
                 self._readable.append(f"{now[:19]}Z {record.kind}: {readable}\n")
             self._changed.notify()

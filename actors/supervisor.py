@@ -26,7 +26,7 @@ from ..transport.directory.layout import NodeDirectory
 from ..transport.directory.orphans import reap_orphans
 from ..transport.messages.client import AuditLines, Done, GetAudit, GetStatus, Status
 from ..transport.messages.envelope import Body, UnreadableError, decode, encode
-from ..transport.messages.internal import Beat, Fatal, Role
+from ..transport.messages.internal import Beat, Fatal, Rename, Role
 from ..transport.sockets.local_server import LocalServer
 from . import process
 from .audit_log import AuditLog
@@ -156,6 +156,9 @@ class Supervisor:
                 self._log.add(body)
             case Fatal():
                 self._fatal = self._fatal or body.failure.error()
+            case Rename(name):
+                self._rename(name)
+                return Done()
             case GetStatus():
                 return Status(self._status())
             case GetAudit():
@@ -163,6 +166,14 @@ class Supervisor:
             case Done():
                 return body
         return None
+
+    def _rename(self, name: str) -> None:
+        """The actors that know the name drain, and their successors are given the new one."""
+        if name != self._settings.name:
+            self._audit("node_renamed", f"{self._settings.name} is now named {name}")
+            self._settings = msgspec.structs.replace(self._settings, name=name)
+            for role in self._processes.keys() & _STOP_ORDER[0]:
+                self._processes[role].terminate()
 
     def _status(self) -> NodeStatus:
         status = self._supervision.report(time.monotonic())

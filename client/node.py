@@ -14,9 +14,9 @@ import msgspec
 from ..model.errors import NodeUnavailableError
 from ..model.grants import RemoteClient
 from ..model.settings import parse_settings
-from ..transport.directory.config import (
+from ..transport.directory.config import load_settings
+from ..transport.directory.edits import (
     add_party,
-    load_settings,
     make_peer,
     remove_party,
     remove_policy,

@@ -1,13 +1,18 @@
 """Who may connect to a node, and what each of them may do."""
 
+from datetime import datetime
 from functools import cached_property
+from typing import Annotated
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 from .errors import ForbiddenError
 from .filter import Filter, matches_any, may_overlap
 from .payload import Payload
 from .policies import Policy
+
+NAME = "{name}"
+"""In an invitation's grants, this stands for the name of whoever joins."""
 
 
 class Peer(Struct, frozen=True):
@@ -52,18 +57,75 @@ class RemoteClient(Struct, frozen=True):
         )
 
 
+class Invitation(Struct, frozen=True):
+    id: str
+    key: str
+    """The public half of the one in its token."""
+    address: str
+    expires: Annotated[datetime, Meta(tz=True)]
+    uses: Annotated[int, Meta(ge=1)] = 1
+    name: str | None = None
+    send: tuple[str, ...] = ()
+    receive: tuple[str, ...] = ()
+    ping: str | float | None = None
+    linger: str | float | None = None
+    budget: tuple[str, ...] = ()
+    removed: bool = False
+    """It stays listed, so that its key is known, and the channels of those who joined."""
+    joined: dict[str, tuple[str, str]] = {}
+    """For each key that used it, the name and the attempt."""
+
+    def peer(self, name: str, key: str) -> Peer:
+        send, receive = (
+            tuple(pattern.replace(NAME, name) for pattern in patterns)
+            for patterns in (self.send, self.receive)
+        )
+        return Peer(name, key, None, send, receive, self.ping, self.linger, self.budget)
+
+
+class Removed(Struct, frozen=True):
+    """A key that was taken off the list."""
+
+    key: str
+    name: str
+    channels: tuple[str, ...] = ()
+    client: bool = False
+
+
 class Roster(Struct, frozen=True, dict=True):
     """What the settings file lists: every key, and the policies of channels."""
 
     peers: tuple[Peer, ...] = ()
     clients: tuple[RemoteClient, ...] = ()
     policies: tuple[Policy, ...] = ()
+    invitations: tuple[Invitation, ...] = ()
+    removed: tuple[Removed, ...] = ()
 
     def peer(self, key: str) -> Peer | None:
         return self._peers_by_key.get(key)
 
     def client(self, key: str) -> RemoteClient | None:
         return self._clients_by_key.get(key)
+
+    def invitation(self, key: str) -> Invitation | None:
+        return self._invitations_by_key.get(key)
+
+    def former_holder(self, key: str) -> str | None:
+        """For a key that is not listed. One that joined is known even if its table was deleted."""
+        return self._former_holders.get(key)
+
+    @cached_property
+    def _former_holders(self) -> dict[str, str]:
+        holders = {own.key: f"invitation {own.id}" for own in self.invitations}
+        for invitation in self.invitations:
+            holders |= {key: f"peer {name}" for key, (name, _) in invitation.joined.items()}
+        return holders | {
+            own.key: f"{'client' if own.client else 'peer'} {own.name}" for own in self.removed
+        }
+
+    @cached_property
+    def _invitations_by_key(self) -> dict[str, Invitation]:
+        return {own.key: own for own in self.invitations if not own.removed}
 
     @cached_property
     def _peers_by_key(self) -> dict[str, Peer]:

@@ -14,14 +14,24 @@ from msgspec.structs import replace
 
 from .cursor import Cursor
 from .filter import matches_any
-from .limits import MAX_NUMBER
+from .limits import MAX_NAME_LENGTH, MAX_NUMBER
 from .policies import Policy, Priority, agreed_priority
 from .terms import Terms
 
 PEERS = "peers"
 MOST_EXCEPTIONS = 1000
+MOST_PROBLEMS, LONGEST_PROBLEM = 5, 300
 
 _Count = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
+
+
+class Condition(Struct, frozen=True, array_like=True):
+    """What a node says of itself."""
+
+    name: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] = ""
+    problems: Annotated[
+        tuple[Annotated[str, Meta(max_length=LONGEST_PROBLEM)], ...], Meta(max_length=MOST_PROBLEMS)
+    ] = ()
 
 
 class Bookmark(Struct, frozen=True, array_like=True):
@@ -126,6 +136,7 @@ class PeerRecord(Struct, frozen=True, array_like=True):
     their_terms: Terms = Terms()
     meter: MeterState = MeterState()
     taken: Taken = Taken()
+    condition: Condition = Condition()
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

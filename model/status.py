@@ -1,5 +1,8 @@
 """What `status` reports. Each actor fills in the part that it owns."""
 
+from collections.abc import Collection
+from itertools import islice
+
 from msgspec import Struct, field
 
 SYNC_BOUNDS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5)
@@ -7,6 +10,14 @@ RISKS = {
     "near": "retention will soon remove events that consumer {} has not read",
     "overtaken": "events that consumer {} had not read are gone. See `tidelog consumer reset`",
 }
+NO_ROOM = "events that a policy spares leave no room on"
+
+_NAMED = 5
+
+
+def no_room_on(channels: Collection[str]) -> str:
+    names = ", ".join(islice(channels, _NAMED)) + " and others" * (len(channels) > _NAMED)
+    return f"{NO_ROOM} {names}. See `tidelog channel list`"
 
 
 class ActorStatus(Struct):
@@ -52,6 +63,11 @@ class PeerStatus(Struct):
     """Like `unsent`, and also known while the peer is away."""
     holes: dict[str, int] = {}
     """The events that it lacked for good at this connection's last `sync`, by channel."""
+    their_problems: list[str] = []
+    """What it last said was wrong with it."""
+    node_name: str | None = None
+    """What it calls itself."""
+    silent: bool = True
 
 
 class WaitStatus(Struct):

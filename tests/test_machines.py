@@ -14,7 +14,7 @@ import pytest
 from support import ROOT
 from tidelog.client import ForbiddenError, NodeUnavailableError, connect, connect_async, start_node
 from tidelog.journal.disk import LocalDisk, write_whole
-from tidelog.transport.directory.config import remember_name
+from tidelog.transport.directory.edits import remember_name
 from tidelog.transport.directory.keys import ensure_keys, format_key
 from tidelog.transport.directory.layout import NodeDirectory
 

@@ -13,7 +13,8 @@ from tidelog.model.id_digests import make_digest
 from tidelog.model.ranges import Inventory
 from tidelog.model.settings import parse_settings
 from tidelog.model.steps import finish
-from tidelog.transport.directory.config import add_party, load_roster, load_settings, make_peer
+from tidelog.transport.directory.config import load_roster, load_settings
+from tidelog.transport.directory.edits import add_party, make_peer
 from tidelog.transport.directory.keys import format_key
 from tidelog.transport.directory.layout import NodeDirectory
 

@@ -17,7 +17,7 @@ from support import ROOT, only_error, tidelog, wait_for
 from tidelog.client import ForbiddenError, connect, start_node
 from tidelog.client.node import stop_node
 from tidelog.model.grants import RemoteClient
-from tidelog.transport.directory.config import add_party
+from tidelog.transport.directory.edits import add_party
 from tidelog.transport.directory.keys import KeyPair, ensure_keys, format_key, load_keys
 from tidelog.transport.directory.layout import NodeDirectory
 

@@ -2,7 +2,8 @@
 
 from ..model.grants import Peer
 from ..model.terms import DEFAULT_PING_S, Terms
-from ..transport.directory.config import add_party, load_roster
+from ..transport.directory.config import load_roster
+from ..transport.directory.edits import add_party
 from ..transport.directory.layout import NodeDirectory
 from .terminal import say
 

@@ -7,7 +7,8 @@ from ..model.errors import TidelogError
 from ..model.filter import may_overlap
 from ..model.grants import Peer
 from ..model.policies import EVERYONE, Policy
-from ..transport.directory.config import load_roster, set_policy
+from ..transport.directory.config import load_roster
+from ..transport.directory.edits import set_policy
 from ..transport.directory.layout import NodeDirectory
 from .terminal import say
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
 
 from ...model.errors import ChannelFullError, TidelogError
+from ...model.status import no_room_on
 from .outbox import Outbox
 from .space import Space
 from .tasks import Tasks, Wait, Work
 
 _LOOK_S = 0.1
-_MOST_SHOWN, _NAMED = 1000, 5
+_MOST_SHOWN = 1000
 _AUDIT_S = 60.0
 
 
@@ -25,10 +25,7 @@ class FullChannels:
 
     @property
     def problem(self) -> str | None:
-        if not self.sizes:
-            return None
-        names = ", ".join(islice(self.sizes, _NAMED)) + " and others" * (len(self.sizes) > _NAMED)
-        return f"events that a policy spares leave no room on {names}. See `tidelog channel list`"
+        return no_room_on(self.sizes) if self.sizes else None
 
     def add(self, channel: str, size: int, is_needed: bool) -> None:
         """`is_needed` if a peer waits to hear that there is room."""

@@ -8,23 +8,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from ...model.admission import Application
 from ...model.errors import ForbiddenError, NodeUnavailableError, TidelogError, UnsupportedError
 from ...model.grants import Peer, Roster
 from ...model.limits import MAX_MESSAGE_BYTES, MAX_PATTERNS
-from ...model.status import NodeStatus
 from ...model.terms import DEFAULT_PING_S, Terms
 from ...model.version import VERSION
 from ...transport.messages.client import AwaitCopies, Done, Failure, GetPeers, Status, Sync
 from ...transport.messages.envelope import Body
 from ...transport.messages.features import FEATURES
 from ...transport.messages.internal import Cancel, Settle
+from ...transport.messages.joining import MAX_REDEEM_BYTES, Redeem
 from ...transport.messages.peer import Bye, Greet, PeerMessage
+from .condition import OwnCondition
 from .copies import Copies
 from .gateway import MAX_REQUEST_BYTES, Gateway
 from .mesh import Mesh
 from .outbox import Outbox
 from .pipe.pipe import FIRST_PATIENCE_S
-from .report import describe
+from .report import describe_all
 from .syncs import Syncs
 
 KEY_SESSIONS = 8
@@ -47,10 +49,14 @@ class Link:
         instance: int,
         outbox: Outbox,
         problems: Callable[[], list[str]] = list,
+        name: str = "",
     ) -> None:
         """`problems` gives what the shell has to add to `status`."""
         self._instance, self._outbox, self._problems = instance, outbox, problems
         self.mesh = Mesh(outbox, self._hang_up)
+        self._name, self.condition = name, OwnCondition(name, self.mesh, outbox)
+        self.applications: dict[int, tuple[int, Application]] = {}
+        """By connection, with the request's id. The shell decides them, since that is a write."""
         self._syncs = Syncs(self.mesh, outbox)
         self._copies = Copies(self.mesh, outbox)
         self._gateway = Gateway(outbox)
@@ -72,12 +78,16 @@ class Link:
         self._gateway.configure(roster)
 
     def admits(self, key: str, host: str) -> bool:
-        if self._roster.peer(key) or self._roster.client(key):
+        if self._roster.peer(key) or self._roster.client(key) or self._roster.invitation(key):
             return True
         self._audit_refusal(key, host)
         return False
 
     def _audit_refusal(self, key: str, host: str) -> None:
+        if whose := self._roster.former_holder(key):
+            message = f"refused the key of {whose}, which was removed, from {host}"
+            self._outbox.audit_rarely("key_refused", message, key=key)
+            return
         command = f"tidelog peer add NAME --key {key}"
         message = f"refused a key from {host}. To admit it, run: {command} (or `client add`)"
         self._outbox.audit_rarely("key_refused", message, key=key, command=command)
@@ -100,6 +110,8 @@ class Link:
         self._greeted_at.pop(connection, None)
         self.mesh.close(connection)
         self._gateway.closed(connection)
+        self.condition.closed(connection)
+        self.applications.pop(connection, None)
         if party and party.greeted:
             self.unreachable(party.greeted.name, reason)
 
@@ -123,7 +135,7 @@ class Link:
 
     def _greet(self, connection: int, peer: Peer) -> None:
         self._parties[connection].greeted = peer
-        opening = self.mesh.book.opening(peer)
+        opening = self.mesh.book.opening(peer, self.condition.greet(connection, peer))
         greet = Greet(VERSION, self._instance, peer.send, peer.receive, FEATURES, opening)
         self._outbox.send(connection, 0, greet)
 
@@ -139,6 +151,8 @@ class Link:
 
     def size_limit(self, connection: int, is_publish: bool) -> int:
         """For a message that has begun to arrive. Decoding can take many times its size."""
+        if (party := self._parties.get(connection)) and self._roster.invitation(party.key):
+            return MAX_REDEEM_BYTES
         is_bulk = is_publish or connection in self.mesh.sessions
         return MAX_MESSAGE_BYTES if is_bulk else MAX_REQUEST_BYTES
 
@@ -161,6 +175,8 @@ class Link:
             self.refused(connection, 0, UnsupportedError("a message came outside of any frame."))
         elif session := self.mesh.sessions.get(connection):
             self.mesh.handle(session, session.lanes["normal"], id, body)
+        elif isinstance(body, Redeem) or self._roster.invitation(party.key):
+            self._on_redeem(connection, party, id, body)
         elif isinstance(body, Greet):
             self._on_greet(connection, party, body)
         elif isinstance(body, PeerMessage) or party.greeted:
@@ -171,6 +187,24 @@ class Link:
             remedy = f"On the node, run: tidelog client add NAME --key {party.key}"
             error = ForbiddenError(f"this key is not listed as a client. {remedy}")
             self._outbox.send(connection, id, Failure.of(error))
+
+    def _on_redeem(self, connection: int, party: _Party, id: int, body: Body) -> None:
+        if isinstance(body, Redeem) and self._roster.invitation(party.key):
+            self.applications[connection] = (
+                id,
+                Application(party.key, body.key, body.name, body.attempt),
+            )
+        else:
+            error = ForbiddenError("an invitation is needed to join, and is good for nothing else.")
+            self._outbox.send(connection, id, Failure.of(error))
+            self._drop(connection, str(error))
+
+    def decided(self, connection: int, answer: Body) -> None:
+        if waiting := self.applications.pop(connection, None):
+            self._outbox.send(connection, waiting[0], answer)
+            if isinstance(answer, Failure):
+                self._outbox.audit_rarely("join_refused", f"refused a join: {answer.message}")
+            self._drop(connection, "it has its answer")
 
     def _on_greet(self, connection: int, party: _Party, greet: Greet) -> None:
         peer = self._roster.peer(party.key)
@@ -222,9 +256,8 @@ class Link:
             self._outbox.broker_answered(id, body)
 
     def _report(self, id: int) -> None:
-        book = self.mesh.book
-        peers = [describe(book, known) for known in book.peers.values()]
-        status = NodeStatus(problems=self._problems(), peers=peers)
+        status = describe_all(self.mesh.book, self._name)
+        status.problems += self._problems()
         self._outbox.answer_broker(id, Status(status))
 
     def tick(self, now: float) -> float:

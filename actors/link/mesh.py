@@ -16,7 +16,7 @@ from ...model.routes import Routes
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body, decode, refuse
 from ...transport.messages.internal import Feed, Store
-from ...transport.messages.peer import Ask, Batches, Crossing, Greet, Notice
+from ...transport.messages.peer import Ask, Batches, Crossing, Greet, NewCondition, Notice
 from . import turns
 from .agenda import Agenda
 from .backfill import Backfill
@@ -150,6 +150,8 @@ class Mesh:
             self.book.peers[session.peer.name].status.backfill_answers += is_served
         elif isinstance(body, Batches | Failure) or (session.pipe and isinstance(body, Crossing)):
             self._on_answer(session, lane, id, body)
+        elif isinstance(body, NewCondition):
+            self.book.set_condition(self.book.peers[session.peer.name], body.condition)
         else:
             session.send(lane, id, refuse(body))
 

@@ -14,6 +14,7 @@ from ...model.grants import Peer, Roster
 from ...model.peer_record import (
     MOST_EXCEPTIONS,
     PEERS,
+    Condition,
     MeterState,
     PeerRecord,
     Taken,
@@ -123,7 +124,7 @@ class PeerBook:
 
     # Sessions
 
-    def opening(self, peer: Peer) -> Opening:
+    def opening(self, peer: Peer, condition: Condition) -> Opening:
         known = self.peers[peer.name]
         if known.is_only_source is None:
             known.is_only_source = not any(
@@ -134,7 +135,9 @@ class PeerBook:
                 for theirs in other.peer.receive
             )
         spending, bookmark = known.meter.spending(), known.record.bookmark
-        return Opening(known.terms, spending, bookmark, known.is_only_source, known.is_fragile)
+        return Opening(
+            known.terms, spending, bookmark, known.is_only_source, known.is_fragile, condition
+        )
 
     def opened(self, session: Session, greet: Greet) -> None:
         known, opening = self.peers[session.peer.name], opening_of(greet) or Opening()
@@ -147,6 +150,7 @@ class PeerBook:
             self._track_totals()
         session.is_fragile = bool(session.pipe) and (known.is_fragile or opening.is_fragile)
         known.status.problem, known.record = None, replace(known.record, their_terms=opening.terms)
+        self.set_condition(known, opening.condition)
         self._agree(known)
         known.meter.meet(opening.spending)
         known.meter.count(HANDSHAKE_BYTES, HANDSHAKE_BYTES)
@@ -206,6 +210,10 @@ class PeerBook:
 
     def set_taken(self, known: KnownPeer, taken: Taken) -> None:
         known.record = replace(known.record, taken=taken, position=taken.lowest())
+        self._changed[known.peer.name] = None
+
+    def set_condition(self, known: KnownPeer, condition: Condition) -> None:
+        known.record = replace(known.record, condition=condition)
         self._changed[known.peer.name] = None
 
     def note_all(self) -> None:

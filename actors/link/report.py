@@ -4,10 +4,41 @@ from itertools import permutations
 
 from msgspec.structs import replace
 
-from ...model.status import PeerStatus
+from ...model.status import NodeStatus, PeerStatus
 from ...model.units import format_duration, format_time
 from .peer_book import KnownPeer, PeerBook
 from .session import Session
+
+_NAMED = 5
+
+
+def describe_all(book: PeerBook, own_name: str) -> NodeStatus:
+    """A node's name is its events' source, so namesakes that give the same id lose events."""
+    status = NodeStatus(peers=[describe(book, known) for known in book.peers.values()])
+    namesakes: dict[str, list[PeerStatus]] = {}
+    for peer in status.peers:
+        if peer.node_name:
+            namesakes.setdefault(peer.node_name, []).append(peer)
+    for name, peers in namesakes.items():
+        if len(peers) > 1:
+            who = ", ".join(peer.name for peer in peers[:_NAMED])
+            who = f"peers {who}" + f" and {len(peers) - _NAMED:,} more" * (len(peers) > _NAMED)
+            status.problems.append(problem := _shared(who, name))
+        elif name == own_name:
+            problem = _shared("it and this node", name)
+        else:
+            continue
+        for peer in peers:
+            peer.problem = peer.problem or problem
+    del status.problems[_NAMED:]
+    return status
+
+
+def _shared(who: str, name: str) -> str:
+    return (
+        f"{who} share the node name {name}, so their events with the same id count as one. "
+        "Give each its own with `tidelog config set name NAME`"
+    )
 
 
 def describe(book: PeerBook, known: KnownPeer) -> PeerStatus:
@@ -18,6 +49,8 @@ def describe(book: PeerBook, known: KnownPeer) -> PeerStatus:
     if known.record.last_seen is not None:
         status.last_seen = format_time(known.record.last_seen)
     status.untaken = book.untaken(known)
+    status.node_name = known.record.condition.name or None
+    status.their_problems, status.silent = list(known.record.condition.problems), not sessions
     if not sessions:
         status.problem = status.problem or (None if known.peer.address else "it has not dialled in")
         return status

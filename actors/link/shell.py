@@ -7,12 +7,13 @@ from contextlib import suppress
 import zmq
 
 from ...journal.clock import Uptime
+from ...model.admission import Inviter
 from ...model.audit import AuditRecord
 from ...model.errors import TooLargeError
 from ...model.grants import RemoteClient
 from ...model.limits import MAX_MESSAGE_BYTES
 from ...model.units import format_size
-from ...transport.directory.keys import load_keys
+from ...transport.directory.keys import format_key, load_keys
 from ...transport.messages.client import AwaitCopies, GetPeers, Sync
 from ...transport.messages.envelope import Body, encode
 from ...transport.messages.internal import Settle
@@ -22,6 +23,7 @@ from ...transport.sockets.targets import ConnectionLostError
 from ..heartbeat import Heartbeat
 from ..process import Launch, join_broker
 from ..roster_file import RosterFile
+from .admissions import Admissions
 from .core import Link
 from .network.connections import Network
 from .network.port import Port
@@ -60,12 +62,15 @@ class _Shell:
         """Returns when the broker is lost, or the process is told to stop."""
         heartbeat, poller = self._heartbeat, zmq.Poller()
         network = Network(self._keys, self._port, poller)
+        inviter = Inviter(self._launch.settings.name, format_key(self._keys.public))
+        admissions = Admissions(self._launch.directory, inviter)
         wires = _Wires(network, broker, heartbeat)
         link = network.link = Link(
             self._roster.roster,
             self._launch.instance,
             Outbox(wires, time.monotonic, time.time, Uptime.of_this_machine()),
             lambda: [*filter(None, [self._roster.problem]), *network.problems()],
+            inviter.name,
         )
         network.dial(self._roster.roster.peers)
         poller.register(broker.socket, zmq.POLLIN)
@@ -76,8 +81,9 @@ class _Shell:
                 if (now := time.monotonic()) >= reload_at:
                     reload_at = now + _TICK_S
                     self._reload(network, is_retry_due=True)
+                    link.condition.look(has_bad_settings=self._roster.problem is not None)
                 self._receive(network, broker)
-                wake_at = min(link.tick(time.monotonic()), reload_at)
+                wake_at = min(admissions.tend(link, now), link.tick(time.monotonic()), reload_at)
                 # A greeting needs what the journal says of the peer, so the network waits for that.
                 if link.mesh.holdings.is_known:
                     wake_at = min(wake_at, network.tend())

@@ -98,7 +98,7 @@ class Syncs:
             elif status.problem or status.behind is None or status.unsent is None:
                 unreached[name] = status.problem or "it has not answered yet"
             else:
-                unreached[name] = f"{status.behind:,} behind, {status.unsent:,} unsent"
+                unreached[name] = f"we lack {status.behind:,}, and it lacks {status.unsent:,}"
         waiting = [mesh.book.peers[name].peer for name in unreached if name in mesh.book.peers]
         unshared = [
             channel

@@ -1,16 +1,16 @@
-"""`tidelog.toml`: settings, policies, and the keys that may connect. Edits keep comments."""
+"""Reads `tidelog.toml`: settings, policies, and the keys that may connect."""
 
 import os
 import socket
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
 from ...model.errors import InvalidConfigError
 from ...model.filter import NAME_RULE, is_channel_pattern, is_name
-from ...model.grants import Peer, RemoteClient, Roster
+from ...model.grants import Invitation, Peer, RemoteClient, Removed, Roster
 from ...model.limits import MAX_PATTERNS, MAX_POLICIES
 from ...model.policies import Policy, parse_policy
 from ...model.settings import (
@@ -21,149 +21,45 @@ from ...model.settings import (
     split_address,
 )
 from ...model.terms import Terms
-from .keys import ensure_keys, format_key, parse_key
-from .layout import NodeDirectory, replace_file
+from .keys import format_key, parse_key
+from .layout import NodeDirectory
 
 Party = TypeVar("Party", Peer, RemoteClient)
-Table = Literal["peers", "clients", "channels"]
+Table = Literal["peers", "clients", "channels", "invitations", "removed"]
 
 
 def load_settings(directory: NodeDirectory, flags: Mapping[str, object]) -> Settings:
     """Flag beats variable beats file. The name of the first start is kept in the file."""
     overrides = settings_from_environment(os.environ) | parse_settings(flags, "as given")
-    document = _parse(directory, _read(directory))
-    _roster(directory, document)
-    in_file = {key: value for key, value in document.items() if key not in get_args(Table)}
-    values = parse_settings(in_file, f"in {directory.config_file}")
-    values.setdefault("name", socket.gethostname() or "node")
+    values: dict[str, Any] = {"name": host_name()} | settings_in_file(directory)
     return Settings(**values | overrides)
 
 
-def remember_name(directory: NodeDirectory, name: str) -> None:
-    if "name" not in _parse(directory, _read(directory)):
-        _edit(directory, lambda document: document.setdefault("name", name))
+def host_name() -> str:
+    return socket.gethostname() or "node"
+
+
+def settings_in_file(directory: NodeDirectory) -> dict[str, Any]:
+    document = parse_text(directory, read_text(directory))
+    to_roster(directory, document)
+    in_file = {key: value for key, value in document.items() if key not in get_args(Table)}
+    return parse_settings(in_file, f"in {directory.config_file}")
 
 
 def load_roster(directory: NodeDirectory) -> Roster:
-    return _roster(directory, _parse(directory, _read(directory)))
+    return to_roster(directory, parse_text(directory, read_text(directory)))
 
 
 def reload_roster(directory: NodeDirectory) -> Roster:
     """For a node that runs, whose file has at least its name."""
-    if not (document := _parse(directory, _read(directory))):
+    if not (document := parse_text(directory, read_text(directory))):
         raise InvalidConfigError(
             f"{directory.config_file} is missing or empty, so the last good one still holds."
         )
-    return _roster(directory, document)
+    return to_roster(directory, document)
 
 
-def make_peer(
-    name: str,
-    key: str,
-    address: str | None,
-    channels: Sequence[str],
-    send: Sequence[str],
-    receive: Sequence[str],
-    ping: str | float | None = None,
-    linger: str | float | None = None,
-    budget: Sequence[str] = (),
-) -> Peer:
-    """With no pattern of any kind, every channel is shared."""
-    both = channels if channels or send or receive else ["*"]
-    sent, received = (tuple(dict.fromkeys([*both, *own])) for own in (send, receive))
-    return Peer(name, key, address, sent, received, ping, linger, tuple(budget))
-
-
-def add_party(directory: NodeDirectory, party: Party) -> None:
-    """Lists a peer or a client, in place of any that has the same name."""
-    table = "peers" if isinstance(party, Peer) else "clients"
-    fields = {
-        key: value
-        for key, value in msgspec.structs.asdict(party).items()
-        if value not in (None, ())
-    }
-    del fields["name"]
-    _party(type(party), party.name, fields, "as given")
-    directory.create()
-    if parse_key(party.key) == ensure_keys(directory).public:
-        raise InvalidConfigError(
-            f"key: that is this node's own. Run `tidelog key` on {party.name}, and use its output."
-        )
-
-    def change(document: Any) -> None:
-        import tomlkit
-
-        document.setdefault(table, tomlkit.table(is_super_table=True))[party.name] = fields
-
-    _edit(directory, change)
-
-
-def set_policy(directory: NodeDirectory, pattern: str, **fields: object) -> None:
-    """Changes only the fields that are given. `none` clears one."""
-    given = {name: value for name, value in fields.items() if value not in (None, ())}
-    if not given:
-        raise InvalidConfigError(
-            f"channel {pattern}: say what to set, such as its age or priority."
-        )
-    for name, value in given.items():
-        if isinstance(value, tuple) and "none" in value:
-            if len(value) > 1:
-                raise InvalidConfigError(f"channel {pattern}: its {name} is either none, or names.")
-            given[name] = "none"
-    if given.get("latest") is False:
-        given["latest"] = "none"
-    _policy(pattern, {name: value for name, value in given.items() if value != "none"}, "as given")
-    directory.create()
-    ensure_keys(directory)
-
-    def change(document: Any) -> None:
-        import tomlkit
-
-        policies = document.setdefault("channels", tomlkit.table(is_super_table=True))
-        merged = {**policies.get(pattern, {}), **given}
-        if kept := {name: value for name, value in merged.items() if value != "none"}:
-            policies[pattern] = kept
-        else:
-            policies.pop(pattern, None)
-
-    _edit(directory, change)
-
-
-def remove_policy(directory: NodeDirectory, pattern: str) -> None:
-    def change(document: Any) -> None:
-        if pattern not in document.get("channels", ()):
-            raise InvalidConfigError(f"no policy is set for {pattern}. See `tidelog channel list`.")
-        del document["channels"][pattern]
-
-    directory.require()
-    _edit(directory, change)
-
-
-def remove_party(directory: NodeDirectory, table: Table, name: str) -> None:
-    def change(document: Any) -> None:
-        if name not in document.get(table, ()):
-            kind = table.removesuffix("s")
-            raise InvalidConfigError(f"no {kind} is named {name}. See `tidelog {kind} list`.")
-        del document[table][name]
-
-    directory.require()
-    _edit(directory, change)
-
-
-def _edit(directory: NodeDirectory, change: Callable[[Any], object]) -> None:
-    import tomlkit
-
-    with directory.editing():
-        text = _read(directory)
-        _parse(directory, text)
-        document = tomlkit.parse(text)
-        change(document)
-        text = tomlkit.dumps(document)
-        _roster(directory, _parse(directory, text))
-        replace_file(directory.config_file, text.encode())
-
-
-def _read(directory: NodeDirectory) -> str:
+def read_text(directory: NodeDirectory) -> str:
     with directory.usable():
         try:
             data = directory.config_file.read_bytes()
@@ -178,7 +74,7 @@ def _read(directory: NodeDirectory) -> str:
         ) from None
 
 
-def _parse(directory: NodeDirectory, text: str) -> dict[str, Any]:
+def parse_text(directory: NodeDirectory, text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -188,7 +84,7 @@ def _parse(directory: NodeDirectory, text: str) -> dict[str, Any]:
         ) from None
 
 
-def _roster(directory: NodeDirectory, document: dict[str, Any]) -> Roster:
+def to_roster(directory: NodeDirectory, document: dict[str, Any]) -> Roster:
     where = f"in {directory.config_file}"
 
     def listed(table: Table) -> dict[str, dict[str, Any]]:
@@ -200,7 +96,7 @@ def _roster(directory: NodeDirectory, document: dict[str, Any]) -> Roster:
     def parties(kind: type[Party], table: Table) -> tuple[Party, ...]:
         by_key: dict[str, Party] = {}
         for name, fields in listed(table).items():
-            party = _party(kind, name, fields, where)
+            party = to_party(kind, name, fields, where)
             if (other := by_key.setdefault(party.key, party)) is not party:
                 raise InvalidConfigError(
                     f"key: {other.name} and {name} have the same one. "
@@ -210,11 +106,38 @@ def _roster(directory: NodeDirectory, document: dict[str, Any]) -> Roster:
 
     if len(listed("channels")) > MAX_POLICIES:
         raise InvalidConfigError(f"channels ({where}): at most {MAX_POLICIES:,} have a policy.")
-    policies = tuple(_policy(*item, where) for item in listed("channels").items())
-    return Roster(parties(Peer, "peers"), parties(RemoteClient, "clients"), policies)
+    policies = tuple(to_policy(*item, where) for item in listed("channels").items())
+    return Roster(
+        parties(Peer, "peers"),
+        parties(RemoteClient, "clients"),
+        policies,
+        tuple(to_invitation(*item, where) for item in listed("invitations").items()),
+        tuple(_removed(*item, where) for item in listed("removed").items()),
+    )
 
 
-def _policy(pattern: str, fields: dict[str, Any], where: str) -> Policy:
+def to_invitation(id: str, fields: dict[str, Any], where: str) -> Invitation:
+    label = f"invitation {id} ({where})"
+    for field in fields:
+        check_known(field, Invitation.__struct_fields__[1:], f"of invitation {id}, {where}")
+    try:
+        invitation = msgspec.convert(fields | {"id": id}, Invitation)
+        _check_dialable(invitation.address)
+        parse_key(invitation.key)
+        _check_grants(invitation.peer("NAME", invitation.key))
+    except ValueError as error:
+        raise InvalidConfigError(f"{label}: {error}.") from None
+    return invitation
+
+
+def _removed(key: str, fields: dict[str, Any], where: str) -> Removed:
+    try:
+        return msgspec.convert(fields | {"key": key}, Removed)
+    except ValueError as error:
+        raise InvalidConfigError(f"removed key {key} ({where}): {error}.") from None
+
+
+def to_policy(pattern: str, fields: dict[str, Any], where: str) -> Policy:
     label = f"channel {pattern} ({where})"
     for field, value in fields.items():
         if isinstance(value, dict):
@@ -229,7 +152,7 @@ def _policy(pattern: str, fields: dict[str, Any], where: str) -> Policy:
         raise InvalidConfigError(f"{label}: {error}.") from None
 
 
-def _party(kind: type[Party], name: str, fields: dict[str, Any], where: str) -> Party:
+def to_party(kind: type[Party], name: str, fields: dict[str, Any], where: str) -> Party:
     label = f"{'peer' if kind is Peer else 'client'} {name}"
     for field in fields:
         check_known(field, kind.__struct_fields__[1:], f"of {label}, {where}")
@@ -239,23 +162,27 @@ def _party(kind: type[Party], name: str, fields: dict[str, Any], where: str) -> 
         if isinstance(fields.get("budget"), str):
             fields = fields | {"budget": [fields["budget"]]}
         party = msgspec.convert(fields | {"name": name}, kind)
-        if isinstance(party, Peer):
-            patterns = party.send + party.receive
-            Terms.of(party)
-            if party.address is not None:
-                _check_dialable(party.address)
-        else:
-            patterns = party.read + party.write
-            if party.subject == "":  # As from an unset shell variable. It must not mean "any".
-                raise ValueError("its subject is empty")
-        if len(patterns) > MAX_PATTERNS:
-            raise ValueError(f"it has more than {MAX_PATTERNS} patterns")
-        for pattern in patterns:
-            if not is_channel_pattern(pattern):
-                raise ValueError(f"{pattern!r} is not a channel name or pattern")
+        _check_grants(party)
         return msgspec.structs.replace(party, key=format_key(parse_key(party.key)))
     except ValueError as error:
         raise InvalidConfigError(f"{label} ({where}): {error}.") from None
+
+
+def _check_grants(party: Peer | RemoteClient) -> None:
+    if isinstance(party, Peer):
+        patterns = party.send + party.receive
+        Terms.of(party)
+        if party.address is not None:
+            _check_dialable(party.address)
+    else:
+        patterns = party.read + party.write
+        if party.subject == "":  # As from an unset shell variable. It must not mean "any".
+            raise ValueError("its subject is empty")
+    if len(patterns) > MAX_PATTERNS:
+        raise ValueError(f"it has more than {MAX_PATTERNS} patterns")
+    for pattern in patterns:
+        if not is_channel_pattern(pattern):
+            raise ValueError(f"{pattern!r} is not a channel name or pattern")
 
 
 def _check_dialable(address: str) -> None:

@@ -25,6 +25,9 @@ class NodeDirectory:
         self.key_file = self.path / "node.key"
         self.audit_file = self.path / "audit.jsonl"
         self.log_file = self.path / "tidelog.log"
+        self.backup_file = self.path / "backup.txt"
+        """In a backup until its first start. It has the time at which the backup was made."""
+        self.attempt_file = self.path / "join.attempt"
         self.run = self.path / "run"
         self.pid_file = self.run / "supervisor.pid"
 

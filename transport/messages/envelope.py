@@ -11,11 +11,19 @@ from .catalog import CatalogMessage
 from .client import ClientMessage, Failure
 from .consumers import ConsumerMessage
 from .internal import InternalMessage
+from .joining import JoiningMessage
 from .peer import PeerMessage
 
 PROTOCOL = 1
 
-Body = ClientMessage | ConsumerMessage | CatalogMessage | PeerMessage | InternalMessage
+Body = (
+    ClientMessage
+    | ConsumerMessage
+    | CatalogMessage
+    | PeerMessage
+    | JoiningMessage
+    | InternalMessage
+)
 
 
 class Envelope(Struct, array_like=True, omit_defaults=True, gc=False):

@@ -489,8 +489,15 @@ class Fatal(Message, tag=72):
     failure: Failure
 
 
+class Rename(Message, tag=123):
+    """Asks the supervisor to run the node under this name from now on."""
+
+    name: str
+
+
 InternalMessage = (
-    Join
+    Rename
+    | Join
     | Cancel
     | PageTaken
     | OpenTerm

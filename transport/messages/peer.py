@@ -10,7 +10,7 @@ from msgspec import Struct
 from ...model.cursor import Cursor
 from ...model.dropped import Dropped
 from ...model.paging import NO_ITEMS
-from ...model.peer_record import Bookmark, Spending
+from ...model.peer_record import Bookmark, Condition, Spending
 from ...model.ranges import Inventory
 from ...model.terms import Terms
 from .client import Count, Message
@@ -24,6 +24,7 @@ class Opening(Struct, array_like=True):
     """The sender has no other peer for these channels, so relayed events are pushed too."""
     is_fragile: bool = False
     """The last connection ended too soon, so first offers are made a stretch at a time."""
+    condition: Condition = Condition()
 
 
 class Greet(Message, tag=30):
@@ -147,4 +148,10 @@ class Bye(Message, tag=34):
     reason: str
 
 
-PeerMessage = Greet | Notice | Ask | Batches | Crossing | Bye
+class NewCondition(Message, tag=120):
+    """Not in release 1. It replaces the one in the sender's `Opening`."""
+
+    condition: Condition
+
+
+PeerMessage = Greet | Notice | Ask | Batches | Crossing | Bye | NewCondition
