@@ -3,15 +3,20 @@
 import os
 import signal
 import time
+from contextlib import closing
+from random import Random
 
 import psutil
 import pytest
 
 from support import noise, tidelog, wait_for
 from support.disks import mounted, needs_root
+from support.journals import Filling, Store
 from support.nodes import ROLES, link, steady_load, wait_for_progress
 from support.services import serving
-from tidelog.client import JournalWriteFailedError
+from tidelog.client import Event, JournalWriteFailedError
+from tidelog.model.grants import Roster
+from tidelog.model.policies import Policy
 from tidelog.transport.directory.keys import KeyPair, format_key
 
 
@@ -33,6 +38,34 @@ def test_steady_drops_on_one_channel_put_off_no_other(start):
         wait_for(lambda: node.data("config") == [2])
 
 
+@pytest.mark.parametrize("pace_s", [0, 0.03, 0.2])
+@pytest.mark.parametrize("policies", [(), (Policy("state", latest=True),)], ids=["plain", "policy"])
+def test_journal_is_back_within_its_cap_after_each_write_however_quickly_they_come(
+    tmp_path, policies, pace_s
+):
+    store, random = Store(tmp_path / "d", retention_size=100_000), Random(0)
+    with closing(store.open()) as journal:
+        journal.retention.configure(Roster(policies=policies))
+        filling = Filling(journal)
+        for n in range(400):
+            filling.add("images", Event(noise(random.randrange(3000), n)))
+            filling.flush()
+            assert journal.size <= 100_000
+            store.uptime_s += pace_s
+
+
+def test_files_that_come_of_age_one_just_after_another_each_go_on_time(tmp_path):
+    store = Store(tmp_path / "d", segment_size=1, retention_age=100)
+    with closing(store.open()) as journal:
+        filling = Filling(journal)
+        for store.uptime_s in (1, 2, 3):
+            filling.add("logs")
+            filling.flush()
+        for removed, store.uptime_s in enumerate((101.5, 102.5, 103.5), 1):
+            journal.maintain()
+            assert journal.removed.head == removed
+
+
 def test_many_peers_of_many_channels_hold_up_no_actor(start):
     """The forecast, retention and the audit each ask who has taken every channel."""
     hub = start("hub", retention_size="4MB", write_timeout="1s")
@@ -43,11 +76,12 @@ def test_many_peers_of_many_channels_hold_up_no_actor(start):
     wait_for(lambda: len(hub.bus.status()["peers"]) == 1000)
     for n in range(1000):
         hub.bus.publish(f"device.{n}", n)
-    assert hub.bus.status()["forecast"]
+    wait_for(lambda: hub.bus.status()["forecast"])  # A busy writer is not waited for.
     pids = {role: hub.pid(role) for role in ROLES}
     for n in range(100):
         hub.bus.publish("images", noise(50_000, n))
-    assert hub.data("device.*") == [] and hub.channel("device.0")["dropped_untaken"] == 1
+    assert hub.channel("device.0")["dropped_untaken"] == 1  # Listing waits for the writer.
+    assert hub.data("device.*") == []
     wait_for(lambda: hub.audit("expired_unsent"))
     assert {role: hub.pid(role) for role in ROLES} == pids
 

@@ -164,33 +164,41 @@ class Retention:
     def _is_selective(self) -> bool:
         return self.sweeper.rules.any_spares or self._history.has_ragged
 
+    @property
+    def _is_over(self) -> bool:
+        cap = self._settings.retention_size
+        return bool(cap and self._journal.size > cap)
+
     # Passes
 
     def apply(self, now_s: float, is_due: bool = False) -> None:
-        journal, settings = self._journal, self._settings
-        is_over = bool(settings.retention_size and journal.size > settings.retention_size)
-        if self.is_paused or (
-            now_s < self._pass_at_s and not (is_due or self.excess(journal.size))
-        ):
+        """It rests between passes, but not over the cap: one rest can take in many writes."""
+        journal, is_over = self._journal, self._is_over
+        is_urgent = is_due or (is_over and not (self._is_selective and self._is_stuck))
+        if self.is_paused or (now_s < self._pass_at_s and not is_urgent):
             return
         self._pass_at_s = now_s + _INTERVAL_S
-        too_old = limits.count_expired(settings, journal.files, 0, now_s)
-        circumstances = self._history.changes, is_over, too_old, now_s // _RETRY_S
+        circumstances = self._circumstances(now_s)
         if circumstances != self._passed_for or (is_over and self._is_tail_worth_sealing()):
             self._passed_for = None
             while self._pass(now_s):
                 pass
-            self._passed_for = self._history.changes, *circumstances[1:]
+            # As the pass left them, or the next file to be due would look like the last.
+            self._passed_for = self._circumstances(now_s)
             if self._passed_for == circumstances:  # Each commit of a consumer asks for another.
                 rest_s = min(_REST_PER_WORK * (journal.clock() - now_s), _RETRY_S)
                 self._pass_at_s = max(self._pass_at_s, now_s + rest_s)
 
+    def _circumstances(self, now_s: float) -> object:
+        too_old = limits.count_expired(self._settings, self._journal.files, 0, now_s)
+        return self._history.changes, self._is_over, too_old, now_s // _RETRY_S
+
     def _pass(self, now_s: float) -> bool:
         """Returns whether it changed something, and must start again."""
         journal, settings, files = self._journal, self._settings, self._journal.files
-        cap, trimmed = settings.retention_size, self._count_trimmed()
+        trimmed = self._count_trimmed()
         due = max(trimmed, limits.count_expired(settings, files, journal.size, now_s))
-        self.to_thin, is_over = None, bool(cap and journal.size > cap)
+        self.to_thin, is_over = None, self._is_over
         self.is_full &= is_over
         if due and not self._is_selective:
             self._remove_oldest(due)
