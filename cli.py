@@ -57,6 +57,29 @@ def settings_options(command: F) -> F:
     return command
 
 
+def link_options(command: F) -> F:
+    options = (
+        patterns_option("--channel", "Both send and receive these channels."),
+        patterns_option("--send", "Let the peer have these channels."),
+        patterns_option("--receive", "Take these channels from the peer."),
+        click.option(
+            "--ping", metavar="TIME", help="How long an idle link stays silent.  [default: 3s]"
+        ),
+        click.option(
+            "--linger", metavar="TIME", help="How long events wait to share a page.  [default: 0s]"
+        ),
+        click.option(
+            "--budget",
+            metavar="SIZE/TIME",
+            multiple=True,
+            help="The most that the link carries, as in 50MB/30d or 20kB/s. May be repeated.",
+        ),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 def given(settings: dict[str, str | None]) -> dict[str, str]:
     return {name: value for name, value in settings.items() if value is not None}
 
@@ -114,7 +137,9 @@ def start(directory: NodeDirectory, **settings: str | None) -> None:
     from .client.node import launch
     from .transport.directory.config import load_settings
     from .transport.directory.launch import EXIT_FATAL
+    from .transport.directory.restores import restore_warning
 
+    restored = restore_warning(directory)
     try:
         process, address = launch(directory, given(settings), parent_pid=None)
     except TidelogError as error:
@@ -124,6 +149,8 @@ def start(directory: NodeDirectory, **settings: str | None) -> None:
     if not address and (listen := load_settings(directory, given(settings)).listen):
         listening = f", not listening on {listen} yet. `tidelog status` says why"
     say(f"started a node in {directory.path} (pid {process.pid}){listening}")
+    if restored:
+        say(f"warning: {restored}.")
 
 
 @tidelog.command(epilog=example("tidelog stop --dir /var/lib/tidelog"))
@@ -141,16 +168,52 @@ def stop(directory: NodeDirectory) -> None:
 @url_option
 @dir_option
 def status(as_json: bool, url: str | None, directory: NodeDirectory) -> None:
-    """Show actors, channels and peers. Exit 1 if the node is unhealthy."""
+    """Show problems, peers, actors and channels. Exit 1 if the node is unhealthy."""
     with open_bus(directory, url) as bus:
         report = bus.status()
     if as_json:
         print_json(report)
     else:
-        from .tools.tables import print_status
+        from .tools.status import print_status
 
         print_status(report)
     sys.exit(0 if report["healthy"] else EXIT_FAILED)
+
+
+@tidelog.group(cls=Commands, epilog=example("tidelog config show"))
+def config() -> None:
+    """See settings, and change them so that they outlive a restart."""
+
+
+@config.command("show", epilog=example("tidelog config show --json"))
+@json_option
+@dir_option
+def config_show(as_json: bool, directory: NodeDirectory) -> None:
+    """Show each setting in force, and where it came from."""
+    from .tools import settings
+
+    settings.show(directory, as_json)
+
+
+@config.command("set", epilog=example("tidelog config set retention_size 2GB"))
+@click.argument("key")
+@click.argument("value")
+@dir_option
+def config_set(key: str, value: str, directory: NodeDirectory) -> None:
+    """Write a setting to tidelog.toml. `tidelog start --help` describes them."""
+    from .tools import settings
+
+    settings.change(directory, key, value)
+
+
+@config.command("unset", epilog=example("tidelog config unset retention_size"))
+@click.argument("key")
+@dir_option
+def config_unset(key: str, directory: NodeDirectory) -> None:
+    """Put a setting back to its default."""
+    from .tools import settings
+
+    settings.unset(directory, key)
 
 
 @tidelog.command(epilog=example("tidelog audit --follow | jq -r .message"))
@@ -512,19 +575,7 @@ def peer() -> None:
 @click.argument("name")
 @click.option("--key", required=True, help="What `tidelog key` prints on the peer.")
 @click.option("--address", metavar="HOST:PORT", help="Where it listens. One side needs this.")
-@patterns_option("--channel", "Both send and receive these channels.")
-@patterns_option("--send", "Let the peer have these channels.")
-@patterns_option("--receive", "Take these channels from the peer.")
-@click.option("--ping", metavar="TIME", help="How long an idle link stays silent.  [default: 3s]")
-@click.option(
-    "--linger", metavar="TIME", help="How long events wait to share a page.  [default: 0s]"
-)
-@click.option(
-    "--budget",
-    metavar="SIZE/TIME",
-    multiple=True,
-    help="The most that the link carries, as in 50MB/30d or 20kB/s. May be repeated.",
-)
+@link_options
 @dir_option
 def peer_add(directory: NodeDirectory, channel: tuple[str, ...], **fields: Any) -> None:
     """Add a peer, or replace the one with that name. Both sides add each other."""
@@ -535,13 +586,15 @@ def peer_add(directory: NodeDirectory, channel: tuple[str, ...], **fields: Any) 
     add_peer(directory, make_peer(channels=channel, **fields), is_limited)
 
 
-@peer.command("list", epilog=example("tidelog peer list"))
+@peer.command("list", epilog=example("tidelog peer list", "tidelog peer list --silent 24h"))
+@duration_option("--silent", "Only those not heard from for this long, with when they were.")
+@json_option
 @dir_option
-def peer_list(directory: NodeDirectory) -> None:
+def peer_list(silent: float | None, as_json: bool, directory: NodeDirectory) -> None:
     """Show each peer's key, address, grants and link flags."""
     from .tools.peers import print_peers
 
-    print_peers(directory)
+    print_peers(directory, silent, as_json)
 
 
 @peer.command("remove", epilog=example("tidelog peer remove hub"))
@@ -552,7 +605,67 @@ def peer_remove(name: str, directory: NodeDirectory) -> None:
     from .transport.directory.edits import remove_party
 
     remove_party(directory, "peers", name)
-    say(f"removed peer {name}")
+    say(f"removed peer {name}. Older backups still admit it")
+
+
+@tidelog.group(cls=Commands, epilog=example("tidelog invite list"))
+def invite() -> None:
+    """Let devices add themselves as peers, with `tidelog join`."""
+
+
+@invite.command(
+    "add",
+    epilog=example(
+        "tidelog invite add --address hub.example:7400 --receive 'readings.{name}' --uses 300"
+    ),
+)
+@click.option("--address", metavar="HOST:PORT", required=True, help="Where they reach this node.")
+@link_options
+@click.option("--uses", type=click.IntRange(1), metavar="N", default=1, show_default=True)
+@duration_option("--expires", "How long it is good for.", "24h")
+@click.option("--name", help="Fix the joiner's name, as to take over a removed peer's.")
+@dir_option
+def invite_add(directory: NodeDirectory, channel: tuple[str, ...], **fields: Any) -> None:
+    """Print a token. In its grants, {name} stands for the name of whoever joins."""
+    from .tools.invitations import invite
+
+    if not (channel or fields["send"] or fields["receive"]):
+        raise click.UsageError("give its grants, with --receive, --send or --channel.")
+    click.echo(invite(directory, channels=channel, **fields))
+
+
+@invite.command("list", epilog=example("tidelog invite list --json"))
+@json_option
+@dir_option
+def invite_list(as_json: bool, directory: NodeDirectory) -> None:
+    """Show each invitation's uses, expiry and grants. Tokens are not kept."""
+    from .tools.invitations import InvitationRow, list_invitations
+    from .tools.tables import print_listing
+
+    print_listing(InvitationRow.__struct_fields__, list_invitations(directory), as_json)
+
+
+@invite.command("remove", epilog=example("tidelog invite remove 3fa9c2d1"))
+@click.argument("id")
+@dir_option
+def invite_remove(id: str, directory: NodeDirectory) -> None:
+    """Make a token useless. Peers that joined with it stay."""
+    from .transport.directory.invitations import remove_invitation
+
+    remove_invitation(directory, id)
+    say(f"removed invitation {id}")
+
+
+@tidelog.command(epilog=example("tidelog join TOKEN --name gw7", "tidelog join - --timeout 1d"))
+@click.argument("token")
+@click.option("--name", help="This node's name.  [default: made from its key]")
+@duration_option("--timeout", "Keep trying to reach the inviter for this long.", "10s")
+@dir_option
+def join(token: str, name: str | None, timeout: float, directory: NodeDirectory) -> None:
+    """Become a peer of the node that made TOKEN. With -, read it from standard input."""
+    from .tools import joining
+
+    joining.join(directory, token, name, timeout)
 
 
 @tidelog.group(cls=Commands, epilog=example("tidelog client list"))

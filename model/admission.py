@@ -57,10 +57,10 @@ def admit(roster: Roster, inviter: Inviter, application: Application, now: float
             "this key was removed there, or is the inviter's own, and cannot join. "
             "Make another with `tidelog key --new`."
         )
-    if len(invitation.joined) >= invitation.uses:
+    if invitation.state(now) == "spent":
         raise ForbiddenError(f"invitation {invitation.id} has no use left. {_ASK}")
-    if now >= (expires := invitation.expires.timestamp()):
-        when = f"{format_time(expires)[:19]}Z, by the inviter's clock"
+    if invitation.state(now) == "expired":
+        when = f"{format_time(invitation.expires.timestamp())[:19]}Z, by the inviter's clock"
         raise ForbiddenError(f"invitation {invitation.id} expired at {when}. {_ASK}")
     if invitation.name and application.name not in (None, invitation.name):
         raise ConflictError(f"this invitation is for the name {invitation.name}. Omit --name.")

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
 
@@ -74,6 +74,11 @@ class Invitation(Struct, frozen=True):
     """It stays listed, so that its key is known, and the channels of those who joined."""
     joined: dict[str, tuple[str, str]] = {}
     """For each key that used it, the name and the attempt."""
+
+    def state(self, now: float) -> Literal["open", "spent", "expired"]:
+        if len(self.joined) >= self.uses:
+            return "spent"
+        return "open" if now < self.expires.timestamp() else "expired"
 
     def peer(self, name: str, key: str) -> Peer:
         send, receive = (

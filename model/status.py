@@ -67,7 +67,6 @@ class PeerStatus(Struct):
     """What it last said was wrong with it."""
     node_name: str | None = None
     """What it calls itself."""
-    silent: bool = True
 
 
 class WaitStatus(Struct):

@@ -1,6 +1,7 @@
 """`verify`, `repair`, `backup` and `trim`."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -11,8 +12,10 @@ from ..journal.retention.alone import trim_alone
 from ..model.audit import AuditRecord
 from ..model.errors import InvalidConfigError
 from ..model.status import Trimmed
-from ..model.units import counted, format_size
+from ..model.units import counted, format_size, format_time
+from ..transport.directory import in_force
 from ..transport.directory.config import load_roster
+from ..transport.directory.edits import set_settings
 from ..transport.directory.layout import NodeDirectory, replace_file
 from ..transport.messages.client import Done, Trim
 from ..transport.messages.internal import CommittedEnd, GetCommittedEnd
@@ -77,6 +80,11 @@ def backup(directory: NodeDirectory, target: NodeDirectory) -> str:
                     content = original.read_bytes()
                 with target.as_owner():
                     replace_file(target.path / original.name, content)
+    with suppress(InvalidConfigError):  # A file with an error is copied as it is.
+        if unsaved := in_force.unsaved(directory):
+            set_settings(target, unsaved)
+    with target.as_owner():
+        replace_file(target.backup_file, f"{format_time(time.time())[:19]}Z\n".encode())
     return f"copied {format_size(size)} to {target.path}. It holds the node's secret key."
 
 

@@ -50,7 +50,7 @@ def describe(book: PeerBook, known: KnownPeer) -> PeerStatus:
         status.last_seen = format_time(known.record.last_seen)
     status.untaken = book.untaken(known)
     status.node_name = known.record.condition.name or None
-    status.their_problems, status.silent = list(known.record.condition.problems), not sessions
+    status.their_problems = list(known.record.condition.problems)
     if not sessions:
         status.problem = status.problem or (None if known.peer.address else "it has not dialled in")
         return status

@@ -21,8 +21,13 @@ Value = str | int | float | None
 class Setting(Struct):
     value: Value
     source: str
-    """`flag`, `environment`, `file` or `default`."""
+    """`flag`, `variable`, `file` or `default`."""
     in_file: Value = None
+
+    @property
+    def is_passing(self) -> bool:
+        """Whether a plain `tidelog start` would be without it."""
+        return self.source in ("flag", "variable")
 
 
 def resolve(directory: NodeDirectory, flags: Mapping[str, object]) -> dict[str, Setting]:
@@ -30,7 +35,7 @@ def resolve(directory: NodeDirectory, flags: Mapping[str, object]) -> dict[str, 
     layers = {
         "default": msgspec.structs.asdict(Settings(name=host_name())),
         "file": in_file,
-        "environment": settings_from_environment(os.environ),
+        "variable": settings_from_environment(os.environ),
         "flag": parse_settings(flags, "as given"),
     }
     return {
@@ -51,6 +56,21 @@ def recorded(directory: NodeDirectory) -> dict[str, Setting] | None:
         settings = msgspec.json.decode(_path(directory).read_bytes(), type=dict[str, Setting])
         return settings if settings.keys() == OPTIONS.keys() else None
     return None
+
+
+def current(directory: NodeDirectory) -> dict[str, Setting]:
+    """Those of the node that runs, or else those that a start would have."""
+    return (directory.is_locked() and recorded(directory)) or resolve(directory, {})
+
+
+def unsaved(directory: NodeDirectory) -> dict[str, Value]:
+    """What the last start had from flags and variables, unless the file has been changed since."""
+    in_file = settings_in_file(directory)
+    return {
+        key: "none" if own.value is None else own.value
+        for key, own in (recorded(directory) or {}).items()
+        if own.is_passing and own.value != own.in_file == in_file.get(key)
+    }
 
 
 def _path(directory: NodeDirectory) -> Path:

@@ -10,13 +10,14 @@ from ...model.errors import InvalidConfigError, TidelogError
 from ...model.grants import Invitation, Peer, Roster
 from .config import load_roster, load_settings, read_text, reload_roster, to_invitation
 from .edits import Edit, editing, fields_of, save
-from .keys import format_key, parse_key
+from .keys import ensure_keys, format_key, parse_key
 from .layout import NodeDirectory
 
 
 def add_invitation(directory: NodeDirectory, invitation: Invitation) -> None:
     to_invitation(invitation.id, fields_of(invitation), "as given")
     directory.create()
+    ensure_keys(directory)
     with editing(directory) as edit:
         if invitation.name is not None:
             inviter = load_settings(directory, {}).name

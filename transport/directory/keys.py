@@ -8,7 +8,7 @@ from zlib import crc32
 from ...model.errors import InvalidConfigError
 from .layout import NodeDirectory, replace_file
 
-_KEY_BYTES = 32
+KEY_BYTES = 32
 
 
 def format_key(raw: bytes) -> str:
@@ -17,10 +17,10 @@ def format_key(raw: bytes) -> str:
 
 def parse_key(text: object) -> bytes:
     try:
-        raw = base64.b32decode(str(text), casefold=True)[:_KEY_BYTES]
+        raw = base64.b32decode(str(text), casefold=True)[:KEY_BYTES]
     except ValueError:
         raw = b""
-    if len(raw) != _KEY_BYTES or format_key(raw) != str(text).lower():
+    if len(raw) != KEY_BYTES or format_key(raw) != str(text).lower():
         raise ValueError(f"{text!r:.80} is not a key. Copy the whole output of `tidelog key`")
     return raw
 
@@ -37,6 +37,13 @@ class KeyPair:
 
         public, secret = zmq.curve_keypair()
         return cls(z85.decode(public), z85.decode(secret))
+
+    @classmethod
+    def of(cls, secret: bytes) -> Self:
+        import zmq
+        from zmq.utils import z85
+
+        return cls(z85.decode(zmq.curve_public(z85.encode(secret))), secret)
 
 
 def load_keys(directory: NodeDirectory) -> KeyPair:
