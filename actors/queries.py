@@ -8,10 +8,10 @@ from msgspec import msgpack
 from ..journal.channel_walk import untaken_events
 from ..journal.replay import Replay, Search
 from ..model.batch import Entry
-from ..model.columns import Selector, decode_node_payload, labels_of
+from ..model.columns import Selector, labels_of
 from ..model.errors import JournalCorruptError, TooLargeError, UnsupportedError
 from ..model.filter import Filter
-from ..model.id_digests import DIGEST_BYTES, fingerprints, make_digest
+from ..model.id_digests import DIGEST_BYTES, generated_digests
 from ..model.limits import MAX_NUMBER
 from ..model.paging import BatchPager, EventPager, Pager, decode_inventory, offer_block
 from ..model.payload import tokens_of
@@ -229,12 +229,7 @@ def _find_generated(replay: Replay, query: FindGenerated) -> Steps[Body]:
         for entry in entries:
             batch = entry.batch
             if batch.channel == query.channel and labels_of(batch).token in tokens:
-                payload = decode_node_payload(batch.payload)
-                payload.id = tuple(
-                    [id if id in query.ids else None for id in payload.ids(batch.count)]
-                )
-                prints = yield from fingerprints(batch.channel, batch.origin_name, payload)
-                digests += [make_digest(print, entry.seq + offset) for offset, print in prints]
+                digests.append((yield from generated_digests(entry, query.ids)))
         yield
     return IdDigests(b"".join(digests))
 

@@ -1,7 +1,6 @@
 """Events in the CloudEvents 1.0 JSON format."""
 
 import base64
-import re
 from typing import Any
 
 import msgspec
@@ -10,12 +9,11 @@ from msgspec import Raw
 from .data import BINARY, TOO_DEEP
 from .errors import InvalidEventError
 from .event import PLACEMENT, Event
+from .printing import printed
 
 _encode = msgspec.json.Encoder().encode
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_scalar = msgspec.json.Decoder(str | bool | int | float | None).decode
-# JSON lets these stand unescaped in a string, but a terminal would obey them.
-_CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
 def to_json(event: Event) -> bytes:
@@ -109,8 +107,4 @@ def _data(data: Raw | None, encoded: str | None) -> Raw | bytes | None:
 
 
 def json_line(value: object) -> bytes:
-    # In JSON, a line break can only be white space between tokens.
-    line = _encode(value).replace(b"\n", b" ").replace(b"\r", b" ")
-    if line.isascii() and b"\x7f" not in line:
-        return line
-    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", line.decode()).encode()
+    return printed(_encode(value))

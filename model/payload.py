@@ -24,6 +24,8 @@ Text = Annotated[str, Meta(min_length=1, max_length=MAX_ATTRIBUTE_LENGTH)]
 Column = Annotated[tuple[T, ...], Meta(max_length=MAX_BATCH_EVENTS)]
 
 ABSENT = (None,)
+STEM_LETTERS = 20
+"""All of one client's tokens start with the same letters, this many."""
 
 Row = tuple[Any, ...]
 """One event with its data already encoded, as a value for each of a payload's columns."""
@@ -130,7 +132,7 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
 
     def ids_given_again(self) -> set[str]:
         """Given ids that look generated, as those from `outcome_unknown` do."""
-        return {id for id in self.id if id and _GENERATED_ID.fullmatch(id)}
+        return set(filter(_GENERATED_ID.fullmatch, filter(None, self.id)))
 
 
 def tokens_of(generated_ids: Iterable[str]) -> set[str]:

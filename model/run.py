@@ -19,7 +19,7 @@ import msgspec
 from msgspec import Raw, Struct, structs
 
 from .batch import Batch, Entry, Run, Stored
-from .columns import MALFORMED, NodePayload, matching_types
+from .columns import MALFORMED, NodePayload, labels_of, matching_types
 from .compression import decompress
 from .data import has_more_items, split_array
 from .filter import Filter
@@ -275,6 +275,10 @@ class OpenRun:
         _require((entry.seq, entry.last) == (run.seq, run.last), "it holds other events")
         entry.id_digests = run.id_digests
         return entry
+
+    @property
+    def tokens(self) -> Sequence[str]:
+        return self.table.token if self.is_table else (labels_of(self.only_entry.batch).token,)
 
     def entries(self) -> list[Entry]:
         if not self.is_table:

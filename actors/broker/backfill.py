@@ -6,11 +6,10 @@ from typing import ClassVar
 
 from msgspec import msgpack
 
-from ...model.batch import Batch, Change, Entry, Holes, PeerRun, Tally
+from ...model.batch import Batch, Change, Entry, Fetched, Holes, PeerRun, Tally
 from ...model.columns import decode_node_payload
 from ...model.dropped import Dropped
 from ...model.errors import CursorExpiredError, InvalidCursorError
-from ...model.id_digests import Fingerprints, fingerprints
 from ...model.limits import KIB, MAX_NUMBER, MIB
 from ...model.paging import NO_ITEMS, BatchPager, decode_inventory
 from ...model.payload import ABSENT
@@ -29,8 +28,11 @@ from .dedup import GivenIds
 from .draft import Draft
 from .feed import News
 from .full import FullChannels
+from .imports import Imports
+from .originals import Searches
 from .outbox import Caller, Outbox
 from .queue import ID_WEIGHT, PEERS, Write
+from .repeats import Repeats
 from .tasks import Signal, Tasks, Work
 from .write_path import WritePath
 
@@ -43,37 +45,45 @@ _PATIENCE = 10
 """Nobody waits for a page, so it gets this many write timeouts: a large one must fit some time."""
 
 
+def _batches_in(one: Fetched) -> list[Batch]:
+    return [one] if isinstance(one, Batch) else [own.batch for own in OpenRun(one.run).entries()]
+
+
 class _Store:
     name: ClassVar[str] = "backfill"
 
     def __init__(
         self,
         request: Store,
-        ids: GivenIds,
+        repeats: Repeats,
+        imports: Imports,
         full: FullChannels,
         stored: Callable[[int, list[str]], Body],
     ) -> None:
-        self._request, self._ids, self._stored = request, ids, stored
+        self._request, self._stored = request, stored
+        self._repeats, self._imports = repeats, imports
         self._full, self._space = full, full.space
         self._declined: dict[str, int] = {}
         """For each channel, the size of the first batch that found no room."""
         self._fetched = list(enumerate(request.fetched()))
         self.weight = sum([one.size for _, one in self._fetched]) + 1
-        self._prints: dict[int, Fingerprints] = {}
         self._events = 0
 
     def prepare(self) -> Work[None]:
+        repeats, imports = self._repeats, self._imports
         for part in parts(self._fetched, _BATCHES_PER_STEP):
-            for index, batch in part:
-                if not isinstance(batch, Batch):
+            for index, one in part:
+                if imports.exist and imports.may_include(one):
+                    for batch in _batches_in(one):
+                        yield from repeats.hash_generated(batch)
+                    yield None
+                if not isinstance(one, Batch):
                     continue
-                if (payload := decode_node_payload(batch.payload)).id != ABSENT:
-                    prints = yield from fingerprints(batch.channel, batch.origin_name, payload)
-                    self._prints[index] = prints
-                    self.weight += ID_WEIGHT * len(prints)
+                if (payload := decode_node_payload(one.payload)).id != ABSENT:
+                    yield from repeats.hash_given(index, one, payload)
             yield None
-        if self._prints:
-            yield from self._ids.wait_until_loaded()
+        self.weight += ID_WEIGHT * repeats.hashed
+        yield from repeats.prepare()
         if self._space.is_tight:
             channels = dict[str, None]()
             for _, one in self._fetched:
@@ -84,16 +94,19 @@ class _Store:
 
     def join(self, draft: Draft) -> Steps[Body | None]:
         request, before, self._declined = self._request, draft.head, {}
+        repeats, imports = self._repeats, draft.imports
         for part in parts(self._fetched, _BATCHES_PER_STEP):
             for index, one in part:
-                if isinstance(one, Batch):
-                    if (entry := self._add(draft, one)) and index in self._prints:
-                        yield from draft.hide_known(entry, self._prints[index])
+                if imports.exist and imports.may_include(one):
+                    yield from self._add_imported(draft, index, one)
+                elif isinstance(one, Batch):
+                    if (entry := self._add(draft, one)) and index in repeats.given:
+                        yield from repeats.hide_given(draft, entry, index)
                 elif self._fits(draft, one):
                     yield from draft.backfill_run(one)
                 else:
-                    for entry in OpenRun(one.run).entries():
-                        self._add(draft, entry.batch)
+                    for batch in _batches_in(one):
+                        self._add(draft, batch)
                     yield
             yield
         state = draft.state
@@ -105,6 +118,13 @@ class _Store:
         self._events = draft.head - before
         # A batch that was passed over may be in this very group, so the page shares its fate.
         return None if draft.changes else self.committed()
+
+    def _add_imported(self, draft: Draft, index: int, one: Fetched) -> Steps[None]:
+        for batch in _batches_in(one):
+            if entry := self._add(draft, batch):
+                yield from self._repeats.hide_generated(draft, entry)
+                if index in self._repeats.given:
+                    yield from self._repeats.hide_given(draft, entry, index)
 
     def _add(self, draft: Draft, batch: Batch) -> Entry | None:
         """Once a channel has declined one, it declines the rest, so that order is kept."""
@@ -131,7 +151,7 @@ class _Store:
         return self._stored(self._events, list(self._declined))
 
     def ended(self) -> None:
-        pass
+        self._repeats.end()
 
 
 class Backfill:
@@ -140,6 +160,7 @@ class Backfill:
         settings: Settings,
         committed: Committed,
         ids: GivenIds,
+        searches: Searches,
         path: WritePath,
         outbox: Outbox,
         tasks: Tasks,
@@ -147,6 +168,7 @@ class Backfill:
     ) -> None:
         self._full, full.on_change = full, self._on_full
         self._committed, self._ids, self._path, self._outbox = committed, ids, path, outbox
+        self._searches = searches
         self._timeout_s = settings.write_timeout * _PATIENCE
         self._news: News | None = None
         self._has_news = Signal(tasks, "commits")
@@ -213,7 +235,8 @@ class Backfill:
             feed.declined = declined
             return feed
 
-        proposal = _Store(request, self._ids, self._full, stored)
+        imports = Imports(self._committed.state, self._ids.window)
+        proposal = _Store(request, Repeats(self._ids, self._searches), imports, self._full, stored)
         self._path.submit(Write(proposal, [caller], PEERS, now, self._timeout_s))
 
     def serve(self, ask: ReadBatches) -> Work[Batches]:

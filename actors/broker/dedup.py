@@ -43,6 +43,12 @@ class IdWindow:
         at = bucket.find(prefix)
         return None if at < 0 else seq_at(bucket, at)
 
+    def has_passed(self, seq: int) -> bool:
+        """Whether every digest up to `seq` has been pushed out."""
+        if len(self._order) < self._capacity:
+            return False
+        return not self._order or seq < seq_at(self._buckets[self._order[self._oldest]], 0)
+
     def add(self, digests: bytes) -> None:
         for at in range(0, len(digests) if self._capacity else 0, _STEP_BYTES):
             self._unfiled.append(digests[at : at + _STEP_BYTES])
@@ -78,7 +84,7 @@ class GivenIds:
     """A new broker loads the window from the journal. Until then no given id can be judged."""
 
     def __init__(self, capacity: int, committed: Committed, tasks: Tasks) -> None:
-        self.window = IdWindow(capacity)
+        self.capacity, self.window = capacity, IdWindow(capacity)
         self._committed, self._clock = committed, tasks.clock
         kept = committed.state.id_digest_bytes - committed.retention.removed.id_digest_bytes
         self.unloaded = min(capacity, kept // DIGEST_BYTES)

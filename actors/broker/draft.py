@@ -5,7 +5,8 @@ A draft changes nothing outside itself, so a group that is revoked or abandoned 
 its numbers are free again. Nothing commits while there is one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -18,6 +19,7 @@ from ...model.state import JournalState
 from ...model.steps import Steps, parts
 from .dedup import IdWindow
 from .expectation import LastSeqs, note_last_seqs
+from .imports import Imports
 
 
 class Draft:
@@ -47,6 +49,10 @@ class Draft:
         self._last_seqs: LastSeqs = {}
         self._last_seqs_cover = 0
 
+    @cached_property
+    def imports(self) -> Imports:
+        return Imports(self.state, self._committed_ids)
+
     def control(self, table: str, key: str) -> bytes | None:
         return self._controls.get((table, key), self.state.controls.get(table, {}).get(key))
 
@@ -67,7 +73,7 @@ class Draft:
         return self._last_seqs.get(channel, {}).get(subject, 0)
 
     def duplicates(
-        self, prints: Fingerprints, generated: dict[bytes, int]
+        self, prints: Fingerprints, generated: Mapping[bytes, int]
     ) -> Steps[dict[int, int]]:
         """For each event of a local publish whose id is taken: the `seq` of the original."""
         yield from self._committed_ids.file()
@@ -122,21 +128,26 @@ class Draft:
                 self._count(name, tally.bytes, tally.stamp)
         yield
 
-    def hide_known(self, entry: Entry, prints: Fingerprints) -> Steps[None]:
-        """Hides a peer's events that were already delivered from elsewhere."""
+    def hide_known(
+        self, entry: Entry, prints: Fingerprints, originals: Mapping[bytes, int]
+    ) -> Steps[Fingerprints]:
+        """Hides a peer's events that were already delivered from elsewhere. Returns the others."""
         yield from self._committed_ids.file()
-        hidden, visible = [], []
+        hidden, visible = [*entry.hidden], []
         for part in parts(prints):
             for offset, fingerprint in part:
-                if self._find(fingerprint):
+                if self._find(fingerprint) or fingerprint in originals:
                     hidden.append(offset)
                 else:
                     visible.append((offset, fingerprint))
             yield
-        entry.hidden = tuple(hidden)
-        yield from self.remember(entry, visible)
+        entry.hidden = tuple(sorted(hidden))
+        return visible
 
-    def remember(self, entry: Entry, prints: Fingerprints) -> Steps[None]:
+    def remember(self, entry: Entry, prints: Fingerprints, tokens: Collection[str]) -> Steps[None]:
+        """`tokens` are those whose generated ids it gives again."""
+        if prints and tokens and (control := self.imports.add(entry, tokens)):
+            self.set_control(control)
         digests = []
         for part in parts(prints):
             for offset, fingerprint in part:

@@ -21,7 +21,7 @@ from ...model.errors import (
 )
 from ...model.filter import Filter, check_channel
 from ...model.grants import RemoteClient
-from ...model.id_digests import Fingerprints, fingerprints, seqs_by_key
+from ...model.id_digests import Fingerprints, fingerprints
 from ...model.limits import MAX_BATCH_BYTES, MAX_EXTENSIONS
 from ...model.payload import ABSENT, tokens_of
 from ...model.settings import Settings
@@ -30,12 +30,10 @@ from ...model.validation import check_payload, check_size
 from ...transport.messages.client import Done, Failure, Publish, Stale, Stored
 from ...transport.messages.envelope import Body
 from ...transport.messages.internal import (
-    FindGenerated,
     FindLast,
     FindLatest,
     FindPublish,
     Found,
-    IdDigests,
 )
 from .catalog import Catalog
 from .committed import Committed
@@ -43,6 +41,7 @@ from .dedup import GivenIds, RecentPublishes, Token
 from .draft import Draft
 from .expectation import Expectation, Expectations
 from .full import FullChannels
+from .originals import Originals, Searches
 from .outbox import Caller
 from .questions import WRITES
 from .queue import ID_WEIGHT, Write
@@ -50,7 +49,6 @@ from .tasks import Work
 from .write_path import WritePath
 
 _OUT_OF_REACH = "an earlier try went unanswered, and the journal no longer reaches back to it."
-_GENERATED_REACH = 1_000_000
 _KEY_LETTERS = 16
 """Enough of a key that nobody can make another that starts alike."""
 
@@ -63,11 +61,12 @@ class Publishing:
         settings: Settings,
         committed: Committed,
         ids: GivenIds,
+        searches: Searches,
         catalog: Catalog,
         path: WritePath,
         full: FullChannels,
     ) -> None:
-        self.full, self.space = full, full.space
+        self.full, self.space, self.searches = full, full.space, searches
         self.settings, self.committed, self.ids = settings, committed, ids
         self.catalog, self.counters, self._path = catalog, path.counters, path
         self.recent = RecentPublishes(committed.state.head)
@@ -114,8 +113,7 @@ class _Publish:
         self._all: Fingerprints | None = None
         """With the generated ids too, for a try so late that they may have been given since."""
         self._earlier_tokens: Collection[Token] = ()
-        self._generated: dict[bytes, int] = {}
-        """Those of its ids that earlier publishes generated, as far as `_looked_until`."""
+        self._originals: Originals | None = None
         self._looked_until = 0
         self._entry: Entry | None = None
         self._left_out: dict[int, int] = {}
@@ -179,7 +177,6 @@ class _Publish:
             self._refusal = Failure.of(error)
 
     def _prepare_ids(self, token: Token) -> Work[None]:
-        """Generated ids have no digests, so one that is given again is sought in the journal."""
         node, channel = self._node, self._request.channel
         self._given = yield from fingerprints(channel, node.settings.name, self._payload)
         if self._request.retry:
@@ -190,9 +187,8 @@ class _Publish:
             yield None
             self._earlier_tokens = [Token(token.key, channel, text) for text in tokens_of(ids)]
             self._looked_until = node.committed.state.head
-            query = FindGenerated(channel, ids, self._looked_until - _GENERATED_REACH)
-            found = yield from node.committed.read(query, IdDigests, WRITES)
-            self._generated = seqs_by_key(found.digests)
+            self._originals = Originals({channel: ids})
+            yield from node.searches.begin(self._originals, WRITES)
 
     def _fingerprint_all(self) -> Steps[None]:
         payload, name = self._payload.with_ids(self._request.count), self._node.settings.name
@@ -223,7 +219,8 @@ class _Publish:
         if self._all is None and self._token in self._node.recent.superseded:
             yield from self._fingerprint_all()
         if prints := self._all or self._given:
-            self._left_out = yield from draft.duplicates(prints, self._generated)
+            generated = (yield from self._originals.seqs(draft)) if self._originals else {}
+            self._left_out = yield from draft.duplicates(prints, generated)
         if len(self._left_out) == self._request.count:
             # A duplicate of something in this group shares its fate.
             return None if max(self._left_out.values()) > draft.state.head else self.committed()
@@ -265,7 +262,7 @@ class _Publish:
         assert self._token
         entry.left_out, entry.publisher = left_out, self._token.key
         if prints:
-            yield from draft.remember(entry, prints)
+            yield from draft.remember(entry, prints, [own.text for own in self._earlier_tokens])
 
     def committed(self) -> Body:
         node, entry, left_out = self._node, self._entry, self._left_out
@@ -281,5 +278,7 @@ class _Publish:
     def ended(self) -> None:
         if self._token:
             del self._node.undecided[self._token]
+        if self._originals:
+            self._node.searches.end(self._originals)
         if self._expectation:
             self._node.expectations.remove(self._expectation)

@@ -46,6 +46,7 @@ from .dedup import GivenIds
 from .delivery import Delivery
 from .full import FullChannels
 from .lags import list_consumers
+from .originals import Searches
 from .outbox import OWNER, Caller, Outbox
 from .publishing import Publishing
 from .questions import Questions
@@ -77,16 +78,19 @@ class Services:
         self._outbox, self._tasks, self._questions = outbox, tasks, questions
         self._began_at = tasks.clock()
         self.ids = GivenIds(settings.dedup_ids, committed, tasks)
+        self._searches = Searches(committed)
         self._catalog = Catalog(committed.state, settings.catalog == "strict")
         self._space = Space(settings, committed, limits, path.queue)
         self._full = FullChannels(self._space, tasks, outbox)
         self._publishing = Publishing(
-            settings, committed, self.ids, self._catalog, path, self._full
+            settings, committed, self.ids, self._searches, self._catalog, path, self._full
         )
         self._waiters = Waiters(committed, tasks, most_local_polls)
         self._delivery = Delivery(committed, self._waiters, outbox, tasks.clock)
         self._consumers = NamedConsumers(committed.state, self._delivery, tasks.clock)
-        self.backfill = Backfill(settings, committed, self.ids, path, outbox, tasks, self._full)
+        self.backfill = Backfill(
+            settings, committed, self.ids, self._searches, path, outbox, tasks, self._full
+        )
         tasks.start("expire", self._expire())
         self.upkeep = Upkeep(committed, tasks, questions)
         self._risks = Risks(settings, committed, self._space, outbox, tasks, questions)
@@ -207,6 +211,7 @@ class Services:
             if isinstance(entry, Entry) and entry.id_digests:
                 self.ids.window.add(entry.id_digests)
         self._publishing.expectations.on_commit(entries)
+        self._searches.on_commit(entries)
         self.backfill.on_commit(changes)
         self._waiters.on_commit(entries)
 
