@@ -128,7 +128,7 @@ def run(directory: NodeDirectory, **settings: str | None) -> None:
     os.execv(command[0], command)
 
 
-@tidelog.command(epilog=example("tidelog start --retention-age 7d"))
+@tidelog.command(epilog=example("tidelog start --dir /var/lib/tidelog"))
 @dir_option
 @settings_options
 def start(directory: NodeDirectory, **settings: str | None) -> None:

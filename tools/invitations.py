@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from ..model.errors import InvalidConfigError
 from ..model.grants import NAME, Invitation
+from ..model.settings import split_address
 from ..model.units import counted, format_duration
 from ..transport.directory import in_force
 from ..transport.directory.config import load_roster
@@ -42,6 +43,8 @@ def invite(
         f"{format_duration(expires)}. Keep the token secret, and give it to `tidelog join`"
     )
     warn_of_pings(peer)
+    if split_address(address)[0] in ("0.0.0.0", "::"):
+        say(f"warning: other machines cannot dial {address}. Give this one's name or address.")
     if not in_force.current(directory)["listen"].value:
         say("warning: nobody can join until this node listens. See `tidelog config set listen`.")
     return Token(address, ensure_keys(directory).public, keys).format()
