@@ -1,4 +1,6 @@
+import gzip
 import json
+from datetime import datetime
 
 import pytest
 from cloudevents.core.bindings import http as binding
@@ -8,11 +10,16 @@ from support import only_error, tidelog, wait_for
 from support.nodes import link
 from support.services import samples, serving
 from tidelog.client import Event
+from tidelog.transport.directory.keys import KeyPair, format_key
 
 JSON = {"Content-Type": "application/json"}
 BATCH = {"Content-Type": "application/cloudevents-batch+json"}
 BINARY = {"ce-specversion": "1.0", "ce-id": "1", "ce-source": "s", "ce-type": "t"}
 STREAM = {"Accept": "text/event-stream"}
+GUARDED = (
+    *("/channels", "/metrics", "/healthz"),
+    *("/console.json", "/console-events.json", "/console-event.json"),
+)
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +118,10 @@ def test_wrong_method_is_told_the_right_ones(web):
         ),
         ("GET", "/channels/c?after=soon", None, {}, 400, "invalid_cursor"),
         ("GET", "/channels/c?limit=-1", None, {}, 400, "invalid_config"),
+        ("GET", "/channels?name=c", None, {}, 400, "invalid_config"),
+        ("POST", "/channels", "1", JSON, 405, "unsupported"),
+        ("POST", "/channels/", "1", JSON, 404, "unsupported"),
+        ("GET", "/console-event.json", None, {}, 400, "invalid_cursor"),
         ("GET", "/nowhere", None, {}, 404, "unsupported"),
         ("POST", "/channels/c", "1", {"Origin": "https://other.example"}, 403, "forbidden"),
         ("POST", "/channels/c", "1", {"Origin": "null"}, 403, "forbidden"),
@@ -137,6 +148,24 @@ def test_pages_follow_each_other(shared, web, channel):
     assert pages == [([0, 1, 3], True), ([4, 6, 7], False), ([], False)]
     assert [e["data"] for e in web.get(f"/channels/{channel}?last=2")[1]["events"]] == [7, 8]
     assert web.post(f"/channels/{channel}?expect=0", "1")[0] == 409
+
+
+def test_channels_are_listed_as_the_command_lists_them(shared, web, channel):
+    shared.set_channel(channel, age="1h", until_consumer="late")
+    shared.fill(channel, 3)
+    status, rows = web.get("/channels")
+    (row,) = (row for row in rows if row["name"] == channel)
+    assert (status, row) == (200, shared.channel(channel))
+    assert (row["events"], row["waiting"], row["policy"]["age"]) == (3, 3, 3600)
+
+
+def test_large_report_is_compressed_for_those_who_ask(shared, web, channel):
+    shared.bus.publish_many(channel, [Event("x" * 300, subject="s" * 200)] * 50)
+    path = f"/console-events.json?channel={channel}"
+    with web.open("GET", path, None, {"Accept-Encoding": "br, gzip"}) as reply:
+        assert reply.headers["Content-Encoding"] == "gzip"
+        unpacked = json.loads(gzip.decompress(reply.read()))
+    assert web.get(path, {"Accept-Encoding": "gzip;q=0"}) == (200, unpacked)
 
 
 def next_block(stream):
@@ -206,6 +235,22 @@ def test_health_and_metrics_tell_the_truth_also_when_the_node_is_down(start):
         assert (web.get("/healthz")[0], samples(web)) == (503, {("tidelog_up",): 0})
 
 
+def test_metrics_keep_when_a_peer_was_last_seen_and_its_bytes_once_it_is_gone(start):
+    hub, edge = start("hub", listen=True), start("edge")
+    link(edge, hub)
+    hub.process.add_peer("unseen", format_key(KeyPair.generate().public))
+    wait_for(lambda: len(hub.bus.status()["peers"]) == 2 and hub.peer("edge")["last_seen"])
+    edge.kill()
+    peer = wait_for(lambda: not (own := hub.peer("edge"))["connected"] and own)
+    with serving(hub) as web:
+        found = samples(web)
+    seen = "tidelog_peer_last_seen_timestamp_seconds"
+    assert found[seen, "edge"] == datetime.fromisoformat(peer["last_seen"]).timestamp()
+    assert (seen, "unseen") not in found
+    for name in ("bytes_sent", "bytes_received"):
+        assert found[f"tidelog_peer_{name}_total", "edge"] == peer[name] > 0
+
+
 def test_other_addresses_need_a_token_and_then_every_request_does(shared, tmp_path, channel):
     refused = tidelog("http", "--listen", "0.0.0.0:0", "--dir", shared.dir, status=1)
     assert "--token-file" in only_error(refused)
@@ -215,7 +260,7 @@ def test_other_addresses_need_a_token_and_then_every_request_does(shared, tmp_pa
     with serving(shared, "--token-file", tmp_path / "token") as web:
         for headers in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": "Bearer é"}):
             assert web.post(f"/channels/{channel}", "1", headers)[0] == 401
-            for path in (f"/channels/{channel}", "/metrics", "/healthz", "/console.json"):
+            for path in (f"/channels/{channel}", *GUARDED):
                 assert web.get(path, headers)[0] == 401
         allowed = {"Authorization": "Bearer sesame", "Host": "hub.example"}
         assert web.post(f"/channels/{channel}", "2", allowed)[0] == 201

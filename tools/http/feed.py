@@ -40,9 +40,16 @@ class Pages:
 
 
 class Feed:
-    def __init__(self, pages: Pages, connection: Connection, start: Locate, at: Located) -> None:
+    def __init__(
+        self,
+        pages: Pages,
+        connection: Connection,
+        start: Locate,
+        at: Located,
+        until: int | None = None,
+    ) -> None:
         self._pages, self._connection, self._filter = pages, connection, start.filter
-        self._room = connection.commons.pages
+        self._room, self._until = connection.commons.pages, until
         self.cursor, self._repairs = at.cursor, at.repairs
         """After the last event that was handed out."""
         self.truncated = False
@@ -78,7 +85,7 @@ class Feed:
 
     async def _try_fetch(self, max_events: int) -> int:
         """Returns how much room is lacking. The page is then let go, to be read again."""
-        poll = Poll(self._filter, self.cursor, max_events, 0, self._repairs)
+        poll = Poll(self._filter, self.cursor, max_events, 0, self._repairs, self._until)
         page = await self._pages.ask(poll, Events)
         slices = decode_slices(page.slices)
         events = max(map(_count, slices), default=0)

@@ -13,10 +13,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...model.errors import ForbiddenError
+from .console_files import CONSOLE_PATHS
 from .replies import describe, error_reply, json_reply
-
-CONSOLE_PATHS = {"/": "index.html", "/console.css": "console.css", "/console.js": "console.js"}
-"""These hold no data, and a browser needs them in order to ask for the token."""
 
 _PROTECTIONS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",

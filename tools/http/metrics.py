@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import accumulate
 from typing import Any
 
@@ -77,6 +78,8 @@ class Snapshot(Collector):
             yield _by(
                 "peer", name, help, ((peer.name, getattr(peer, name)) for peer in status.peers)
             )
+        seen = ((peer.name, _timestamp(peer.last_seen)) for peer in status.peers)
+        yield _by("peer", "last_seen_timestamp_seconds", "When the peer was last heard.", seen)
         for name, help in _PEER_COUNTERS.items():
             traffic = CounterMetricFamily(f"tidelog_peer_{name}", help, labels=["peer"])
             for peer in status.peers:
@@ -99,6 +102,10 @@ def _write_path(counters: Counters) -> Iterator[Metric]:
     buckets = zip([*map(str, SYNC_BOUNDS_S), "+Inf"], accumulate(counters.syncs_within))
     help = "From sending a group to the writer until it is synced."
     yield HistogramMetricFamily("tidelog_sync_seconds", help, list(buckets), counters.sync_seconds)
+
+
+def _timestamp(time: str | None) -> float | None:
+    return datetime.fromisoformat(time).timestamp() if time else None
 
 
 def _by(label: str, name: str, help: str, values: Iterable[tuple[str, float | None]]) -> Metric:

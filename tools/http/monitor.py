@@ -1,32 +1,50 @@
-"""`/healthz`, `/metrics`, and what the console shows. Each answers soon if the node is down.
+"""`/healthz`, `/metrics`, `/channels`, and the console's overview.
 
-However many ask at once, each answer is made once, and they share it.
+Each answers in seconds if the node is down. However many ask at once, each answer is made once, and
+they share it.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
+from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ...client import NodeUnavailableError, TidelogError, connect_async
+from ...model.channels import ChannelRow
 from ...model.cloudevents import json_line
 from ...model.status import NodeStatus
+from ...model.units import format_time
 from ...transport.directory.layout import NodeDirectory
 from ..audit_trail import recent_records
-from .connection import Connection
 from .metrics import Snapshot
+from .parameters import check_parameters
 from .replies import json_reply
+from .reports import Report
 
 _TIMEOUT_S = 1.0
 _AUDIT_RECORDS = 30
 _CONSOLE_ROWS = 1000
 
 T = TypeVar("T")
+
+
+class Overview(Struct):
+    """What the console asks for every few seconds."""
+
+    status: NodeStatus | None
+    """None while the node is down. It has only the first channels and holes."""
+    consumers: list[dict[str, Any]]
+    audit: list[msgspec.Raw]
+    channel_count: int
+    now: str
+    """Ages are told by the node's clock, since a browser's may be wrong."""
 
 
 class _Shared(Generic[T]):
@@ -43,41 +61,51 @@ class _Shared(Generic[T]):
 
 
 class Monitor:
-    def __init__(self, directory: NodeDirectory) -> None:
-        self._directory = directory
+    def __init__(
+        self, directory: NodeDirectory, list_channels: Callable[[], Awaitable[list[ChannelRow]]]
+    ) -> None:
+        self._directory, self._list_channels = directory, list_channels
         self._bus = connect_async(directory.path, _TIMEOUT_S)
         self._consumers: list[dict[str, Any]] = []
         self._health, self._counting = _Shared(self._judge), _Shared(self._count)
         self._metrics, self._overview = _Shared(self._expose), _Shared(self._survey)
+        self._channels = _Shared(self._list)
 
     async def health(self, request: Request) -> Response:
         verdict = await self._health.run()
         return json_reply(verdict, 200 if verdict["healthy"] else 503)
 
     async def metrics(self, request: Request) -> Response:
-        return await _reply(request, await self._metrics.run(), CONTENT_TYPE_LATEST)
+        return await (await self._metrics.run()).reply(request)
 
     async def overview(self, request: Request) -> Response:
-        return await _reply(request, await self._overview.run(), "application/json")
+        return await (await self._overview.run()).reply(request)
+
+    async def channels(self, request: Request) -> Response:
+        check_parameters(request.query_params, ())
+        return await (await self._channels.run()).reply(request)
 
     async def _judge(self) -> dict[str, Any]:
         status = await self._bus.status(channels=False)
         return {"healthy": status["healthy"], "problems": status["problems"]}
 
-    async def _expose(self) -> bytes:
+    async def _expose(self) -> Report:
         status = await self._status()
         snapshot = Snapshot(status, await self._lags() if status else [])
-        return await asyncio.to_thread(generate_latest, snapshot)
+        return Report(await asyncio.to_thread(generate_latest, snapshot), CONTENT_TYPE_LATEST)
 
-    async def _survey(self) -> bytes:
+    async def _list(self) -> Report:
+        return Report(json_line(await self._list_channels()) + b"\n")
+
+    async def _survey(self) -> Report:
         status, channel_count = await self._status(), 0
         if status:
             channel_count = len(status.channels)
             del status.channels[_CONSOLE_ROWS:], status.holes[_CONSOLE_ROWS:]
         consumers = await self._lags() if status else []
         audit = await asyncio.to_thread(recent_records, self._directory, _AUDIT_RECORDS)
-        parts = {"status": status, "consumers": consumers, "audit": audit}
-        return json_line(parts | {"channel_count": channel_count}) + b"\n"
+        overview = Overview(status, consumers, audit, channel_count, format_time(time.time()))
+        return Report(json_line(overview) + b"\n")
 
     async def _status(self) -> NodeStatus | None:
         try:
@@ -93,9 +121,3 @@ class Monitor:
     async def _count(self) -> None:
         with suppress(TidelogError):
             self._consumers = await self._bus.consumers()
-
-
-async def _reply(request: Request, body: bytes, media_type: str) -> Response:
-    connection = Connection.of(request.scope)
-    await connection.hold(connection.commons.reports, len(body))
-    return Response(body, media_type=media_type)

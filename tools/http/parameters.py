@@ -11,7 +11,8 @@ def check_parameters(query: QueryParams, known: Collection[str]) -> None:
     """A misspelt filter or id must not be passed over in silence."""
     for name in query:
         if name not in known:
-            raise InvalidConfigError(f"{name!r:.80} is not a parameter. Use {', '.join(known)}.")
+            remedy = f"Use {', '.join(known)}" if known else "This route takes none"
+            raise InvalidConfigError(f"{name!r:.80} is not a parameter. {remedy}.")
 
 
 def count(query: QueryParams, name: str) -> int | None:

@@ -5,7 +5,6 @@ import logging
 import signal
 import socket
 import time
-from mimetypes import guess_type
 from pathlib import Path
 
 import uvicorn
@@ -18,24 +17,26 @@ from starlette.routing import Route
 from ...actors.tuning import keep_no_large_buffers
 from ...client import InvalidConfigError, TidelogError, UnsupportedError
 from ...client.async_driver import AsyncDriver
+from ...client.listings import list_channels
 from ...client.protocol import Conversation
 from ...model.settings import join_address, split_address
 from ...transport.directory.layout import NodeDirectory
 from ...transport.sockets.descriptors import raise_limit
 from ...transport.sockets.targets import Local
 from ..terminal import say
+from .browsing import Browsing
 from .connection import Commons, InPieces
+from .console_files import console_routes
 from .door import Door
 from .doorbell import Doorbell
 from .feed import Pages
-from .guard import CONSOLE_PATHS, Guard, is_loopback
+from .guard import Guard, is_loopback
 from .limits import PIECE_BYTES, Limits
 from .monitor import Monitor
 from .publishing import Publishing
 from .reading import Reading
 from .replies import describe, error_reply, json_reply
 
-_CONSOLE = Path(__file__).with_name("console")
 _BACKLOG = 4096
 _LOG_INTERVAL_S = 10.0
 
@@ -56,9 +57,11 @@ async def _serve(
     driver = AsyncDriver(Local(directory))
     conversation = Conversation(limits.turn_s, time.monotonic)
     doorbell = Doorbell(driver, conversation, limits.followers)
-    reading = Reading(Pages(driver, conversation), doorbell)
+    pages = Pages(driver, conversation)
     publishing = Publishing(directory, limits.turn_s)
-    app = InPieces(Guard(_routes(publishing, reading, Monitor(directory)), token))
+    monitor = Monitor(directory, lambda: driver.run(list_channels(conversation)))
+    routes = _routes(publishing, Reading(pages, doorbell), Browsing(pages), monitor)
+    app = InPieces(Guard(routes, token))
     # Its warnings are all about what some client sent, so a client could fill the log with them.
     config = uvicorn.Config(
         app, lifespan="off", ws="none", log_level="error", timeout_graceful_shutdown=10
@@ -89,29 +92,29 @@ class _Seldom(logging.Filter):
         return is_due
 
 
-def _routes(publishing: Publishing, reading: Reading, monitor: Monitor) -> Starlette:
+def _routes(
+    publishing: Publishing, reading: Reading, browsing: Browsing, monitor: Monitor
+) -> Starlette:
     async def channel(request: Request) -> Response:
         return await (publishing if request.method == "POST" else reading).handle(request)
 
+    async def nameless(request: Request) -> Response:
+        """A publisher could take a redirect to the listing for success."""
+        raise HTTPException(404)
+
     routes = [
+        Route("/channels", monitor.channels),
+        Route("/channels/", nameless, methods=["GET", "POST"]),
         Route("/channels/{name}", channel, methods=["GET", "POST"]),
         Route("/healthz", monitor.health),
         Route("/metrics", monitor.metrics),
         Route("/console.json", monitor.overview),
-        *(_console_route(path, name) for path, name in CONSOLE_PATHS.items()),
+        Route("/console-events.json", browsing.stretch),
+        Route("/console-event.json", browsing.event),
+        *console_routes(),
     ]
     handled = (TidelogError, HTTPException, ClientDisconnect)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _on_error))
-
-
-def _console_route(path: str, name: str) -> Route:
-    """The file is read once, so that serving it takes no descriptor."""
-    content, media_type = (_CONSOLE / name).read_bytes(), guess_type(name)[0]
-
-    async def file(request: Request) -> Response:
-        return Response(content, media_type=media_type)
-
-    return Route(path, file)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -1,195 +1,76 @@
-// Whatever comes from the node enters the page through textContent, so it stays text.
+// Keeps the node's report fresh, and shows the page that the URL names.
 
-const REFRESH_MS = 1000;
-// The node lists all of its channels for each refresh, so with many of them it is asked less often.
-const REFRESH_MS_PER_CHANNEL = 0.1;
-const PLOT_POINTS = 120;
-const TAIL_ROWS = 50;
+import { showChannel, showChannels, watchChannels } from "./channels.js";
+import { showConsumers } from "./consumers.js";
+import { setUpDialogs } from "./dialog.js";
+import { byId, element, render } from "./dom.js";
+import { setUpEvent, showEvent } from "./event.js";
+import { setUpEvents, watchEvents } from "./events.js";
+import { troubleFirst } from "./fleet.js";
+import { showHeader } from "./header.js";
+import { isLocked, setUpLogin } from "./login.js";
+import { showOverview } from "./overview.js";
+import { showPeer, showPeers } from "./peers.js";
+import { poll, Task } from "./polling.js";
+import { get } from "./service.js";
+import { setUpTables } from "./table.js";
+import { noteCounters } from "./throughput.js";
+import { currentView, PAGES } from "./view.js";
 
-const $ = (id) => document.getElementById(id);
-const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
-const count = (n) => (n == null ? "–" : Math.round(n).toLocaleString("en"));
-const clock = (time) => (time ? new Date(time).toLocaleTimeString([], { hour12: false }) : "–");
+const REFRESH_MS = 2000;
+const NODE_DOWN = { verdict: "node down", message: "The node is down: it is not running, or does not answer." };
 
-function size(bytes) {
-  const power = Math.min(4, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
-  return `${Number((bytes / 1024 ** power).toPrecision(3))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+// `report` is the last one that the node was up for. The audit can be read while it is down.
+const known = { report: null, audit: [], outage: null };
+const reporting = new Task();
+let shownPage = null;
+
+function watchNode(signal) {
+  poll(REFRESH_MS, signal, async () => {
+    const report = await get("console.json", {}, signal);
+    if (report.status) report.status.peers = troubleFirst(report.status.peers);
+    Object.assign(known, { audit: report.audit }, report.status ? { report, outage: null } : { outage: NODE_DOWN });
+    noteCounters(report.status?.counters, report.now);
+    show();
+  }, (error) => {
+    known.outage = { verdict: "no connection", message: error.message };
+    show();
+  });
 }
 
-function element(tag, text, className = "") {
-  return Object.assign(document.createElement(tag), { textContent: text ?? "", className });
-}
+function show() {
+  const { report, audit, outage } = known;
+  if (isLocked()) reporting.stop();
+  else reporting.want("node", watchNode);
+  const isOpen = !isLocked() && Boolean(report || outage);
+  const view = isOpen ? currentView() : {};
+  showHeader(currentView(), known, isLocked());
+  document.querySelector("main").hidden = !isOpen;
+  document.body.classList.toggle("stale", Boolean(outage));
+  for (const page of PAGES) byId(`${page}-page`).hidden = page !== view.page;
+  if (view.page !== shownPage) scrollTo(0, 0);
+  shownPage = view.page;
 
-// A column is [heading, text of a row, class or class of a row].
-function fill(id, rows, columns, whenEmpty) {
-  const line = (cells) => {
-    const row = document.createElement("tr");
-    row.append(...cells);
-    return row;
-  };
-  const cell = (row, [, text, kind]) => element("td", text(row), kind?.call ? kind(row) : kind);
-  const headings = columns.map(([name, , kind]) => element("th", name, kind === "number" ? kind : ""));
-  const lines = [line(headings), ...rows.map((row) => line(columns.map((c) => cell(row, c))))];
-  const empty = whenEmpty ? [line([element("td", whenEmpty, "empty")])] : [];
-  $(id).replaceChildren(...(rows.length ? lines : empty));
-}
-
-// Numbers keep the digits that they were written with, where the browser can tell.
-const exact = (key, value, context) =>
-  typeof value === "number" && context?.source ? JSON.rawJSON(context.source) : value;
-
-async function get(path, signal, reviver) {
-  const token = sessionStorage.getItem("token");
-  const reply = await fetch(path, { signal, headers: token ? { Authorization: `Bearer ${token}` } : {} });
-  $("login").hidden = reply.status !== 401;
-  const body = JSON.parse(await reply.text(), reviver);
-  if (!reply.ok) throw Object.assign(new Error(body.message), body);
-  return body;
-}
-
-function showVerdict(verdict, problems, isStale) {
-  $("verdict").textContent = verdict;
-  $("verdict").className = `badge ${problems.length ? "bad" : "good"}`;
-  $("problems").replaceChildren(...problems.map((problem) => element("li", problem)));
-  document.body.classList.toggle("stale", isStale);
-}
-
-function showStatus(status, consumers, channelCount) {
-  showVerdict(status.healthy ? "healthy" : "unhealthy", status.problems, false);
-  $("name").textContent = status.name;
-  document.title = `${status.name} · tidelog`;
-  $("facts").textContent = [
-    `version ${status.version}`,
-    status.address && `listens on ${status.address}`,
-    status.journal_bytes != null && `${size(status.journal_bytes)} stored, ${size(status.disk_free_bytes)} free`,
-  ].filter(Boolean).join(" · ");
-  fill("actors", Object.entries(status.actors), [
-    ["actor", ([role]) => role],
-    ["state", ([, a]) => a.state, ([, a]) => (a.state === "running" ? "good" : "bad")],
-    ["restarts", ([, a]) => count(a.restarts), "number"],
-    ["memory", ([, a]) => size(a.rss_bytes), "number"],
-  ]);
-  fill("peers", status.peers, [
-    ["peer", (p) => p.name],
-    ["link", (p) => (p.connected ? "connected" : "away"), (p) => (p.connected ? "good" : "bad")],
-    ["behind", (p) => count(p.behind), "number"],
-    ["unsent", (p) => count(p.unsent), "number"],
-    ["note", (p) => note(p), "prose"],
-  ], "No peers are listed.");
-  fill("holes", status.holes.slice(0, 10), [
-    ["hole in", (h) => h.channel, "bad"],
-    ["origin", (h) => h.origin],
-    ["events missing", (h) => count(h.events), "number"],
-  ]);
-  const unlisted = channelCount - status.channels.length;
-  fill("channels", [...status.channels, ...(unlisted ? [{ name: `and ${count(unlisted)} more` }] : [])], [
-    ["channel", (c) => c.name],
-    ["events", (c) => count(c.events), "number"],
-  ], "Nothing has been published yet.");
-  fill("consumers", consumers, [
-    ["consumer", (c) => c.name],
-    ["reads", (c) => [c.channel, ...c.types, c.subject].filter(Boolean).join(" · ")],
-    ["lag", (c) => c.problem ?? count(c.lag), "number"],
-  ], "No named consumers.");
-}
-
-function note(peer) {
-  const seen = !peer.connected && peer.last_seen && `last seen ${new Date(peer.last_seen).toLocaleString()}`;
-  return [peer.problem, seen].filter(Boolean).join("; ");
-}
-
-const rates = { published: [], backfilled: [] };
-let sample = null;
-
-function plot(counters) {
-  const before = sample;
-  sample = counters && { ...counters, at: performance.now() };
-  for (const [name, points] of Object.entries(rates)) {
-    // A new broker counts from zero.
-    const events = before && sample ? Math.max(0, sample[name] - before[name]) : 0;
-    if (before || points.length) points.push(events && (1000 * events) / (sample.at - before.at));
-    if (points.length > PLOT_POINTS) points.shift();
-  }
-  const peak = Math.max(1, ...rates.published, ...rates.backfilled);
-  for (const [name, points] of Object.entries(rates)) {
-    const place = (rate, n) => `${PLOT_POINTS - points.length + n},${100 - (100 * rate) / peak}`;
-    $(name).setAttribute("points", points.map(place).join(" "));
-  }
-  $("peak").textContent = count(peak);
-  $("rates").textContent = `${count((rates.published.at(-1) ?? 0) + (rates.backfilled.at(-1) ?? 0))} events/s`;
-}
-
-async function watch() {
-  for (let channels = 0; ; await sleep(REFRESH_MS + channels * REFRESH_MS_PER_CHANNEL)) {
-    try {
-      const { status, consumers, audit, channel_count } = await get("console.json", AbortSignal.timeout(10000));
-      channels = channel_count;
-      if (status) showStatus(status, consumers, channels);
-      else showVerdict("node down", ["The node is down: it is not running, or does not answer."], true);
-      plot(status?.counters);
-      fill("audit", audit.reverse(), [
-        ["time", (record) => clock(record.time)],
-        ["kind", (record) => record.kind],
-        ["what happened", (record) => record.message, "prose"],
-      ], "Nothing has been recorded.");
-    } catch (error) {
-      if (!$("login").hidden) showVerdict("locked", ["This console needs the service's token."], true);
-      else showVerdict("no connection", [`The HTTP service does not answer: ${error.message}`], true);
-    }
+  const channel = view.page === "events" && !view.channel?.includes("*") && view.channel;
+  watchChannels(view.page === "channels" || channel, show);
+  showChannel(channel);
+  showEvent(view.event);
+  showPeer(view.peer, report);
+  watchEvents(view.page === "events" && view);
+  if (view.page === "overview") showOverview(view, report, audit);
+  if (view.page === "channels") showChannels(view);
+  if (!report) return;
+  if (view.page === "peers") showPeers(view, report);
+  if (view.page === "consumers") showConsumers(view, report);
+  if (view.page === "events") {
+    render("channel-names", report.status.channels.map(({ name }) => element("option", { key: name, value: name })));
   }
 }
 
-function showTail(events) {
-  fill("tail", events, [
-    ["time", (e) => clock(e.time)],
-    ["channel", (e) => e.channel],
-    ["type", (e) => e.type],
-    ["subject", (e) => e.subject],
-    ["origin", (e) => e.origin],
-    ["data", (e) => ("data" in e ? JSON.stringify(e.data) : `base64 ${e.data_base64}`).slice(0, 500), "data"],
-  ], "No event matches yet.");
-}
-
-let tailing = null;
-
-async function tail() {
-  tailing?.abort();
-  const { signal } = (tailing = new AbortController());
-  const { channel, ...filter } = Object.fromEntries([...new FormData($("filter"))].filter(([, v]) => v));
-  let events = [];
-  let after = null;
-  $("pause").textContent = "Pause";
-  while (!signal.aborted) {
-    try {
-      const start = after ? { after, timeout: "20s" } : { last: TAIL_ROWS };
-      const query = new URLSearchParams({ ...filter, ...start, limit: TAIL_ROWS });
-      const page = await get(`channels/${encodeURIComponent(channel)}?${query}`, signal, exact);
-      events = [...page.events.reverse(), ...(after ? events : [])].slice(0, TAIL_ROWS);
-      showTail(events);
-      // When more comes than anyone could read, skip to the newest.
-      after = page.truncated && after && page.events.length === TAIL_ROWS ? null : page.cursor;
-      $("tail-note").textContent = "";
-      await sleep(250);
-    } catch (error) {
-      if (!signal.aborted) $("tail-note").textContent = error.message;
-      after = null;
-      await sleep(REFRESH_MS);
-    }
-  }
-}
-
-$("filter").onsubmit = (event) => {
-  event.preventDefault();
-  tail();
-};
-$("pause").onclick = () => {
-  if (tailing.signal.aborted) return tail();
-  tailing.abort();
-  $("pause").textContent = "Resume";
-};
-$("login").onsubmit = (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("token", event.target.token.value.trim());
-};
-watch();
-tail();
+setUpLogin(show);
+setUpTables();
+setUpDialogs();
+setUpEvents();
+setUpEvent();
+addEventListener("hashchange", show);
+show();
