@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from .cursor import Cursor
+from .exchange import Exchange
 from .filter import matches_any
 from .limits import MAX_NAME_LENGTH, MAX_NUMBER
 from .policies import Policy, Priority, agreed_priority
@@ -137,6 +138,7 @@ class PeerRecord(Struct, frozen=True, array_like=True):
     meter: MeterState = MeterState()
     taken: Taken = Taken()
     condition: Condition = Condition()
+    exchange: Exchange = Exchange()
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -54,6 +54,12 @@ def start(tmp_path):
 
 
 @pytest.fixture
+def stick(tmp_path):
+    (tmp_path / "stick").mkdir()
+    return tmp_path / "stick"
+
+
+@pytest.fixture
 def proxy():
     """Puts a relay in front of a node, which can watch, slow or silence what passes."""
     with ExitStack() as stack:

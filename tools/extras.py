@@ -4,7 +4,11 @@ from importlib.util import find_spec
 
 from ..model.errors import UnsupportedError
 
-_MODULES = {"http": ("starlette", "uvicorn", "prometheus_client"), "nats": ("nats",)}
+_MODULES = {
+    "carry": ("nacl",),
+    "http": ("starlette", "uvicorn", "prometheus_client"),
+    "nats": ("nats",),
+}
 
 
 def require_extra(extra: str) -> None:

@@ -11,6 +11,7 @@ from ...model.settings import Settings
 from ...model.state import End, JournalState
 from ...model.status import NodeStatus
 from ...model.version import VERSION
+from ...transport.messages.carrying import CarryReply
 from ...transport.messages.client import (
     Copied,
     Done,
@@ -84,6 +85,7 @@ _REPLIES = (
     | FirstsFound
     | Weighed
     | Prospects
+    | CarryReply
 )
 
 

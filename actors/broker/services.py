@@ -7,6 +7,7 @@ from ...model.settings import Settings
 from ...model.state import End, JournalState
 from ...model.status import NodeStatus
 from ...model.units import counted
+from ...transport.messages.carrying import CarryRequest
 from ...transport.messages.catalog import GetCatalog, PageCatalog, SetType
 from ...transport.messages.client import (
     AwaitCopies,
@@ -144,6 +145,8 @@ class Services:
             case Sync():
                 asking = self._questions.ask("peer-link", body, caller.key, body.timeout_s)
                 serve(caller, "sync", asking)
+            case _ if isinstance(body, CarryRequest):
+                serve(caller, "carry", self._questions.ask("peer-link", body, caller.key))
             case _ if isinstance(body, ConsumerChange):
                 self._change(caller, self._consumers.change(body, client), now)
             case _:

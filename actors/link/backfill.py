@@ -16,10 +16,9 @@ from ...model.batch import Batch, Fetched
 from ...model.limits import KIB, MAX_NUMBER, MIB
 from ...model.peer_record import MOST_EXCEPTIONS
 from ...model.ranges import Inventory, Span
-from ...model.run import OpenRun
 from ...model.steps import Steps, advance, finish
 from ...transport.messages.peer import Ask, Batches, Crossing, Declined, Superseded
-from .pages import MAX_OPENED_BYTES, find_fault, open_page, without
+from .pages import MAX_OPENED_BYTES, check_page, find_fault, open_page, without
 from .pushes import PUSH_BYTES, Pushes
 
 TURN_S = 1.0
@@ -355,26 +354,9 @@ class Backfill:
         raises `ValueError` if all of it is bad."""
         # How large a stored run is when opened, its sender can only estimate.
         most_bytes = MAX_OPENED_BYTES if self._ping_s else asked.ask.max_bytes
-        good: list[Fetched] = []
-        faults: dict[str, str] = {}
-
-        def takes_whole(run: OpenRun) -> bool:
-            held = run.held()
-            is_open = self._refused.channels.keys().isdisjoint(held.channels)
-            return is_open and all(map(asked.ask.wanted.has_all, held))
-
-        for batch in (yield from open_page(page, most_bytes, takes_whole)):
-            if not isinstance(batch, Batch):
-                good.append(batch)
-            elif batch.channel not in faults and batch.channel not in self._refused.channels:
-                fault = yield from find_fault(batch, self.receives)
-                if not fault and not asked.ask.wanted.has_any(*batch.span):
-                    fault = "was not asked for"
-                if fault:
-                    faults[batch.channel] = f"a batch on {batch.channel!r:.220} {fault}"
-                else:
-                    good.append(batch)
-            yield
+        good, faults = yield from check_page(
+            page, most_bytes, self.receives, self._refused.channels, asked.ask.wanted
+        )
         if faults:
             self._refuse(faults)
             self._reask_at = min(self._reask_at, now + max(_REASK_S, self._ping_s or 0))

@@ -35,13 +35,13 @@ class OwnCondition:
         self._pause_s = _FIRST_PAUSE_S
 
     def greet(self, connection: int, peer: Peer) -> Condition:
-        self._told[connection] = self._as_seen_by(peer)
+        self._told[connection] = self.as_seen_by(peer)
         return self._told[connection]
 
     def closed(self, connection: int) -> None:
         self._told.pop(connection, None)
 
-    def _as_seen_by(self, peer: Peer) -> Condition:
+    def as_seen_by(self, peer: Peer) -> Condition:
         full = [name for name in self._full if matches_any(peer.send + peer.receive, name)]
         problems = [*self._problems, no_room_on(full)] if full else self._problems
         short = (problem[:LONGEST_PROBLEM] for problem in problems[:MOST_PROBLEMS])
@@ -75,7 +75,7 @@ class OwnCondition:
             session = self._mesh.sessions.get(connection)
             if session is None:  # Its greeting is on the way.
                 self._is_news = True
-            elif session.pipe and (condition := self._as_seen_by(session.peer)) != told:
+            elif session.pipe and (condition := self.as_seen_by(session.peer)) != told:
                 self._told[connection], has_told = condition, True
                 session.send(next(iter(session.lanes.values())), 0, NewCondition(condition))
                 self._mesh.wake(session)

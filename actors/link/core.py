@@ -14,12 +14,15 @@ from ...model.grants import Peer, Roster
 from ...model.limits import MAX_MESSAGE_BYTES, MAX_PATTERNS
 from ...model.terms import DEFAULT_PING_S, Terms
 from ...model.version import VERSION
+from ...transport.messages.carrying import CarryRequest
 from ...transport.messages.client import AwaitCopies, Done, Failure, GetPeers, Status, Sync
 from ...transport.messages.envelope import Body
 from ...transport.messages.features import FEATURES
 from ...transport.messages.internal import Cancel, Settle
 from ...transport.messages.joining import MAX_REDEEM_BYTES, Redeem
 from ...transport.messages.peer import Bye, Greet, PeerMessage
+from .carry.carrier import Carrier
+from .carry.errands import Errands
 from .condition import OwnCondition
 from .copies import Copies
 from .gateway import MAX_REQUEST_BYTES, Gateway
@@ -59,6 +62,8 @@ class Link:
         """By connection, with the request's id. The shell decides them, since that is a write."""
         self._syncs = Syncs(self.mesh, outbox)
         self._copies = Copies(self.mesh, outbox)
+        self._carrier = Carrier(self.mesh, outbox, self.condition, instance)
+        self._errands = Errands(outbox)
         self._gateway = Gateway(outbox)
         self._parties: dict[int, _Party] = {}
         self._greeted_at: dict[int, float] = {}
@@ -244,7 +249,10 @@ class Link:
             self._syncs.begin(id, body)
         elif isinstance(body, AwaitCopies):
             self._copies.begin(id, body)
+        elif isinstance(body, CarryRequest):
+            self._errands.begin(id, self._carrier.serve(body))
         elif isinstance(body, Cancel):
+            self._errands.cancel(body.id)
             self._copies.cancel(body.id)
             self._syncs.cancel(body.id)
         elif isinstance(body, Settle):
@@ -269,4 +277,6 @@ class Link:
                 give_up_at = greeted_at + FIRST_PATIENCE_S
                 break
             self._hang_up(connection, f"nothing was heard for {FIRST_PATIENCE_S:g} seconds")
-        return min(self._syncs.tick(now), self._copies.tick(now), self.mesh.tick(now), give_up_at)
+        self._errands.work()
+        wake_at = min(self._syncs.tick(now), self._copies.tick(now), self.mesh.tick(now))
+        return now if self._errands.has_work else min(wake_at, give_up_at)

@@ -36,6 +36,10 @@ class Holdings:
         """Those of a feed whose last page has not come."""
         self._stalled: list[Callable[[], None]] = []
 
+    def kept_on(self, wanted: Callable[[str], bool]) -> Inventory:
+        """What can still be served on these channels."""
+        return self.held.on(wanted).minus(self.removed.held)
+
     def store(self, request: Store, then: Callable[[list[str] | None], None]) -> None:
         """Calls `then` with None if it did not commit, or else, once this copy has it, with the
         channels that were declined."""

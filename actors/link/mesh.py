@@ -4,7 +4,7 @@ Each side offers what it holds, and the other asks for what it lacks of that. A 
 or a timer wakes the sessions that it concerns, and a tick tends only those.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from ...model.batch import Fetched
@@ -135,7 +135,9 @@ class Mesh:
         elif asked := next((asked for asked in lane.backfill.asks if asked.id == id), None):
             if data is None:
                 fault = "its parts do not add up"
-                self._audit(session, lane.backfill.refuse_page(fault, self._outbox.clock()))
+                self.audit_faults(
+                    session.peer.name, lane.backfill.refuse_page(fault, self._outbox.clock())
+                )
             elif asked.answer and asked.checking is None and asked.batches is None:
                 self._note_missing(lane, page := decode_page(data))
                 lane.backfill.on_page(asked, page, self._outbox.clock())
@@ -200,12 +202,12 @@ class Mesh:
             else:
                 if isinstance(answer, Batches):
                     self._note_missing(lane, answer)
-                self._audit(session, backfill.on_answer(asked, answer, now))
+                self.audit_faults(session.peer.name, backfill.on_answer(asked, answer, now))
 
-    def _audit(self, session: Session, faults: list[str]) -> None:
+    def audit_faults(self, name: str, faults: Iterable[str]) -> None:
         for fault in faults:
-            message = f"refused a page from {session.peer.name}: {fault}"
-            self._outbox.audit_rarely("page_refused", message, peer=session.peer.name)
+            message = f"refused a page from {name}: {fault}"
+            self._outbox.audit_rarely("page_refused", message, peer=name)
 
     # From the broker
 
@@ -270,7 +272,7 @@ class Mesh:
             self._store(session, lane, batches)
             self.wake(session)
         elif (faults := lane.backfill.check_some(now)) is not None:
-            self._audit(session, faults)
+            self.audit_faults(session.peer.name, faults)
             self.wake(session)
 
     def _store(self, session: Session, lane: Lane, batches: Sequence[Fetched]) -> None:

@@ -11,6 +11,7 @@ from ...model.errors import TidelogError
 from ...model.limits import KIB, MAX_BATCH_BYTES, MIB
 from ...model.paging import NO_ITEMS, decode_batches
 from ...model.peer_run import check_whole
+from ...model.ranges import Inventory
 from ...model.run import OpenRun
 from ...model.run_maker import RunMaker
 from ...model.steps import Steps
@@ -70,6 +71,44 @@ def open_page(
     except (ValueError, *MALFORMED) as error:
         raise ValueError(f"it is malformed: {error}") from None
     return fetched
+
+
+def check_page(
+    page: Batches,
+    most_bytes: int,
+    receives: Callable[[str], bool],
+    refused: Container[str],
+    wanted: Inventory | None = None,
+) -> Steps[tuple[list[Fetched], dict[str, str]]]:
+    """Returns its good batches, and the fault of each channel that had a bad one. A channel's later
+    batches are left out, as are the `refused` channels. Raises `ValueError` if all of it is bad."""
+    good: list[Fetched] = []
+    faults: dict[str, str] = {}
+
+    def takes_whole(run: OpenRun) -> bool:
+        held = run.held()
+        is_open = all(receives(name) and name not in refused for name in held.channels)
+        return is_open and (wanted is None or all(map(wanted.has_all, held)))
+
+    for batch in (yield from open_page(page, most_bytes, takes_whole)):
+        if not isinstance(batch, Batch):
+            good.append(batch)
+        elif batch.channel not in faults and batch.channel not in refused:
+            fault = yield from find_fault(batch, receives)
+            if not fault and wanted is not None and not wanted.has_any(*batch.span):
+                fault = "was not asked for"
+            if fault:
+                faults[batch.channel] = f"a batch on {batch.channel!r:.220} {fault}"
+            else:
+                good.append(batch)
+        yield
+    return good, faults
+
+
+def count_events(page: Batches) -> int:
+    """Of a page that this node made."""
+    in_runs = sum(run.count for run in _decode_runs(page.runs))
+    return in_runs + sum(batch.count for batch in decode_batches(page.batches))
 
 
 def without(fetched: Iterable[Fetched], channels: Container[str]) -> Iterator[Fetched]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ...model.batch import Control
 from ...model.dropped import Dropped, Gone
+from ...model.exchange import Exchange
 from ...model.filter import matches_any, may_overlap
 from ...model.grants import Peer, Roster
 from ...model.peer_record import (
@@ -17,6 +18,7 @@ from ...model.peer_record import (
     Condition,
     MeterState,
     PeerRecord,
+    Route,
     Taken,
     decode_peer_records,
 )
@@ -144,16 +146,22 @@ class PeerBook:
         for other in known.sessions:
             other.is_outdated |= (other.instance, other.route) != (session.instance, session.route)
         known.sessions.append(session)
-        if session.route != known.record.taken.route:
-            taken = known.record.taken.rerouted(session.route, self._holdings.held.channels)
-            known.record = replace(known.record, taken=taken)
-            self._track_totals()
         session.is_fragile = bool(session.pipe) and (known.is_fragile or opening.is_fragile)
-        known.status.problem, known.record = None, replace(known.record, their_terms=opening.terms)
-        self.set_condition(known, opening.condition)
-        self._agree(known)
+        known.status.problem = None
+        self.introduce(known, session.route, opening.terms, opening.condition)
+        self.set_exchange(known, known.record.exchange.met(session.instance))
         known.meter.meet(opening.spending)
         known.meter.count(HANDSHAKE_BYTES, HANDSHAKE_BYTES)
+
+    def introduce(self, known: KnownPeer, route: Route, terms: Terms, condition: Condition) -> None:
+        """What the peer says of itself, in a greeting or on a parcel's cover."""
+        if route != known.record.taken.route:
+            taken = known.record.taken.rerouted(route, self._holdings.held.channels)
+            known.record = replace(known.record, taken=taken)
+            self._track_totals()
+        known.record = replace(known.record, their_terms=terms)
+        self.set_condition(known, condition)
+        self._agree(known)
 
     def closed(self, session: Session, has_all_holes: bool) -> None:
         known = self.peers[session.peer.name]
@@ -214,6 +222,10 @@ class PeerBook:
 
     def set_condition(self, known: KnownPeer, condition: Condition) -> None:
         known.record = replace(known.record, condition=condition)
+        self._changed[known.peer.name] = None
+
+    def set_exchange(self, known: KnownPeer, exchange: Exchange) -> None:
+        known.record = replace(known.record, exchange=exchange)
         self._changed[known.peer.name] = None
 
     def note_all(self) -> None:

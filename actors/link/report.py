@@ -52,7 +52,8 @@ def describe(book: PeerBook, known: KnownPeer) -> PeerStatus:
     status.node_name = known.record.condition.name or None
     status.their_problems = list(known.record.condition.problems)
     if not sessions:
-        status.problem = status.problem or (None if known.peer.address else "it has not dialled in")
+        if not (known.peer.address or known.record.exchange.echo):
+            status.problem = status.problem or "it has not dialled in"
         return status
     # A session that a restarted peer left behind falls silent when the new one opens.
     status.key_in_use_twice = any(

@@ -14,6 +14,7 @@ from ...model.grants import RemoteClient
 from ...model.limits import MAX_MESSAGE_BYTES
 from ...model.units import format_size
 from ...transport.directory.keys import format_key, load_keys
+from ...transport.messages.carrying import OpenParcel, PlanParcel
 from ...transport.messages.client import AwaitCopies, GetPeers, Sync
 from ...transport.messages.envelope import Body, encode
 from ...transport.messages.internal import Settle
@@ -32,6 +33,7 @@ from .outbox import Outbox
 _TICK_S = 0.5
 _BROKER_TURN_S = 0.02
 _FAREWELL_S = 0.02
+_NEEDS_ROSTER = GetPeers | Sync | AwaitCopies | Settle | OpenParcel | PlanParcel
 
 
 class _Wires:
@@ -101,7 +103,7 @@ class _Shell:
                     raise ConnectionLostError
                 break
             if envelope := broker.receive():
-                if isinstance(envelope.body, GetPeers | Sync | AwaitCopies | Settle):
+                if isinstance(envelope.body, _NEEDS_ROSTER):
                     self._reload(network)  # Whoever just edited the roster expects it to count.
                 network.link.from_broker(envelope.id, envelope.body)
         if network.has_knock():

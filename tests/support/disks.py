@@ -1,8 +1,10 @@
 """Real file systems that are small."""
 
 import os
+import shutil
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,12 @@ def mounted(folder, kind, mebibytes):
     mount.mkdir()
     if kind == "tmpfs":
         source = ["-t", "tmpfs", "-o", f"size={size}", "tmpfs"]
+    elif kind == "vfat":
+        if "vfat" not in Path("/proc/filesystems").read_text() or not shutil.which("mkfs.vfat"):
+            pytest.skip("FAT needs the kernel's driver, and mkfs.vfat")
+        make = ["mkfs.vfat", "-C", image, str(mebibytes * 1024)]
+        subprocess.run(make, check=True, capture_output=True)
+        source = ["-o", "loop", image]
     else:
         subprocess.run(["mkfs.ext4", "-q", "-m", "0", image, size], check=True, capture_output=True)
         source = ["-o", "loop", image]

@@ -159,11 +159,15 @@ def replace_file(path: Path, data: bytes) -> None:
 
 def sync_folder(path: Path) -> None:
     with suppress(PermissionError):
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            _sync(fd)
-        finally:
-            os.close(fd)
+        sync_path(path)
+
+
+def sync_path(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        _sync(fd)
+    finally:
+        os.close(fd)
 
 
 def _sync(fd: int) -> None:

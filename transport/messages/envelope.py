@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ...model.errors import UnsupportedError
 from ...model.grants import RemoteClient
+from .carrying import CarryReply, CarryRequest
 from .catalog import CatalogMessage
 from .client import ClientMessage, Failure
 from .consumers import ConsumerMessage
@@ -22,6 +23,8 @@ Body = (
     | CatalogMessage
     | PeerMessage
     | JoiningMessage
+    | CarryRequest
+    | CarryReply
     | InternalMessage
 )
 

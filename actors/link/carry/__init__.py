@@ -1,0 +1,1 @@
+"""Backfill with no connection: the link's side of `sync --via`."""

@@ -1,0 +1,129 @@
+"""Hands a peer's parcels to the node, a page at a time, and says what came of them."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import islice
+
+from msgspec import DecodeError, msgpack
+
+from ...model.errors import UnsupportedError
+from ...model.grants import Peer
+from ...model.units import counted
+from ...transport.directory.keys import KeyPair
+from ...transport.directory.layout import NodeDirectory
+from ...transport.messages.carrying import (
+    CloseParcel,
+    Cover,
+    OpenParcel,
+    PageStored,
+    ParcelClosed,
+    ParcelOpened,
+    StorePage,
+)
+from ..access import ask
+from ..terminal import progress_bar, say
+from .folder import Parcel
+from .sealing import DamagedError
+
+_NAMED = 5
+
+
+@dataclass(slots=True)
+class _Outcome:
+    """Of one parcel's pages."""
+
+    events: int = 0
+    faults: dict[str, str] = field(default_factory=dict)
+    full: list[str] = field(default_factory=list)
+    trouble: Exception | None = None
+    """What ended it early."""
+
+    @property
+    def refused(self) -> list[str]:
+        return [*self.faults, *self.full]
+
+    @property
+    def is_worth_another_try(self) -> bool:
+        return bool(self.full) or isinstance(self.trouble, OSError)
+
+
+class Intake:
+    def __init__(self, directory: NodeDirectory, keys: KeyPair, peer: Peer) -> None:
+        self._directory, self._keys, self._peer = directory, keys, peer
+
+    def take(self, parcels: list[Parcel]) -> bytes | None:
+        """Returns what they show the peer to have. A parcel is removed once it is of no use."""
+        shown = None
+        for parcel in self._oldest_first(parcels):
+            shown = self._take(parcel) or shown
+        return shown
+
+    def _oldest_first(self, parcels: list[Parcel]) -> list[Parcel]:
+        serials: dict[Parcel, int] = {}
+        for parcel in parcels:
+            try:
+                cover = msgpack.decode(parcel.cover(self._keys), type=Cover)
+            except (DamagedError, OSError, DecodeError) as error:
+                self._warn_of(parcel, error)
+            else:
+                serials[parcel] = cover.lineage[-1].serial
+        return sorted(serials, key=serials.__getitem__)
+
+    def _take(self, parcel: Parcel) -> bytes | None:
+        name, key = self._peer.name, self._peer.key
+        with closing(parcel.records(self._keys)) as records:
+            cover = next(records)
+            opened = ask(self._directory, OpenParcel(name, key, cover), ParcelOpened)
+            outcome = self._store(records, opened.lacking)
+        closed = ask(self._directory, CloseParcel(name, key, cover, outcome.refused), ParcelClosed)
+        say(f"took in {counted(outcome.events, 'new event')} from {name}")
+        if outcome.trouble:
+            self._warn_of(parcel, outcome.trouble)
+        for warning in _warnings(name, opened, outcome, closed):
+            say(f"warning: {warning}")
+        if not outcome.is_worth_another_try:
+            with suppress(OSError):  # If the folder cannot be written, the answer will say so.
+                parcel.remove()
+        return closed.shown
+
+    def _store(self, pages: Iterator[bytes], total: int) -> _Outcome:
+        outcome, peer = _Outcome(), self._peer
+        with progress_bar(f"from {peer.name}") as show:
+            try:
+                for page in pages:
+                    request = StorePage(peer.name, peer.key, page, outcome.refused)
+                    stored = ask(self._directory, request, PageStored)
+                    outcome.events += stored.events
+                    outcome.faults |= stored.faults
+                    outcome.full += stored.full
+                    show(outcome.events, total, f"{max(0, total - outcome.events):,} to go")
+            except (DamagedError, OSError, UnsupportedError) as error:
+                outcome.trouble = error
+        return outcome
+
+    def _warn_of(self, parcel: Parcel, error: Exception) -> None:
+        if isinstance(error, DamagedError):
+            what = str(error)
+        else:
+            what = f"cannot be read ({getattr(error, 'strerror', None) or str(error).rstrip('.')})"
+        name = self._peer.name
+        say(f"warning: {parcel} {what}. {name} sends again all that it has no receipt for.")
+
+
+def _warnings(
+    name: str, opened: ParcelOpened, outcome: _Outcome, closed: ParcelClosed
+) -> Iterator[str]:
+    if closed.lacking:
+        yield f"{name} has {counted(closed.lacking, 'more event')}, for the next trip."
+    if opened.missed:
+        yield (
+            f"{name} left out {counted(opened.missed, 'event')} that this node once had. "
+            "They are holes until the next trip."
+        )
+    if opened.gone:
+        yield f"{name} no longer has {counted(opened.gone, 'event')} that this node lacks."
+    if outcome.full:
+        yield f"this node has no room on {', '.join(outcome.full):.300}, so {name} keeps the rest."
+    for fault in islice(outcome.faults.values(), _NAMED):
+        yield f"refused from {name}: {fault.rstrip('.')}."

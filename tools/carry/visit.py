@@ -1,0 +1,98 @@
+"""One visit of a folder to a node: whom it serves, what comes in, and what is left there."""
+
+from collections.abc import Iterable
+
+from ...model.errors import InvalidConfigError, UnsupportedError
+from ...model.grants import Peer, Roster
+from ...model.units import counted, format_size
+from ...transport.directory.config import load_roster
+from ...transport.directory.keys import format_key, load_keys, parse_key
+from ...transport.directory.layout import NodeDirectory
+from ..terminal import await_node, say
+from .folder import Folder, Parcel
+from .intake import Intake
+from .outgoing import Consignment, Outgoing
+from .sealing import FORMAT
+
+_NAMED = 10
+
+
+def sync_via(directory: NodeDirectory, via: str, name: str | None) -> None:
+    await_node(directory)
+    folder, keys, roster = Folder(via), load_keys(directory), load_roster(directory)
+    incoming, earlier = folder.correspondence(keys.public)
+    _warn_of_strays(folder, incoming, roster)
+    peers = _served(roster, name, {*incoming, *earlier}, via)
+
+    shown, newer = dict[str, bytes | None](), list[Parcel]()
+    for peer in peers:
+        if not (parcels := incoming.get(parse_key(peer.key), [])):
+            say(f"found nothing from {peer.name}")
+        newer += [own for own in parcels if not own.is_readable]
+        readable = [own for own in parcels if own.is_readable]
+        shown[peer.name] = Intake(directory, keys, peer).take(readable)
+
+    outgoing = Outgoing(directory, keys, folder)
+    try:
+        for peer in peers:
+            outgoing.plan(peer, shown[peer.name], earlier.get(parse_key(peer.key), []))
+        outgoing.write()
+    except OSError as error:
+        raise InvalidConfigError(
+            f"via: cannot write to {via}: {error.strerror}. This node still has what it was "
+            "sending. Run the command again, with this stick or another."
+        ) from None
+    _report(outgoing.consignments, via)
+    if newer:
+        raise UnsupportedError(
+            f"{newer[0]} has format {newer[0].format}, and this release reads {FORMAT}. "
+            "Upgrade tidelog here, and run the command again."
+        )
+    say("all is written, and the stick may be pulled")
+
+
+def _served(roster: Roster, name: str | None, found: set[bytes], via: str) -> list[Peer]:
+    """`found` has the keys with a file in the folder, from us or to us."""
+    listed = [peer for peer in roster.peers if name in (None, peer.name)]
+    if not listed:
+        which = f"no peer is named {name}" if name else "no peer is listed"
+        raise InvalidConfigError(f"{which}. Add one with `tidelog peer add NAME --key KEY`.")
+    if len(listed) == 1:
+        return listed
+    if peers := [peer for peer in listed if parse_key(peer.key) in found]:
+        return peers
+    raise InvalidConfigError(
+        f"via: {via} has no file from any of this node's {len(listed):,} peers. "
+        "Say whom it goes to with --peer NAME."
+    )
+
+
+def _warn_of_strays(folder: Folder, senders: Iterable[bytes], roster: Roster) -> None:
+    warnings = [f"{path.name} {problem}." for path, problem in folder.junk.items()]
+    for key in map(format_key, senders):
+        if roster.peer(key):
+            continue
+        if whose := roster.former_holder(key):
+            warnings.append(f"passed over a file from {whose}, which was removed.")
+        else:
+            remedy = f"To admit it, run: tidelog peer add NAME --key {key}"
+            warnings.append(f"passed over a file from a key that is not listed. {remedy}")
+    for warning in warnings[:_NAMED]:
+        say(f"warning: {warning}")
+    if warnings[_NAMED:]:
+        say(f"warning: passed over {len(warnings) - _NAMED:,} more.")
+
+
+def _report(consignments: list[Consignment], via: str) -> None:
+    for own in consignments:
+        if size := own.writer.size:
+            events = counted(own.events, "event")
+            say(f"left {events} and a receipt for {own.peer.name} ({format_size(size)})")
+        if own.left_out:
+            events = counted(own.left_out, "more event")
+            say(f"warning: no room for {events}. They wait here for the next trip.")
+    if unserved := [own.peer.name for own in consignments if not own.writer.size]:
+        raise InvalidConfigError(
+            f"via: {via} has no room for anything for {', '.join(unserved):.300}. "
+            "Make some, and run the command again."
+        )
