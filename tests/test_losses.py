@@ -127,4 +127,4 @@ def test_forecast_names_the_limit_that_comes_first(start, policy, settings, limi
         "outcome": outcome,
     }
     assert 3500 < forecast["seconds"] <= 3600 if "age" in limit else forecast["seconds"] > 30
-    assert f"{outcome} events of readings" in tidelog("status", "--dir", node.dir).stdout
+    wait_for(lambda: f"{outcome} events of readings" in tidelog("status", "--dir", node.dir).stdout)

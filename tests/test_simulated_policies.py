@@ -1,11 +1,13 @@
 """Single situations with policies, on the simulation's clock."""
 
+import errno
 from unittest import mock
 
 import pytest
 from msgspec import msgpack
 
 from simulation.clients import EVERYTHING, TIME, Client, Consumer, history, publish
+from simulation.disk import failure
 from simulation.node import Node
 from simulation.world import World
 from support import noise
@@ -81,3 +83,35 @@ def test_late_word_of_a_replaced_writer_holds_up_no_publish():
     replaced.send(0, Room(excess=5000, is_full=False))
     client.world.run(1)
     assert put(client, "logs", "second").outcome == "acknowledged"
+
+
+@pytest.mark.parametrize("sync_fails", [False, True], ids=["before the sync", "after it failed"])
+def test_drop_that_a_writer_died_over_outlives_a_power_cut_once_it_has_hidden_events(sync_fails):
+    """The second copy has no room, or to mend that would make the drop durable too."""
+    client = start()
+    node, deaths = client.node, []
+    put(client, "logs", "dropped")
+    step = node.disk.step
+
+    def faulty_step(operation, name):
+        if name.startswith("state.copy"):
+            raise failure(errno.ENOSPC)
+        if (operation, name) == ("sync", "state") and not deaths:
+            deaths.append(node.actors["writer"])
+            if sync_fails:
+                node.world.after(0, node.kill, "writer")
+                raise failure(errno.EIO)
+            node.crashes[node.steps + 1] = "writer"
+        step(operation, name)
+
+    node.disk.step = faulty_step
+    node.set_policies([Policy("logs", age=1)])
+    client.world.run(5)
+    assert [writer.alive for writer in deaths] == [False]
+    assert client.finish(history(client, Filter("logs"))) == []
+
+    node.set_policies([Policy("logs")])  # Or it would be dropped anew.
+    node.disk.files["state"].dirty.clear()  # Nothing that was not synced gets through.
+    node.cut_power()
+    client.world.run(2)
+    assert client.finish(history(client, Filter("logs"))) == []

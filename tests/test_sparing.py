@@ -90,7 +90,7 @@ def test_full_channel_rejects_for_good_and_takes_events_again_once_they_are_deli
     gateway.bus.publish("other", 1)
     status = gateway.bus.status()
     assert "alarms" in status["problems"][0] and status["counters"]["channel_full"] == 1
-    assert gateway.audit("channel_full")
+    wait_for(lambda: gateway.audit("channel_full"))
     refused = tidelog("publish", "alarms", json.dumps("x" * 2000), "--dir", gateway.dir, status=1)
     assert only_error(refused).startswith("channel_full")
     with serving(gateway) as web:
