@@ -14,7 +14,7 @@ from .batch import Batch, Entry
 from .columns import decode_node_payload
 from .data import split_array
 from .payload import ABSENT, Payload
-from .printing import is_printed_as_is, printed_parts
+from .printing import is_all_printed_as_is, is_printed_as_is, printed_parts
 from .steps import STEP_BYTES, Steps, parts
 
 KEY_BYTES = 16
@@ -33,10 +33,12 @@ def fingerprints(channel: str, origin_name: str, payload: Payload) -> Steps[Fing
     if payload.id == ABSENT:
         return []
     columns = payload.id, payload.source, payload.type, payload.subject, payload.binary
-    is_plain = yield from is_printed_as_is(payload.data)
+    json = payload.data
+    is_short = len(json) <= STEP_BYTES
+    is_plain = is_printed_as_is(json) if is_short else (yield from is_all_printed_as_is(json))
     prints, hashed = [], 0
     for offset, (data, id, source, type, subject, binary) in enumerate(
-        zip(split_array(payload.data), *map(cycle, columns))
+        zip(split_array(json), *map(cycle, columns))
     ):
         if id is not None:
             key = f"{channel} {len(id)} {id}{source or origin_name}".encode()

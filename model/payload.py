@@ -132,7 +132,7 @@ class Payload(Struct, array_like=True, omit_defaults=True, gc=False):
 
     def ids_given_again(self) -> set[str]:
         """Given ids that look generated, as those from `outcome_unknown` do."""
-        return set(filter(_GENERATED_ID.fullmatch, filter(None, self.id)))
+        return {id for id in self.id if id and _GENERATED_ID.fullmatch(id)}
 
 
 def tokens_of(generated_ids: Iterable[str]) -> set[str]:

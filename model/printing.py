@@ -31,14 +31,18 @@ def printed_parts(json: memoryview) -> Iterator[bytes]:
     return (printed(text.encode()) for text in iterdecode(slices, "utf-8", "replace"))
 
 
-def is_printed_as_is(json: bytes) -> Steps[bool]:
+def is_printed_as_is(json: bytes) -> bool:
+    if 0x0A in json or 0x0D in json or 0x7F in json:
+        return False
+    return json.isascii() or not any(
+        lead in json and controls.search(json) for lead, controls in _ENCODED_CONTROLS.items()
+    )
+
+
+def is_all_printed_as_is(json: bytes) -> Steps[bool]:
+    """The same, for JSON of any length."""
     for at in range(0, len(json), STEP_BYTES):
-        if at:
-            yield
-        part = json[at : at + STEP_BYTES + 2]  # A character may lie across two.
-        if 0x0A in part or 0x0D in part or 0x7F in part:
+        if not is_printed_as_is(json[at : at + STEP_BYTES + 2]):  # A character may lie across two.
             return False
-        for lead, controls in _ENCODED_CONTROLS.items():
-            if lead in part and controls.search(part):
-                return False
+        yield
     return True

@@ -13,7 +13,7 @@ from tidelog.client import Event, JournalCorruptError
 from tidelog.model.batch import Batch, Entry
 from tidelog.model.id_digests import generated_digests
 from tidelog.model.peer_run import check_whole
-from tidelog.model.printing import is_printed_as_is, printed, printed_parts
+from tidelog.model.printing import is_all_printed_as_is, is_printed_as_is, printed, printed_parts
 from tidelog.model.run import OpenRun
 from tidelog.model.run_maker import RunMaker
 from tidelog.model.steps import STEP_BYTES, finish
@@ -135,10 +135,10 @@ def test_originals_take_no_place_in_the_window_of_ids(start):
 def test_every_character_that_printing_changes_is_noticed():
     for character in map(chr, range(0x2100)):
         text = character.encode()
-        assert finish(is_printed_as_is(text)) == (printed(text) == text), text
+        assert is_printed_as_is(text) == (printed(text) == text), text
     for before in range(STEP_BYTES - 3, STEP_BYTES + 1):
         text = b"x" * before + "\u2028".encode()
-        assert not finish(is_printed_as_is(text))
+        assert not finish(is_all_printed_as_is(text))
         assert b"".join(printed_parts(memoryview(text))) == printed(text)
 
 

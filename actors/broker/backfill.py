@@ -76,7 +76,7 @@ class _Store:
                 if imports.exist and imports.may_include(one):
                     for batch in _batches_in(one):
                         yield from repeats.hash_generated(batch)
-                    yield None
+                        yield None
                 if not isinstance(one, Batch):
                     continue
                 if (payload := decode_node_payload(one.payload)).id != ABSENT:
@@ -125,6 +125,7 @@ class _Store:
                 yield from self._repeats.hide_generated(draft, entry)
                 if index in self._repeats.given:
                     yield from self._repeats.hide_given(draft, entry, index)
+            yield
 
     def _add(self, draft: Draft, batch: Batch) -> Entry | None:
         """Once a channel has declined one, it declines the rest, so that order is kept."""

@@ -53,6 +53,10 @@ class IdWindow:
         for at in range(0, len(digests) if self._capacity else 0, _STEP_BYTES):
             self._unfiled.append(digests[at : at + _STEP_BYTES])
 
+    @property
+    def is_filed(self) -> bool:
+        return not self._unfiled
+
     def file(self) -> Steps[None]:
         """Puts away what was added, which a commit has no time for."""
         buckets, order, mask = self._buckets, self._order, self._mask

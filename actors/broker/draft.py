@@ -21,6 +21,9 @@ from .dedup import IdWindow
 from .expectation import LastSeqs, note_last_seqs
 from .imports import Imports
 
+_FEW_IDS = 10
+"""These take hardly longer than a pause would. The caller pauses between batches."""
+
 
 class Draft:
     def __init__(
@@ -132,16 +135,19 @@ class Draft:
         self, entry: Entry, prints: Fingerprints, originals: Mapping[bytes, int]
     ) -> Steps[Fingerprints]:
         """Hides a peer's events that were already delivered from elsewhere. Returns the others."""
-        yield from self._committed_ids.file()
-        hidden, visible = [*entry.hidden], []
+        if not self._committed_ids.is_filed:
+            yield from self._committed_ids.file()
+        hidden, visible = [], []
         for part in parts(prints):
             for offset, fingerprint in part:
                 if self._find(fingerprint) or fingerprint in originals:
                     hidden.append(offset)
                 else:
                     visible.append((offset, fingerprint))
-            yield
-        entry.hidden = tuple(sorted(hidden))
+            if len(part) > _FEW_IDS:
+                yield
+        if hidden:
+            entry.hidden = tuple(sorted([*entry.hidden, *hidden]))
         return visible
 
     def remember(self, entry: Entry, prints: Fingerprints, tokens: Collection[str]) -> Steps[None]:
@@ -153,7 +159,8 @@ class Draft:
             for offset, fingerprint in part:
                 self._ids[fingerprint] = self._ids[fingerprint[:KEY_BYTES]] = entry.seq + offset
                 digests.append(make_digest(fingerprint, entry.seq + offset))
-            yield
+            if len(part) > _FEW_IDS:
+                yield
         entry.id_digests = b"".join(digests)
 
     def _find(self, prefix: bytes) -> int | None:
