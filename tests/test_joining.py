@@ -293,3 +293,35 @@ def test_bad_invitation_is_refused_with_its_cause(tmp_path, flags, status, cause
     result = tidelog("invite", "add", "--address", "h:1", "--dir", tmp_path, *flags, status=status)
     assert cause in only_error(result) and not result.stdout
     assert not load_roster(NodeDirectory(tmp_path)).invitations
+
+
+def test_gateway_changes_its_key_and_keeps_its_name_and_events(hub, start):
+    gateway = start("gw7")
+    join(invite(hub), gateway.dir, "--name", "gw7")
+    hub.bus.publish("commands.gw7", 1)
+    gateway.bus.sync()
+    gateway.stop()
+    tidelog("peer", "remove", "gw7", "--dir", hub.dir)
+    tidelog("key", "--new", "--dir", gateway.dir)
+    join(invite(hub, "--name", "gw7"), gateway.dir)
+    gateway.start().bus.publish("readings.gw7", 2)
+    gateway.bus.sync()
+    assert hub.data() == gateway.data() == [1, 2]
+
+
+@pytest.mark.parametrize("has_backup", [True, False])
+def test_dead_hub_is_replaced_and_gets_what_a_later_joiner_holds(hub, start, tmp_path, has_backup):
+    token, gateway = invite(hub), start("gw7")
+    if has_backup:
+        tidelog("backup", tmp_path / "new", "--dir", hub.dir)
+    join(token, gateway.dir, "--name", "gw7")
+    gateway.bus.publish("readings.gw7", 1)
+    gateway.bus.sync()
+    hub.kill()
+    new = start("hub", dir=tmp_path / "new").restart(listen=hub.address)
+    if not has_backup:
+        token = invite(new)
+        tidelog("peer", "remove", "hub", "--dir", gateway.dir)
+    join(token, gateway.dir, "--name", "gw7")
+    gateway.bus.sync()
+    assert new.data() == [1] and list(peers(gateway.dir)) == ["hub"]
