@@ -47,6 +47,7 @@ from .latest import Latest
 _BLOCKS_PER_PAGE = 512
 """A page that matches little ends after this much reading, so that its reader sees progress."""
 _BLOCKS_PER_OFFER, _BLOCKS_PER_STRETCH = 4096, 512
+_BLOCKS_PER_SEARCH = 8
 
 
 def answer(replay: Replay, selector: Selector, latest: Latest, query: Lookup) -> Steps[Body]:
@@ -122,15 +123,23 @@ def _read_batches(replay: Replay, query: ReadBatches) -> Steps[Body]:
 
 
 def _find_firsts(replay: Replay, query: FindFirsts) -> Steps[Body]:
+    """It stops seeking the channels that it has found, or a late alarm would cost all readings."""
     wanted, seqs = decode_inventory(query.wanted), dict[str, int]()
     after = max(query.after, replay.floor())
-    for entries in replay.forward(after, query.until, Search.of_batches(wanted)):
-        for entry in entries:
-            if wanted.has_any(*entry.batch.span):
-                seqs.setdefault(entry.batch.channel, entry.seq)
-        if len(seqs) == len(wanted.channels):
+    while wanted:
+        blocks, sought = 0, len(wanted.channels)
+        for entries in replay.forward(after, query.until, Search.of_batches(wanted.copy())):
+            for entry in entries:
+                if wanted.has_any(*entry.batch.span):
+                    seqs[entry.batch.channel] = entry.seq
+                    del wanted.channels[entry.batch.channel]
+                after = entry.last
+            blocks += bool(entries)
+            if not wanted or (blocks >= _BLOCKS_PER_SEARCH and len(wanted.channels) < sought):
+                break
+            yield
+        else:
             break
-        yield
     return FirstsFound(seqs)
 
 

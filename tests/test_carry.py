@@ -1,16 +1,20 @@
 """`sync --via`: whatever happens to a stick, nothing is lost and nothing comes twice."""
 
 import pytest
+from msgspec import msgpack
 
 from support import noise, tidelog, wait_for
 from support.carrying import carry, copy_of, files, introduce, restore, waiting
 from support.nodes import link
-from tidelog.client import Event
+from tidelog.actors.link.pages import decode_page
+from tidelog.client import Event, JournalWriteFailedError
+from tidelog.model.paging import decode_batches
 from tidelog.tools.carry import outgoing, writing
 from tidelog.tools.carry.folder import Folder
 from tidelog.tools.carry.sealing import HEADER_BYTES, Label
 from tidelog.transport.directory.keys import format_key, load_keys, parse_key
 from tidelog.transport.directory.layout import NodeDirectory
+from tidelog.transport.messages.peer import Batches
 
 
 @pytest.fixture
@@ -321,3 +325,62 @@ def test_packed_history_and_a_batch_larger_than_a_page_cross_whole(start, stick)
     carry(site, stick)
     assert "took in 404 new events" in carry(hub, stick)
     assert hub.ids() == site.ids() and hub.data() == site.data()
+
+
+def test_receipt_finds_a_late_alarm_behind_much_history_and_a_blank_stick_takes_only_the_rest(
+    start, stick
+):
+    site, hub = start("site", segment_size="64KiB"), start("hub")
+    site.process.set_channel("*", until_peer="hub")
+    introduce(site, hub)
+    site.fill("readings", 500, size=50)
+    publish(site, [0])
+    carry(site, stick)
+    carry(hub, stick)
+    site.fill("readings", 30_000, size=500)
+    publish(site, [1])
+    site.wait_until_packed()
+    carry(site, stick)
+    assert (waiting(site, "readings"), waiting(site)) == (30_000, 1)
+    lose(stick)
+    assert "left 30,001 events" in carry(site, stick)
+
+
+def test_bad_batch_stops_its_channel_alone_and_a_bad_page_its_parcel(pair, stick):
+    site, hub = pair
+    for number in range(3):
+        publish(site, [number])
+        publish(site, [number], "logs")
+    carry(site, stick)
+    keys, key = load_keys(NodeDirectory(site.dir)), parse_key(hub.key)
+    (parcel,) = Folder(str(stick)).correspondence(keys.public)[1][key]
+    cover, page = parcel.records(keys)
+    batches = decode_batches(decode_page(page).batches)
+    batches[2].count = 2
+    pages = [msgpack.encode(Batches(msgpack.encode([batch]), 0, True)) for batch in batches]
+    parcel.remove()
+    writer = writing.ParcelWriter(stick, keys, key)
+    for record in (cover, *pages[:5], b"\xc1", pages[5]):
+        writer.append(record)
+
+    said = carry(hub, stick)
+    assert "a batch on 'alarms' is refused as invalid_event" in said
+    assert "a page was refused" in said and len(hub.audit("page_refused")) == 2
+    assert (hub.data("alarms"), hub.data("logs")) == ([0], [0, 1])
+    carry(site, stick)
+    assert waiting(site) == 2
+
+
+def test_node_that_cannot_store_keeps_the_parcel_and_still_sends_its_own(start, stick):
+    site, hub = start("site"), start("hub", faults=True)
+    introduce(site, hub)
+    publish(site, ["up"])
+    publish(hub, ["down"], "commands")
+    carry(site, stick)
+    hub.faults.set("before-write.seg", "fail")
+    with pytest.raises(JournalWriteFailedError):
+        carry(hub, stick)
+    carry(site, copy_of(stick))
+    assert site.data("commands") == ["down"]
+    hub.faults.clear()
+    assert "took in 1 new event" in carry(hub.restart(), stick)

@@ -7,7 +7,7 @@ from itertools import islice
 
 from msgspec import DecodeError, msgpack
 
-from ...model.errors import UnsupportedError
+from ...model.errors import JournalWriteFailedError, TidelogError, UnsupportedError
 from ...model.grants import Peer
 from ...model.units import counted
 from ...transport.directory.keys import KeyPair
@@ -24,7 +24,7 @@ from ...transport.messages.carrying import (
 from ..access import ask
 from ..terminal import progress_bar, say
 from .folder import Parcel
-from .sealing import DamagedError
+from .sealing import FORMAT, DamagedError
 
 _NAMED = 5
 
@@ -50,14 +50,26 @@ class _Outcome:
 
 class Intake:
     def __init__(self, directory: NodeDirectory, keys: KeyPair, peer: Peer) -> None:
-        self._directory, self._keys, self._peer = directory, keys, peer
+        self._directory, self._keys, self.peer = directory, keys, peer
+        self.shown: bytes | None = None
+        """What its parcels show the peer to have."""
+        self.failure: TidelogError | None = None
+        """It needs the user, and is no reason to keep this node's own events from leaving."""
 
-    def take(self, parcels: list[Parcel]) -> bytes | None:
-        """Returns what they show the peer to have. A parcel is removed once it is of no use."""
-        shown = None
-        for parcel in self._oldest_first(parcels):
-            shown = self._take(parcel) or shown
-        return shown
+    def take(self, parcels: list[Parcel]) -> None:
+        """A parcel is removed once it is of no more use."""
+        if not parcels:
+            say(f"found nothing from {self.peer.name}")
+        for parcel in (own for own in parcels if not own.is_readable):
+            self.failure = UnsupportedError(
+                f"{parcel} has format {parcel.format}, and this release reads {FORMAT}. "
+                "Upgrade tidelog here, and run the command again."
+            )
+        try:
+            for parcel in self._oldest_first([own for own in parcels if own.is_readable]):
+                self._take(parcel)
+        except JournalWriteFailedError as error:
+            self.failure = error
 
     def _oldest_first(self, parcels: list[Parcel]) -> list[Parcel]:
         serials: dict[Parcel, int] = {}
@@ -70,8 +82,8 @@ class Intake:
                 serials[parcel] = cover.lineage[-1].serial
         return sorted(serials, key=serials.__getitem__)
 
-    def _take(self, parcel: Parcel) -> bytes | None:
-        name, key = self._peer.name, self._peer.key
+    def _take(self, parcel: Parcel) -> None:
+        name, key = self.peer.name, self.peer.key
         with closing(parcel.records(self._keys)) as records:
             cover = next(records)
             opened = ask(self._directory, OpenParcel(name, key, cover), ParcelOpened)
@@ -85,10 +97,10 @@ class Intake:
         if not outcome.is_worth_another_try:
             with suppress(OSError):  # If the folder cannot be written, the answer will say so.
                 parcel.remove()
-        return closed.shown
+        self.shown = closed.shown or self.shown
 
     def _store(self, pages: Iterator[bytes], total: int) -> _Outcome:
-        outcome, peer = _Outcome(), self._peer
+        outcome, peer = _Outcome(), self.peer
         with progress_bar(f"from {peer.name}") as show:
             try:
                 for page in pages:
@@ -107,7 +119,7 @@ class Intake:
             what = str(error)
         else:
             what = f"cannot be read ({getattr(error, 'strerror', None) or str(error).rstrip('.')})"
-        name = self._peer.name
+        name = self.peer.name
         say(f"warning: {parcel} {what}. {name} sends again all that it has no receipt for.")
 
 

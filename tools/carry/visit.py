@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable
 
-from ...model.errors import InvalidConfigError, UnsupportedError
+from ...model.errors import InvalidConfigError
 from ...model.grants import Peer, Roster
 from ...model.units import counted, format_size
 from ...transport.directory.config import load_roster
 from ...transport.directory.keys import format_key, load_keys, parse_key
 from ...transport.directory.layout import NodeDirectory
 from ..terminal import await_node, say
-from .folder import Folder, Parcel
+from .folder import Folder
 from .intake import Intake
 from .outgoing import Consignment, Outgoing
-from .sealing import FORMAT
 
 _NAMED = 10
 
@@ -24,18 +23,14 @@ def sync_via(directory: NodeDirectory, via: str, name: str | None) -> None:
     _warn_of_strays(folder, incoming, roster)
     peers = _served(roster, name, {*incoming, *earlier}, via)
 
-    shown, newer = dict[str, bytes | None](), list[Parcel]()
-    for peer in peers:
-        if not (parcels := incoming.get(parse_key(peer.key), [])):
-            say(f"found nothing from {peer.name}")
-        newer += [own for own in parcels if not own.is_readable]
-        readable = [own for own in parcels if own.is_readable]
-        shown[peer.name] = Intake(directory, keys, peer).take(readable)
+    intakes = {parse_key(peer.key): Intake(directory, keys, peer) for peer in peers}
+    for key, intake in intakes.items():
+        intake.take(incoming.get(key, []))
 
     outgoing = Outgoing(directory, keys, folder)
     try:
-        for peer in peers:
-            outgoing.plan(peer, shown[peer.name], earlier.get(parse_key(peer.key), []))
+        for key, intake in intakes.items():
+            outgoing.plan(intake.peer, intake.shown, earlier.get(key, []))
         outgoing.write()
     except OSError as error:
         raise InvalidConfigError(
@@ -43,12 +38,10 @@ def sync_via(directory: NodeDirectory, via: str, name: str | None) -> None:
             "sending. Run the command again, with this stick or another."
         ) from None
     _report(outgoing.consignments, via)
-    if newer:
-        raise UnsupportedError(
-            f"{newer[0]} has format {newer[0].format}, and this release reads {FORMAT}. "
-            "Upgrade tidelog here, and run the command again."
-        )
     say("all is written, and the stick may be pulled")
+    for intake in intakes.values():
+        if intake.failure:
+            raise intake.failure
 
 
 def _served(roster: Roster, name: str | None, found: set[bytes], via: str) -> list[Peer]:

@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec import msgpack
 
-from ....model.errors import CursorExpiredError, UnsupportedError
+from ....model.errors import CursorExpiredError, TooLargeError, UnsupportedError
 from ....model.paging import decode_inventory
 from ....model.peer_record import Taken
 from ....model.policies import PRIORITIES
@@ -32,7 +32,8 @@ from ..peer_book import KnownPeer
 from .covers import decode_cover, granted
 from .errands import Errand, ask_broker
 
-_SPANS_PER_SEARCH = 10_000
+_SEARCH_S = 10.0
+_PAST_A_RUN = 2000
 
 
 class Loading:
@@ -95,18 +96,28 @@ class Loading:
         untaken, by_position = Inventory(), dict[int, list[str]]()
         for channel in kept.channels:
             by_position.setdefault(taken.of(channel), []).append(channel)
+        give_up_at = self._outbox.clock() + _SEARCH_S
         for position, channels in by_position.items():
-            while self._holdings.removed.head < position < head:
-                query = FindSpans(channels, position, head, None, _SPANS_PER_SEARCH)
-                try:
-                    found = yield from ask_broker(self._outbox, query, SpansFound)
-                except CursorExpiredError:
-                    break
-                untaken.update(found.spans)
-                position = found.position
-            if position < head:  # Retention has passed it, so all that is kept comes later.
-                untaken.update(Inventory({name: kept.channels[name] for name in channels}))
+            found = None
+            if position and self._outbox.clock() < give_up_at:
+                found = yield from self._between(channels, position, head)
+            if found is None:  # Sending too much costs only room.
+                found = Inventory({name: kept.channels[name] for name in channels})
+            untaken.update(found)
         return untaken.shared_with(kept)
+
+    def _between(self, channels: list[str], after: int, until: int) -> Errand[Inventory | None]:
+        """None if retention has passed the start, or if there is too much to search."""
+        # The quick search names whole runs, so the one that `after` is in needs the exact search.
+        exact = FindSpans(channels, after, min(after + _PAST_A_RUN, until), None, _PAST_A_RUN)
+        try:
+            found = yield from ask_broker(self._outbox, exact, SpansFound)
+            if found.position < until:
+                quick = FindSpans(channels, found.position, until, None, None)
+                found.spans.update((yield from ask_broker(self._outbox, quick, SpansFound)).spans)
+        except (CursorExpiredError, TooLargeError):
+            return None
+        return found.spans
 
     def read(self, known: KnownPeer, request: ReadPage) -> Errand[PageRead]:
         wanted = msgpack.encode(decode_inventory(request.load.wanted).on(_sends(known)))
