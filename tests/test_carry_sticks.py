@@ -2,15 +2,16 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from support import noise, only_error, tidelog
+from support import noise, only_error, tidelog, wait_for
 from support.carrying import carry, files, introduce, waiting
 from support.disks import mounted, needs_root
-from tidelog.client import InvalidConfigError
+from tidelog.client import InvalidConfigError, JournalWriteFailedError
 from tidelog.tools.carry import outgoing, sealing, writing
 from tidelog.transport.directory.keys import KeyPair, format_key
 
@@ -147,3 +148,26 @@ def test_bad_input_is_named_and_does_no_harm(start, stick, monkeypatch):
 
     hub.stop()
     assert "no node is running" in only_error(sync())
+
+
+@needs_root
+def test_site_whose_disk_is_full_of_alarms_is_freed_by_a_parcel_that_it_cannot_store(
+    start, stick, tmp_path
+):
+    with mounted(tmp_path, "tmpfs", 4) as disk:
+        site, hub = start("site", dir=disk / "site", segment_size="256KiB"), start("hub")
+        site.set_channel("alarms", until_peer="hub", age="1s")
+        introduce(site, hub)
+        with pytest.raises(JournalWriteFailedError):
+            for number in range(100):
+                site.bus.publish("alarms", noise(50_000, number))
+        hub.bus.publish("commands", command := noise(900_000))
+        carry(site, stick)
+        carry(hub, stick)
+        with pytest.raises(JournalWriteFailedError):
+            carry(site, stick)
+        assert waiting(site) == 0
+        wait_for(lambda: shutil.disk_usage(disk).free > 2_000_000)
+        carry(site, stick)
+        assert site.data("commands") == [command]
+        site.stop()

@@ -65,11 +65,8 @@ class Intake:
                 f"{parcel} has format {parcel.format}, and this release reads {FORMAT}. "
                 "Upgrade tidelog here, and run the command again."
             )
-        try:
-            for parcel in self._oldest_first([own for own in parcels if own.is_readable]):
-                self._take(parcel)
-        except JournalWriteFailedError as error:
-            self.failure = error
+        for parcel in self._oldest_first([own for own in parcels if own.is_readable]):
+            self._take(parcel)
 
     def _oldest_first(self, parcels: list[Parcel]) -> list[Parcel]:
         serials: dict[Parcel, int] = {}
@@ -83,13 +80,20 @@ class Intake:
         return sorted(serials, key=serials.__getitem__)
 
     def _take(self, parcel: Parcel) -> None:
-        name, key = self.peer.name, self.peer.key
+        """Its receipt is read even if the disk is full, since that may be what frees it."""
+        name, key, outcome = self.peer.name, self.peer.key, _Outcome()
         with closing(parcel.records(self._keys)) as records:
             cover = next(records)
-            opened = ask(self._directory, OpenParcel(name, key, cover), ParcelOpened)
-            outcome = self._store(records, opened.lacking)
+            try:
+                opened = ask(self._directory, OpenParcel(name, key, cover), ParcelOpened)
+                self._store(records, opened.lacking, outcome)
+            except JournalWriteFailedError as error:
+                self.failure, opened = error, None
         closed = ask(self._directory, CloseParcel(name, key, cover, outcome.refused), ParcelClosed)
         say(f"took in {counted(outcome.events, 'new event')} from {name}")
+        self.shown = closed.shown or self.shown
+        if opened is None:
+            return
         if outcome.trouble:
             self._warn_of(parcel, outcome.trouble)
         for warning in _warnings(name, opened, outcome, closed):
@@ -97,10 +101,9 @@ class Intake:
         if not outcome.is_worth_another_try:
             with suppress(OSError):  # If the folder cannot be written, the answer will say so.
                 parcel.remove()
-        self.shown = closed.shown or self.shown
 
-    def _store(self, pages: Iterator[bytes], total: int) -> _Outcome:
-        outcome, peer = _Outcome(), self.peer
+    def _store(self, pages: Iterator[bytes], total: int, outcome: _Outcome) -> None:
+        peer = self.peer
         with progress_bar(f"from {peer.name}") as show:
             try:
                 for page in pages:
@@ -112,7 +115,6 @@ class Intake:
                     show(outcome.events, total, f"{max(0, total - outcome.events):,} to go")
             except (DamagedError, OSError, UnsupportedError) as error:
                 outcome.trouble = error
-        return outcome
 
     def _warn_of(self, parcel: Parcel, error: Exception) -> None:
         if isinstance(error, DamagedError):

@@ -29,7 +29,10 @@ from .covers import decode_cover, granted
 from .errands import Errand
 from .receipts import Receipts
 
-_NOT_STORED = "the node could not store what the folder holds. See `tidelog status`."
+_NOT_STORED = (
+    "the node could not store all that the folder holds, so that stays there. "
+    "See `tidelog status`, and run the command again."
+)
 
 
 class Unloading:
