@@ -71,15 +71,19 @@ class Exchange(Struct, frozen=True, array_like=True):
         heard = _ending_with(self.heard if self.echo else (), known)
         return replace(self, heard=heard, heard_at=self._serial)
 
-    def read(self, lineage: Lineage, echo: FileId | None) -> tuple[Self, Verdict]:
-        """`lineage` ends with the file that was read."""
+    def read(self, lineage: Lineage, echo: FileId | None, instance: int) -> tuple[Self, Verdict]:
+        """`lineage` ends with the file that was read. `instance` is ours."""
         if _includes(self.heard, lineage[-1]):
             return self, "old"
         answered = echo.serial if echo and _includes(self.written, echo) else 0
-        doubted_at = self.doubted_at
+        doubted_at, written = self.doubted_at, self.written
+        if echo and echo.instance == instance and echo.serial > self._serial:
+            # The peer was removed and listed again. It would take a lower serial for an old file.
+            written = _ending_with(written, echo)
+        serial = written[-1].serial if written else 0
         if self.heard and not _includes(lineage, self.heard[-1]):
-            doubted_at = None if answered > self.heard_at else self._serial
+            doubted_at = None if answered > self.heard_at else serial
         elif doubted_at is not None and answered > doubted_at:
             doubted_at = None
-        after = type(self)(self.written, lineage, lineage[-1], self._serial, doubted_at)
+        after = type(self)(written, lineage, lineage[-1], serial, doubted_at)
         return after, "current" if doubted_at is None else "doubtful"

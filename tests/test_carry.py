@@ -384,3 +384,17 @@ def test_node_that_cannot_store_keeps_the_parcel_and_still_sends_its_own(start, 
     assert site.data("commands") == ["down"]
     hub.faults.clear()
     assert "took in 1 new event" in carry(hub.restart(), stick)
+
+
+def test_peer_that_was_removed_and_listed_again_believes_the_next_receipt(pair, stick):
+    site, hub = pair
+    for node in 3 * (site, hub):
+        carry(node, stick)
+    carry(site, stick)
+    hub.process.remove_peer("site")
+    wait_for(lambda: not hub.bus.status()["peers"])
+    hub.process.add_peer("renamed", site.key)
+    publish(site, [0])
+    for node in (site, hub, site):
+        carry(node, stick)
+    assert hub.data() == [0] and waiting(site) == 0

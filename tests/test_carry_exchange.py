@@ -17,7 +17,7 @@ class Side:
         return self.exchange.written, self.exchange.echo, self.history
 
     def read(self, file):
-        self.exchange, verdict = self.exchange.read(*file[:2])
+        self.exchange, verdict = self.exchange.read(*file[:2], self.instance)
         return verdict
 
     def backup(self):

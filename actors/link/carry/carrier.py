@@ -23,7 +23,7 @@ from .unloading import Unloading
 class Carrier:
     def __init__(self, mesh: Mesh, outbox: Outbox, condition: OwnCondition, instance: int) -> None:
         self._mesh = mesh
-        self._unloading = Unloading(mesh, outbox)
+        self._unloading = Unloading(mesh, outbox, instance)
         self._loading = Loading(mesh, outbox, condition, instance)
 
     def serve(self, request: CarryRequest) -> Errand[Body]:

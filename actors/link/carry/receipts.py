@@ -18,8 +18,9 @@ from .errands import Errand, ask_broker
 
 
 class Receipts:
-    def __init__(self, mesh: Mesh, outbox: Outbox) -> None:
-        self._book, self._holdings, self._outbox = mesh.book, mesh.holdings, outbox
+    def __init__(self, mesh: Mesh, outbox: Outbox, instance: int) -> None:
+        self._book, self._holdings = mesh.book, mesh.holdings
+        self._outbox, self._instance = outbox, instance
 
     def read(self, known: KnownPeer, cover: Cover) -> Errand[Shown | None]:
         """Returns what the next parcel may leave out, or None if the receipt is old."""
@@ -29,7 +30,7 @@ class Receipts:
         firsts = (yield from ask_broker(self._outbox, query, FirstsFound)).seqs if lacking else {}
 
         # The search takes time, in which a link may come up. So the verdict follows it.
-        exchange, verdict = known.record.exchange.read(cover.lineage, cover.echo)
+        exchange, verdict = known.record.exchange.read(cover.lineage, cover.echo, self._instance)
         if verdict == "old":
             return None
         last_seen = max(known.record.last_seen or 0, _written_at(cover, self._outbox.wall()))
