@@ -47,6 +47,8 @@ class Revisions:
         self._covers = covers
         self._stamped: dict[_Key, Revision] = {}
         self._unstamped: dict[_Key, int] = {}
+        self._delivered: dict[_Key, Revision] = {}
+        """What a hidden latest beat. It is still needed, since other reads skip the latest."""
         self._subjects_won = Counter[int]()
         self._latest: set[int] = set()
         self._order: list[int] = []
@@ -85,13 +87,15 @@ class Revisions:
     def add_entry(self, entry: Entry) -> None:
         batch = entry.batch
         if self._covers(batch.channel):
-            stamp = batch.stamp
+            stamp, hidden = batch.stamp, set(entry.hidden)
             for subject, seq in sorted(lasts_in(entry).items(), key=lambda item: item[1]):
                 revision = Revision(stamp, batch.origin_id, seq, entry.seq)
-                self.enter((batch.channel, subject), revision)
+                self.enter((batch.channel, subject), revision, seq - entry.seq in hidden)
         self.through = entry.last
 
-    def enter(self, given: tuple[str, str | None], revision: Revision) -> None:
+    def enter(
+        self, given: tuple[str, str | None], revision: Revision, is_hidden: bool = False
+    ) -> None:
         channel, subject = given
         if subject is None or not self._covers(channel):
             return
@@ -111,8 +115,12 @@ class Revisions:
             return
         self._stamped[key] = revision
         self._subjects_won[revision.batch] += 1
-        if best:
+        if best and is_hidden and key not in self._delivered:
+            self._delivered[key] = best
+        elif best:
             self._lose(best)
+        if not is_hidden and key in self._delivered:
+            self._lose(self._delivered.pop(key))
 
     def _lose(self, revision: Revision) -> None:
         self._subjects_won[revision.batch] -= 1
@@ -130,6 +138,8 @@ class Revisions:
                 del self._unstamped[key]
             elif (best := self._stamped.get(key)) and best.seq == seq:
                 self._lose(self._stamped.pop(key))
+            elif (beaten := self._delivered.get(key)) and beaten.seq == seq:
+                self._lose(self._delivered.pop(key))
 
 
 def _is_in_order(run: OpenRun) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from msgspec import Raw
 from msgspec.structs import replace
 
-from support import tidelog
+from support import tidelog, wait_for
 from support.broker_script import BrokerScript, at, payload, publish
 from support.nodes import link
 from tidelog.client import Event, JournalCorruptError
@@ -130,6 +130,20 @@ def test_originals_take_no_place_in_the_window_of_ids(start):
     assert carry(gateway, hub, slice(-20, None)) == 20
     join(gateway, hub)
     assert_each_once(gateway.ids(), hub)
+
+
+def test_hidden_import_does_not_supersede_the_original_that_readers_get(start):
+    gateway, hub = start("gateway"), start("hub", listen=True)
+    for subject in ("rate", "mode"):
+        gateway.bus.publish("c", subject, subject=subject)
+    carry(gateway, hub)
+    join(gateway, hub)
+    gateway.bus.publish("c", "new mode", subject="mode")
+    gateway.set_channel("c", latest=True)
+    wait_for(lambda: "mode" not in gateway.data())
+    assert gateway.data() == ["rate", "new mode"]
+    gateway.bus.publish("c", "new rate", subject="rate")
+    wait_for(lambda: gateway.data() == ["new mode", "new rate"])
 
 
 def test_every_character_that_printing_changes_is_noticed():
