@@ -37,6 +37,8 @@ def main() -> int:
         return fd is not None
 
     def on_ready(address: str | None) -> None:
+        with suppress(OSError):  # Not sooner: a start that fails must leave the warning.
+            directory.backup_file.unlink()
         if not report(Report(address)):
             _tell_systemd(b"READY=1")
 
@@ -73,8 +75,6 @@ def _run(
         in_force.record(directory, in_force.resolve(directory, orders.settings))
         if warning := restore_warning(directory):
             log.add(AuditRecord("restored", warning))
-        with suppress(OSError):
-            directory.backup_file.unlink()
         os.chdir("/")
         Supervisor(directory, settings, log).run(on_ready, orders.parent_pid)
     finally:

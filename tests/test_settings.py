@@ -6,6 +6,7 @@ import pytest
 
 from support import only_error, tidelog, wait_for
 from tidelog.client import start_node
+from tidelog.transport.directory.keys import format_key
 
 
 def config(dir, *words, **options):
@@ -102,3 +103,16 @@ def test_removal_is_audited_and_a_restore_that_undoes_it_warns_once(start, tmp_p
             tidelog("stop", "--dir", copy)
     assert "restored from a backup" in said[0] and "stolen" in said[0] and "warning" not in said[1]
     assert tidelog("audit", "--dir", copy).stdout.count('"restored"') == 1
+
+
+def test_start_that_fails_does_not_use_up_the_warning_of_a_restore(start, tmp_path):
+    hub = start("hub", listen=True)
+    hub.restart(listen=hub.address)
+    tidelog("peer", "add", "stolen", "--key", format_key(bytes(32)), "--dir", hub.dir)
+    tidelog("backup", copy := tmp_path / "copy", "--dir", hub.dir)
+    try:
+        assert "in use" in tidelog("start", "--dir", copy, status=78).stderr
+        hub.stop()
+        assert "restored from a backup" in tidelog("start", "--dir", copy).stderr
+    finally:
+        tidelog("stop", "--dir", copy)
