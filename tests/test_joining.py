@@ -191,6 +191,15 @@ def test_spent_expired_and_removed_tokens_admit_nothing(hub, tmp_path):
     assert hub.audit("join_refused") and hub.audit("invitation_removed")
 
 
+def test_refused_device_does_not_start_under_the_host_name_of_its_image(hub, tmp_path):
+    token, copies = invite(hub), [tmp_path / "one", tmp_path / "two"]
+    join(token, tmp_path / "first")
+    for copy in copies:
+        assert refusal(token, copy, "--name", "hub").startswith("forbidden")
+    one, two = map(name_of, copies)
+    assert one != two and one.startswith("node-")
+
+
 def test_token_with_any_character_changed_or_missing_is_refused_and_not_repeated():
     text = (token := Token("hub.example:7400", bytes(32), KeyPair.generate())).format()
     assert Token.parse(text) == token

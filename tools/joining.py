@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ..client.protocol import Conversation, Flow, expect
 from ..model.admission import check_name, name_from
-from ..model.errors import ForbiddenError, InvalidConfigError, NodeUnavailableError
+from ..model.errors import ForbiddenError, InvalidConfigError, NodeUnavailableError, TidelogError
 from ..model.grants import Peer, Roster
 from ..transport.directory import in_force
 from ..transport.directory.config import load_roster, load_settings
@@ -69,6 +69,9 @@ def _redeem_patiently(
             return _redeem(directory, token, key, name, deadline)
         except NodeUnavailableError as error:
             reason = str(error).removesuffix(".")
+        except TidelogError:
+            remember_name(directory, name_from(key))  # Not `name`, which may be another's.
+            raise
         if pause_s == _FIRST_PAUSE_S:
             # A node that starts meanwhile must not publish under its image's host name.
             remember_name(directory, name or name_from(key))
