@@ -34,7 +34,7 @@ from .supervision import Supervision
 
 _TICK_S = 1.0
 _STOP_GRACE_S = 3.0
-_STOP_ORDER: tuple[tuple[Role, ...], ...] = (("broker", "peer-link"), ("writer", "reader"))
+_STOP_ORDER: tuple[tuple[Role, ...], ...] = (("peer-link",), ("broker",), ("writer", "reader"))
 
 
 class Supervisor:
@@ -172,7 +172,7 @@ class Supervisor:
         if name != self._settings.name:
             self._audit("node_renamed", f"{self._settings.name} is now named {name}")
             self._settings = msgspec.structs.replace(self._settings, name=name)
-            for role in self._processes.keys() & _STOP_ORDER[0]:
+            for role in self._processes.keys() & {"broker", "peer-link"}:
                 self._processes[role].terminate()
 
     def _status(self) -> NodeStatus:
@@ -183,7 +183,7 @@ class Supervisor:
         return status
 
     def _stop(self) -> None:
-        """The broker drains first, so the writer is there for it."""
+        """Each actor outlives those whose last writes go through it."""
         if os.getpgrp() == os.getpid():
             os.killpg(0, signal.SIGCONT)  # A paused process would never see its SIGTERM.
         for roles in _STOP_ORDER:

@@ -113,3 +113,13 @@ def test_peer_of_release_1_has_no_problems_to_tell_and_is_told_none(start, relea
     old.bus.publish("c", 1)
     old.bus.sync()
     assert hub.data() == [1] and hub.peer("old")["their_problems"] == []
+
+
+def test_what_was_said_just_before_a_stop_is_kept_though_the_link_was_still_up(start):
+    hub, gateway = start("hub", listen=True), start("gw", faults=True)
+    link(gateway, hub)
+    hub.bus.sync()
+    break_disk(gateway)
+    problems = wait_for(lambda: hub.peer("gw")["their_problems"])
+    hub.stop()
+    assert problems[0] in tidelog("peer", "list", "--silent", "0s", "--dir", hub.dir).stdout

@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import suppress
+from threading import Event
 
 import zmq
 
@@ -32,7 +33,7 @@ from .outbox import Outbox
 
 _TICK_S = 0.5
 _BROKER_TURN_S = 0.02
-_FAREWELL_S = 0.02
+_FAREWELL_S, _LAST_RECORDS_S = 0.02, 1.0
 _NEEDS_ROSTER = GetPeers | Sync | AwaitCopies | Settle | OpenParcel | PlanParcel
 
 
@@ -93,6 +94,9 @@ class _Shell:
                         heartbeat.ready(self._port.address)
                 poller.poll(max(0, math.ceil((wake_at - time.monotonic()) * 1000)))
         link.shut_down("it is stopping" if heartbeat.stopping else "its broker is restarting")
+        if heartbeat.stopping and link.mesh.holdings.is_known:
+            with suppress(ConnectionLostError):
+                _journal_records(link, broker)
         network.shut_down()
 
     def _receive(self, network: Network, broker: Connection) -> None:
@@ -117,6 +121,19 @@ class _Shell:
         if changed:
             network.link.configure(self._roster.roster)
             network.dial(self._roster.roster.peers)
+
+
+def _journal_records(link: Link, broker: Connection) -> None:
+    """What was learnt of peers in the last seconds would otherwise go with the process."""
+    recorder, is_done = link.mesh.recorder, Event()
+    recorder.flush(is_done.set)
+    give_up_at = time.monotonic() + _LAST_RECORDS_S
+    while (now := time.monotonic()) < give_up_at:
+        recorder.tick(now)
+        if is_done.is_set():
+            return
+        if envelope := broker.receive():
+            link.from_broker(envelope.id, envelope.body)
 
 
 def run(launch: Launch, heartbeat: Heartbeat) -> None:
