@@ -39,12 +39,20 @@ def test_only_as_many_stalled_holders_give_way_as_the_queue_needs():
 
 
 def test_stall_counts_from_the_last_progress():
-    stalls = Stalls()
+    stalls = Stalls(longest_step_s=5)
     for now, client in enumerate("abca"):
         stalls.begin(client, now)
     assert stalls.longer_than(1.5, now=4) == ["b", "c"]
     stalls.end("b")
     assert stalls.longer_than(0.5, now=4) == ["c", "a"]
+
+
+def test_time_in_which_the_service_was_busy_is_no_stall_of_a_client():
+    stalls = Stalls(longest_step_s=0.25)
+    stalls.longer_than(1, now=0)
+    stalls.begin("a", now=0)
+    found = [stalls.longer_than(1, now) for now in (3, 6, 9, 12, 15)]
+    assert found == [[], [], [], [], ["a"]]
 
 
 def test_limits_follow_the_descriptors_up_to_a_most():

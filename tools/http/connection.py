@@ -20,6 +20,7 @@ from .limits import PIECE_BYTES, Limits
 from .replies import describe
 from .room import Room, Stalls
 
+_LONGEST_STEP_S = 0.25
 _READ_BUFFER = memoryview(bytearray(PIECE_BYTES))
 _TOO_SLOW = NodeUnavailableError("the body came too slowly. Nothing was stored. Send it again.")
 
@@ -30,7 +31,7 @@ class Commons:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.connections: set[Connection] = set()
-        self.stalls = Stalls[Connection]()
+        self.stalls = Stalls[Connection](_LONGEST_STEP_S)
         self.uploads = Room[Connection](limits.upload_bytes, "uploads")
         self.pages = Room[Connection](limits.page_bytes, "pages")
         self.reports = Room[Connection](limits.report_bytes, "metrics and console data")

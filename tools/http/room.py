@@ -58,18 +58,29 @@ class Room(Generic[Client]):
 
 
 class Stalls(Generic[Client]):
-    """The clients whose turn it is to send or to read, and since when."""
+    """The clients whose turn it is to send or to read, and since when.
 
-    def __init__(self) -> None:
+    A long wait between two looks counts as a short one: the service was busy then, and could not
+    have served a client that was ready.
+    """
+
+    def __init__(self, longest_step_s: float) -> None:
         self._since: dict[Client, float] = {}
+        self._longest_step_s = longest_step_s
+        self._looked_at = self._counted_s = 0.0
 
     def begin(self, client: Client, now: float) -> None:
         self.end(client)
-        self._since[client] = now
+        self._since[client] = self._count(now)
 
     def end(self, client: Client) -> None:
         self._since.pop(client, None)
 
     def longer_than(self, seconds: float, now: float) -> list[Client]:
         """The longest first."""
-        return list(takewhile(lambda client: now - self._since[client] > seconds, self._since))
+        self._counted_s, self._looked_at = self._count(now), now
+        began_by = self._counted_s - seconds
+        return list(takewhile(lambda client: self._since[client] < began_by, self._since))
+
+    def _count(self, now: float) -> float:
+        return self._counted_s + min(now - self._looked_at, self._longest_step_s)
