@@ -48,14 +48,18 @@ def test_status_of_300_opens_with_a_count_and_lists_trouble_first(start):
     wait_for(lambda: hub.peer("worst")["their_problems"] == [])
 
 
-def test_what_a_peer_last_said_outlives_its_link_and_a_restart(start):
+@pytest.mark.parametrize("is_link_up", [False, True])
+def test_what_a_peer_last_said_outlives_its_link_and_a_restart(start, is_link_up):
     hub, gateway = start("hub", listen=True), start("gw", faults=True)
     link(gateway, hub)
     gateway.bus.sync()
     break_disk(gateway)
     problems = wait_for(lambda: hub.peer("gw")["their_problems"])
-    gateway.kill()
+    if not is_link_up:
+        gateway.kill()
     hub.stop()
+    if is_link_up:
+        gateway.kill()
     assert problems[0] in tidelog("peer", "list", "--silent", "0s", "--dir", hub.dir).stdout
     hub.start()
     assert f"gw: it last said: {problems[0]}" in tidelog("status", "--dir", hub.dir).stdout
@@ -113,13 +117,3 @@ def test_peer_of_release_1_has_no_problems_to_tell_and_is_told_none(start, relea
     old.bus.publish("c", 1)
     old.bus.sync()
     assert hub.data() == [1] and hub.peer("old")["their_problems"] == []
-
-
-def test_what_was_said_just_before_a_stop_is_kept_though_the_link_was_still_up(start):
-    hub, gateway = start("hub", listen=True), start("gw", faults=True)
-    link(gateway, hub)
-    hub.bus.sync()
-    break_disk(gateway)
-    problems = wait_for(lambda: hub.peer("gw")["their_problems"])
-    hub.stop()
-    assert problems[0] in tidelog("peer", "list", "--silent", "0s", "--dir", hub.dir).stdout
