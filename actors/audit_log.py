@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..model.audit import AuditRecord
-from ..model.units import format_time
+from ..model.units import format_time, to_the_second
 from ..transport.directory.audit_file import append_rotating, audit_line
 
 _RING_RECORDS = 2000
@@ -40,7 +40,7 @@ class AuditLog:
             self.dropped += len(self._ring) == _RING_RECORDS
             self._ring.append(audit_line(record))
             if self._log_file or not is_printed:
-                self._readable.append(f"{now[:19]}Z {record.kind}: {readable}\n")
+                self._readable.append(f"{to_the_second(now)} {record.kind}: {readable}\n")
             self._changed.notify()
 
     def unwritten(self) -> list[str]:

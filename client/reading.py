@@ -17,7 +17,7 @@ from ..model.event import Event, Page
 from ..model.filter import Filter
 from ..model.limits import MAX_MESSAGE_BYTES
 from ..model.paging import decode_slices
-from ..model.units import format_time, parse_moment
+from ..model.units import format_time, parse_moment, to_the_second
 from ..transport.messages.client import Done, Events, Locate, Located, Poll, PollLatest
 from ..transport.messages.consumers import Commit, OpenConsumer
 from ..transport.messages.features import POLICIES
@@ -115,7 +115,7 @@ class Reading:
         if located.lost_ms:
             _warn(
                 f"some events of {self.filter.channel} from that time are gone. The last of them "
-                f"arrived at {format_time(located.lost_ms / 1000)[:19]}Z."
+                f"arrived at {to_the_second(format_time(located.lost_ms / 1000))}."
             )
         if self._consumer is not None:
             opening = OpenConsumer(self._consumer, self.filter, located.cursor, located.repairs)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .errors import ConflictError, ForbiddenError, InvalidConfigError
 from .filter import is_channel_pattern, may_overlap
 from .grants import NAME, Invitation, Peer, Roster
-from .units import format_time
+from .units import format_time, to_the_second
 
 _LONGEST_NAME = 64
 _NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9_-]{{0,{_LONGEST_NAME - 1}}}")
@@ -60,8 +60,10 @@ def admit(roster: Roster, inviter: Inviter, application: Application, now: float
     if invitation.state(now) == "spent":
         raise ForbiddenError(f"invitation {invitation.id} has no use left. {_ASK}")
     if invitation.state(now) == "expired":
-        when = f"{format_time(invitation.expires.timestamp())[:19]}Z, by the inviter's clock"
-        raise ForbiddenError(f"invitation {invitation.id} expired at {when}. {_ASK}")
+        when = to_the_second(format_time(invitation.expires.timestamp()))
+        raise ForbiddenError(
+            f"invitation {invitation.id} expired at {when}, by the inviter's clock. {_ASK}"
+        )
     if invitation.name and application.name not in (None, invitation.name):
         raise ConflictError(f"this invitation is for the name {invitation.name}. Omit --name.")
     name = invitation.name or application.name or name_from(key)

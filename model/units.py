@@ -64,6 +64,11 @@ def format_time(timestamp: float) -> str:
     return f"{_format_second(seconds)}.{micros:06d}Z"
 
 
+def to_the_second(time: str) -> str:
+    """What `format_time` gave, as people read it."""
+    return f"{time[:19]}Z"
+
+
 @lru_cache(1)
 def _format_second(seconds: int) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat()[:19]

@@ -4,6 +4,7 @@ import time
 
 from ..model.grants import Peer
 from ..model.terms import DEFAULT_PING_S, Terms
+from ..model.units import to_the_second
 from ..transport.directory.config import load_roster
 from ..transport.directory.edits import add_party
 from ..transport.directory.layout import NodeDirectory
@@ -56,7 +57,7 @@ def print_peers(directory: NodeDirectory, silent_s: float | None, as_json: bool)
             [
                 (
                     own.name,
-                    own.last_seen[:19] + "Z" if own.last_seen else "never",
+                    to_the_second(own.last_seen) if own.last_seen else "never",
                     own.their_problems,
                 )
                 for own in sightings

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ..model.status import RISKS
-from ..model.units import format_duration, format_size
+from ..model.units import format_duration, format_size, to_the_second
 from .tables import print_table
 from .terminal import printable
 
@@ -90,7 +90,7 @@ def _sections(status: dict[str, Any]) -> list[tuple[Sequence[str], list[Sequence
             format_size(peer["bytes_sent"]),
             format_size(peer["bytes_received"]),
             None if peer["budget_left_bytes"] is None else format_size(peer["budget_left_bytes"]),
-            peer["last_seen"] and peer["last_seen"][:19] + "Z",
+            peer["last_seen"] and to_the_second(peer["last_seen"]),
             "see above" if _troubles(peer) else peer["problem"],
         )
         for peer in sorted(status["peers"], key=_urgency)

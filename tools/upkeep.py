@@ -12,7 +12,7 @@ from ..journal.retention.alone import trim_alone
 from ..model.audit import AuditRecord
 from ..model.errors import InvalidConfigError
 from ..model.status import Trimmed
-from ..model.units import counted, format_size, format_time
+from ..model.units import counted, format_size, format_time, to_the_second
 from ..transport.directory import in_force
 from ..transport.directory.config import load_roster
 from ..transport.directory.edits import set_settings
@@ -84,7 +84,7 @@ def backup(directory: NodeDirectory, target: NodeDirectory) -> str:
         if unsaved := in_force.unsaved(directory):
             set_settings(target, unsaved)
     with target.as_owner():
-        replace_file(target.backup_file, f"{format_time(time.time())[:19]}Z\n".encode())
+        replace_file(target.backup_file, f"{to_the_second(format_time(time.time()))}\n".encode())
     return f"copied {format_size(size)} to {target.path}. It holds the node's secret key."
 
 
