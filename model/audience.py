@@ -31,9 +31,7 @@ class _AlikePeers:
 
     def __init__(self, members: dict[str, Taken]) -> None:
         self._members, self._sample = members, next(iter(members.values()))
-        route = self._sample.route
-        self.receive = route.their_receive if route.our_send else ("*",)
-        """Until they have said, they may want anything."""
+        self.receive = self._sample.route.receive
         self._queues: dict[tuple[Priority | None, str | None], Queue] = {}
 
     def queue(self, channel: str) -> Queue:

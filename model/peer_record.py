@@ -69,6 +69,11 @@ class Route(Struct, frozen=True, array_like=True):
     our_policies: tuple[Policy, ...] = ()
     their_policies: tuple[Policy, ...] = ()
 
+    @property
+    def receive(self) -> tuple[str, ...]:
+        """What the peer takes. Until it has said, it may want anything."""
+        return self.their_receive if self.our_send else ("*",)
+
     def lane_of(self, channel: str) -> Priority | None:
         if matches_any(self.our_send, channel) and matches_any(self.their_receive, channel):
             return agreed_priority(channel, self.our_policies, self.their_policies)

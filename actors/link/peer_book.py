@@ -59,8 +59,7 @@ class KnownPeer:
 
     @property
     def grants(self) -> Grants:
-        route = self.record.taken.route
-        return self.peer.send, route.their_receive if route.our_send else ("*",)
+        return self.peer.send, self.record.taken.route.receive
 
     @property
     def agreement(self) -> Agreement:
