@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, structs
 
-from .batch import Batch, Entry, Run, Stored
+from .batch import Batch, Entry, Fetched, Run, Stored
 from .columns import MALFORMED, NodePayload, labels_of, matching_types
 from .compression import decompress
 from .data import has_more_items, split_array
@@ -399,3 +399,7 @@ def _having(column: tuple[Any, ...], wanted: set[str], offsets: Sequence[int]) -
     if wanted.isdisjoint(column):
         return ()
     return offsets if wanted.issuperset(column) else [at for at in offsets if column[at] in wanted]
+
+
+def batches_in(one: Fetched) -> list[Batch]:
+    return [one] if isinstance(one, Batch) else [own.batch for own in OpenRun(one.run).entries()]

@@ -14,7 +14,7 @@ from ...model.limits import KIB, MAX_NUMBER, MIB
 from ...model.paging import NO_ITEMS, BatchPager, decode_inventory
 from ...model.payload import ABSENT
 from ...model.ranges import Inventory
-from ...model.run import OpenRun
+from ...model.run import batches_in
 from ...model.settings import Settings
 from ...model.state import JournalState
 from ...model.steps import Steps, parts
@@ -45,10 +45,6 @@ _PATIENCE = 10
 """Nobody waits for a page, so it gets this many write timeouts: a large one must fit some time."""
 
 
-def _batches_in(one: Fetched) -> list[Batch]:
-    return [one] if isinstance(one, Batch) else [own.batch for own in OpenRun(one.run).entries()]
-
-
 class _Store:
     name: ClassVar[str] = "backfill"
 
@@ -74,7 +70,7 @@ class _Store:
         for part in parts(self._fetched, _BATCHES_PER_STEP):
             for index, one in part:
                 if imports.exist and imports.may_include(one):
-                    for batch in _batches_in(one):
+                    for batch in batches_in(one):
                         yield from repeats.hash_generated(batch)
                         yield None
                 if not isinstance(one, Batch):
@@ -105,7 +101,7 @@ class _Store:
                 elif self._fits(draft, one):
                     yield from draft.backfill_run(one)
                 else:
-                    for batch in _batches_in(one):
+                    for batch in batches_in(one):
                         self._add(draft, batch)
                     yield
             yield
@@ -120,7 +116,7 @@ class _Store:
         return None if draft.changes else self.committed()
 
     def _add_imported(self, draft: Draft, index: int, one: Fetched) -> Steps[None]:
-        for batch in _batches_in(one):
+        for batch in batches_in(one):
             if entry := self._add(draft, batch):
                 yield from self._repeats.hide_generated(draft, entry)
                 if index in self._repeats.given:

@@ -12,7 +12,7 @@ from ...model.limits import KIB, MAX_BATCH_BYTES, MIB
 from ...model.paging import NO_ITEMS, decode_batches
 from ...model.peer_run import check_whole
 from ...model.ranges import Inventory
-from ...model.run import OpenRun
+from ...model.run import OpenRun, batches_in
 from ...model.run_maker import RunMaker
 from ...model.steps import Steps
 from ...model.validation import check_batch
@@ -116,7 +116,7 @@ def without(fetched: Iterable[Fetched], channels: Container[str]) -> Iterator[Fe
         if isinstance(one, Batch):
             yield from [] if one.channel in channels else [one]
         elif any(channel in channels for channel in one.channels):
-            yield from without((entry.batch for entry in OpenRun(one.run).entries()), channels)
+            yield from without(batches_in(one), channels)
         else:
             yield one
 
