@@ -368,6 +368,18 @@ def test_floor_moves_only_with_the_last_page_of_a_removal():
     assert script.hear("new", 0, Join("writer", 1.0)) == [("new", 0, OpenTerm(2, END, 2, 2500))]
 
 
+def test_cursor_stays_expired_between_the_pages_of_the_next_removal():
+    entries = [entry(n, publish(f"t{n}"), first=n) for n in (1, 2, 3, 4)]
+    script = BrokerScript(state_of(*entries))
+    for oldest_segment, floor in ((2, 2), (3, 3)):
+        *first, last = state_of(*entries[:floor]).pages()
+        for part in first:
+            script.hear("writer", 0, RemovedPage(part, None))
+            if oldest_segment == 3:
+                assert "Resume after" in refusal(script.hear("s", 1, poll(after=str(at(1)))))
+        script.hear("writer", 0, RemovedPage(last, oldest_segment))
+
+
 def test_holes_on_many_channels_are_audited_in_a_few_records():
     script, holes = BrokerScript(), Inventory()
     for n in range(500):

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from ...model.arrivals import CLOCK, readings_of
-from ...model.batch import Change, Control, Stored
+from ...model.batch import Change, Control, Stored, Tally
 from ...model.columns import Selector
 from ...model.cursor import Cursor
 from ...model.dropped import Dropped, Gone, gone
@@ -46,6 +46,10 @@ class Retention:
 
     def gone(self, channel: str) -> Gone:
         return gone(channel, self.removed, self.dropped)
+
+    def is_removed(self, channel: str, seq: int) -> bool:
+        """A channel's page of a removal comes before the one that moves the floor."""
+        return seq <= max(self.floor, self.removed.channels.get(channel, Tally()).last)
 
     def add(self, page: RemovedPage) -> list[JournalState]:
         """After the last page of a removal, returns them all."""

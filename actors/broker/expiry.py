@@ -78,7 +78,7 @@ class Expiry:
                 if (tally := tallies.get(name)) and tally.last > seq and filter.covers(name):
                     lost = retention.gone(name)
                     if lost.last > seq:
-                        is_lost |= lost.serial > drops or lost.last <= retention.floor
+                        is_lost |= lost.serial > drops or retention.is_removed(name, lost.last)
                         last = max(last, lost.last)
                         events += min(lost.last - seq, lost.events)
                     if lost.is_ragged or lost.reach < tally.last:
