@@ -1,5 +1,6 @@
 """`tidelog http` among more clients than it can serve, and clients that stall."""
 
+import asyncio
 import json
 import resource
 import select
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPResponse
@@ -17,7 +19,12 @@ import pytest
 from support import wait_for
 from support.services import Service
 from tidelog.client import Event
+from tidelog.client.protocol import Conversation
+from tidelog.model.cursor import OLDEST
+from tidelog.model.filter import Filter
 from tidelog.model.limits import MIB
+from tidelog.tools.http.feed import Pages
+from tidelog.transport.messages.client import Locate, Located, Poll
 from tidelog.transport.sockets.descriptors import raise_limit
 
 STREAM = "Accept: text/event-stream\r\n"
@@ -243,6 +250,23 @@ def test_streams_that_are_never_read_hold_no_more_than_their_room(shared, channe
         assert {web.reply(client).status for client in deaf} == {200}
         reader = web.reply(web.begin(f"GET /channels/{channel}", STREAM))
         assert [len(next_data(reader)) for _ in range(40)] == [100_000] * 40
+
+
+def test_stream_opens_while_every_turn_to_read_is_taken():
+    class StuckOnPages:
+        async def run(self, flow):
+            if isinstance(next(flow).request, Poll):
+                await asyncio.Future()
+            return Located(OLDEST, 0, 0)
+
+    async def open_a_stream():
+        pages = Pages(StuckOnPages(), Conversation(5, time.monotonic))
+        polls = [asyncio.create_task(pages.poll(Poll(Filter("c"), OLDEST, 1))) for _ in range(20)]
+        await asyncio.sleep(0)
+        assert (await pages.locate(Locate(Filter("c")))).cursor == OLDEST
+        assert not any(poll.done() for poll in polls)
+
+    asyncio.run(open_a_stream())
 
 
 def test_batch_of_many_events_is_streamed_and_paged_whole_and_in_order(shared, channel):

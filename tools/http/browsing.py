@@ -95,7 +95,7 @@ class Browsing:
         rows = min(count(query, "rows") or _ROWS, _ROWS)
         if moment := query.get("time"):
             start = Locate(filter, since_ms=_milliseconds(moment))
-            until = _seq((await self._pages.ask(start, Located)).cursor)
+            until = _seq((await self._pages.locate(start)).cursor)
         search = _Search(self._pages, Connection.of(request.scope), filter)
         first = await search.nearest(after or 0)
         last = await search.nearest(MAX_NUMBER if until is None else until)
@@ -174,7 +174,7 @@ class _Search:
 
     async def _place(self, seq: int) -> Events:
         """A poll that matches nothing costs no reading, and ends with the cursor of `until`."""
-        return await self._pages.ask(Poll(_NOTHING, OLDEST, 1, until=seq), Events)
+        return await self._pages.poll(Poll(_NOTHING, OLDEST, 1, until=seq))
 
     def _is_late(self) -> bool:
         return time.monotonic() > self._deadline

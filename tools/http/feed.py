@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ...client.async_driver import AsyncDriver
-from ...client.protocol import Conversation, Reply
+from ...client.protocol import Conversation
 from ...model.columns import decode_node_payload, select
 from ...model.cursor import Cursor, drops_known, with_drops
 from ...model.data import split_array
@@ -32,11 +32,17 @@ class Pages:
 
     def __init__(self, driver: AsyncDriver, conversation: Conversation) -> None:
         self._driver, self._conversation = driver, conversation
-        self._turns = Turns(READS_AT_ONCE, "reads", conversation.timeout_s)
+        self._polls = Turns(READS_AT_ONCE, "reads", conversation.timeout_s)
+        self._locates = Turns(READS_AT_ONCE, "searches for a start", conversation.timeout_s)
 
-    async def ask(self, request: Locate | Poll, kind: type[Reply]) -> Reply:
-        async with self._turns:
-            return await self._driver.run(self._conversation.request(request, kind))
+    async def locate(self, request: Locate) -> Located:
+        """It waits behind no page: a browser never retries a stream that was refused."""
+        async with self._locates:
+            return await self._driver.run(self._conversation.request(request, Located))
+
+    async def poll(self, request: Poll) -> Events:
+        async with self._polls:
+            return await self._driver.run(self._conversation.request(request, Events))
 
 
 class Feed:
@@ -86,7 +92,7 @@ class Feed:
     async def _try_fetch(self, max_events: int) -> int:
         """Returns how much room is lacking. The page is then let go, to be read again."""
         poll = Poll(self._filter, self.cursor, max_events, 0, self._repairs, self._until)
-        page = await self._pages.ask(poll, Events)
+        page = await self._pages.poll(poll)
         slices = decode_slices(page.slices)
         events = max(map(_count, slices), default=0)
         decoded = _SPLIT_EVENT_BYTES * events + _DECODED_EVENT_BYTES * min(events, _DECODED_AT_ONCE)

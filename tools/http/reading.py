@@ -12,7 +12,7 @@ from ...client.reading import BULK_EVENTS, make_filter, make_start
 from ...model.cloudevents import json_line, to_json
 from ...model.cursor import OLDEST
 from ...model.errors import InvalidConfigError, NodeUnavailableError, TidelogError
-from ...transport.messages.client import Locate, Located
+from ...transport.messages.client import Locate
 from .connection import Connection
 from .doorbell import Doorbell, Follower
 from .feed import Feed, Pages
@@ -36,7 +36,7 @@ class Reading:
         if limit == 0:
             raise InvalidConfigError("limit: it must be at least 1.")
         start = _start(request)
-        feed = Feed(self._pages, connection, start, await self._pages.ask(start, Located))
+        feed = Feed(self._pages, connection, start, await self._pages.locate(start))
         following = self._doorbell.follow(start.filter, connection)
         if "text/event-stream" in request.headers.get("accept", ""):
             stream = _stream(feed, request.state.exits.enter_context(following), limit)
