@@ -13,7 +13,7 @@ demo: .venv/core
 
 # A test of a promise about time must not compete with other tests for the processor.
 test: .venv/dev
-	$(BIN)/pytest -n 4 --dist worksteal -m 'not alone'
+	$(BIN)/pytest -n 3 --dist worksteal -m 'not alone'
 	$(BIN)/pytest -m alone
 
 # The repository's root is the package, so mypy needs to see it under the package's name.

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
+from support import reserved_port
 from support.nodes import Faults, Node
 from support.relay import Relay
 from support.release1 import install, why_absent
@@ -36,13 +37,20 @@ def no_settings_from_the_environment(monkeypatch):
 
 
 @pytest.fixture
-def start(tmp_path):
+def port():
+    """Gives a port that is kept for this test."""
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(reserved_port())
+
+
+@pytest.fixture
+def start(tmp_path, port):
     """Starts a node, of our release unless given `release`, and kills it when the test ends."""
     nodes = []
 
     def start(name="a", faults=False, listen=False, dir=None, **settings):
         rules = Faults(tmp_path / f"{name}-faults") if faults else None
-        address = "127.0.0.1:0" if listen else None
+        address = f"127.0.0.1:{port()}" if listen else None
         nodes.append(Node(dir or tmp_path / name, rules, name=name, listen=address, **settings))
         return nodes[-1].start()
 

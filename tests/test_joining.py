@@ -56,7 +56,6 @@ def name_of(dir):
     return load_settings(NodeDirectory(dir), {}).name
 
 
-@pytest.mark.timeout(300)
 def test_twenty_copies_of_an_image_join_at_once_and_each_has_only_its_own(hub, tmp_path):
     token, image = invite(hub, "--uses", 20), tmp_path / "image"
     tidelog("config", "set", "retention_size", "1GB", "--dir", image)

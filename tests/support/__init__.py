@@ -2,9 +2,11 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from random import Random
 
@@ -19,6 +21,19 @@ def wait_for(condition, timeout=20.0):
         assert time.monotonic() < deadline, f"still not true after {timeout} s"
         time.sleep(0.02)
     return value
+
+
+@contextmanager
+def reserved_port():
+    """A port on loopback that a server can listen on, and that no one else gets while it is down.
+
+    Linux lets a listener share the port with a socket that is only bound, and gives it to no one
+    who asks for any port.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def tidelog(*arguments, status=0, program=TIDELOG, **options):
