@@ -41,7 +41,7 @@ bench-link: .venv/bench
 	touch $@
 
 .venv/dev: .venv/core
-	$(PIP) --editable '.[dev,carry,http,nats]'
+	$(PIP) --editable '.[dev,carry,http,mqtt,nats]'
 	touch $@
 
 .venv/bench: .venv/core

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NoReturn, TypeVar
 
 import click
@@ -57,8 +58,12 @@ def settings_options(command: F) -> F:
     return command
 
 
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    return lambda command: reduce(lambda made, option: option(made), reversed(options), command)
+
+
 def link_options(command: F) -> F:
-    options = (
+    return together(
         patterns_option("--channel", "Both send and receive these channels."),
         patterns_option("--send", "Let the peer have these channels."),
         patterns_option("--receive", "Take these channels from the peer."),
@@ -74,10 +79,7 @@ def link_options(command: F) -> F:
             multiple=True,
             help="The most that the link carries, as in 50MB/30d or 20kB/s. May be repeated.",
         ),
-    )
-    for option in reversed(options):
-        command = option(command)
-    return command
+    )(command)
 
 
 def given(settings: dict[str, str | None]) -> dict[str, str]:
@@ -807,29 +809,70 @@ def http(listen: str, token_file: str | None, directory: NodeDirectory) -> None:
     serve(directory, listen, token_file)
 
 
-@tidelog.group(cls=Commands, epilog=example("tidelog bridge nats --help"))
+@tidelog.group(cls=Commands, epilog=example("tidelog bridge mqtt --help"))
 def bridge() -> None:
-    """Forward channels to another system."""
+    """Exchange events with another system."""
+
+
+def bridge_options(command: F) -> F:
+    return together(
+        click.argument("url"),
+        click.option("--consumer", metavar="NAME", required=True, help="The bridge's name."),
+        click.option(
+            "--in",
+            "ins",
+            metavar="FILTER=CHANNEL",
+            multiple=True,
+            help="Store these messages. {1} is what the first wildcard matched. May be repeated.",
+        ),
+        click.option("--password-file", metavar="FILE", help="Or set TIDELOG_BRIDGE_PASSWORD."),
+        click.option("--tls-ca", metavar="FILE", help="Trust this certificate authority."),
+        click.option("--tls-cert", metavar="FILE", help="Present this client certificate."),
+        click.option("--tls-key", metavar="FILE", help="The client certificate's key."),
+    )(command)
+
+
+@bridge.command(
+    "mqtt",
+    epilog=example("tidelog bridge mqtt localhost --consumer site --in 'site/+/alarm=alarms.{1}'"),
+)
+@bridge_options
+@click.option(
+    "--out",
+    "outs",
+    metavar="PATTERN=TOPIC",
+    multiple=True,
+    help="Send these channels to TOPIC/SUBJECT. May be repeated.",
+)
+@click.option("--client-id", metavar="ID", help="[default: made from the node's key and NAME]")
+@click.option("--protocol", type=click.Choice(["5", "3.1.1"]), help="[default: 5 if possible]")
+@dir_option
+def bridge_mqtt(directory: NodeDirectory, **options: Any) -> None:
+    """Exchange events with an MQTT broker. URL is mqtt[s]://[USER[:PASSWORD]@]HOST[:PORT]."""
+    require_extra("mqtt")
+    from .tools.bridge.mqtt import bridge_mqtt
+
+    bridge_mqtt(directory, **options)
 
 
 @bridge.command(
     "nats", epilog=example("tidelog bridge nats nats://hq:4222 --channel 'orders.*' --consumer hq")
 )
-@click.argument("server", metavar="URL")
-@click.option("--channel", metavar="PATTERN", required=True, help="Forward these channels.")
-@click.option("--consumer", metavar="NAME", required=True, help="Whose position the bridge keeps.")
+@bridge_options
+@click.option("--channel", metavar="PATTERN", help="Forward these channels.")
 @click.option("--prefix", default="tidelog", show_default=True, help="Subjects are PREFIX.CHANNEL.")
+@click.option("--domain", metavar="NAME", help="The JetStream domain, if not the server's own.")
 @click.option("--creds", metavar="FILE", help="A NATS credentials file.")
-@click.option("--tls-ca", metavar="FILE", help="Trust this certificate authority.")
-@click.option("--tls-cert", metavar="FILE", help="Present this client certificate.")
-@click.option("--tls-key", metavar="FILE", help="The client certificate's key.")
 @dir_option
 def bridge_nats(directory: NodeDirectory, **options: Any) -> None:
-    """Forward events to NATS JetStream. URL may hold USER:PASSWORD@ or TOKEN@."""
-    require_extra("nats")
-    from .tools.bridge import Options, run_bridge
+    """Exchange events with NATS JetStream.
 
-    run_bridge(directory, Options(**options))
+    URL may hold USER:PASSWORD@ or TOKEN@. Put commas between the servers of a cluster.
+    """
+    require_extra("nats")
+    from .tools.bridge.nats import bridge_nats
+
+    bridge_nats(directory, **options)
 
 
 # Seeing for yourself

@@ -46,8 +46,10 @@ def _with_channels(conversation: Conversation, page: Status, wanted: bool) -> Fl
 def _add_local_facts(status: NodeStatus, directory: NodeDirectory) -> None:
     import psutil
 
+    from ..transport.directory.bridges import running_bridges
     from ..transport.directory.config import load_roster
 
+    status.bridges = running_bridges(directory)
     for actor in status.actors.values():
         with suppress(psutil.Error):
             actor.rss_bytes = psutil.Process(actor.pid).memory_info().rss if actor.pid else 0

@@ -1,6 +1,8 @@
-"""Events in the CloudEvents 1.0 JSON format."""
+"""Events in the CloudEvents 1.0 JSON format, and their data as the body of a message."""
 
 import base64
+import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -11,14 +13,17 @@ from .errors import InvalidEventError
 from .event import PLACEMENT, Event
 from .printing import printed
 
+STRUCTURED = "application/cloudevents+json"
+
+_JSON = ("/json", "+json")
+_CHARSET = re.compile(r""";\s*charset="?([^";\s]*)""", re.IGNORECASE)
 _encode = msgspec.json.Encoder().encode
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_scalar = msgspec.json.Decoder(str | bool | int | float | None).decode
 
 
-def to_json(event: Event) -> bytes:
-    """One line, that is safe to show on a terminal."""
-    fields: dict[str, Any] = {
+def attributes_of(event: Event) -> dict[str, Any]:
+    attributes: dict[str, Any] = {
         "specversion": "1.0",
         "id": event.id,
         "source": event.source,
@@ -26,10 +31,16 @@ def to_json(event: Event) -> bytes:
         "time": event.time,
     }
     if event.subject is not None:
-        fields["subject"] = event.subject
+        attributes["subject"] = event.subject
     if event.datacontenttype is not None:
-        fields["datacontenttype"] = event.datacontenttype
-    fields |= event.extensions
+        attributes["datacontenttype"] = event.datacontenttype
+    attributes |= event.extensions
+    return attributes
+
+
+def to_json(event: Event) -> bytes:
+    """One line, that is safe to show on a terminal."""
+    fields = attributes_of(event)
     fields["channel"], fields["cursor"], fields["origin"] = (
         event.channel,
         event.cursor,
@@ -104,6 +115,43 @@ def _data(data: Raw | None, encoded: str | None) -> Raw | bytes | None:
         return base64.b64decode(encoded, validate=True)
     except ValueError as error:
         raise InvalidEventError(f"data_base64 is not Base64: {error}.") from None
+
+
+def media_type(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
+
+
+def data_of(content_type: str, body: bytes) -> Raw | str | bytes | None:
+    """JSON or text where the body is that for certain. Otherwise its bytes, untouched."""
+    media, charset = media_type(content_type), _CHARSET.search(content_type)
+    is_json = media.endswith(_JSON)
+    if not body and (is_json or not media):
+        return None
+    if is_json or not media:
+        try:
+            return msgspec.json.decode(body.decode("utf-8-sig").encode(), type=Raw)
+        except RecursionError:
+            raise InvalidEventError(TOO_DEEP) from None
+        except (msgspec.DecodeError, UnicodeError) as error:
+            if is_json:
+                raise InvalidEventError(f"the body is not JSON: {error}.") from None
+    is_utf8 = not charset or charset[1].lower() in ("utf-8", "utf8", "us-ascii")
+    try:
+        return body.decode() if is_utf8 and (media.startswith("text/") or not media) else body
+    except UnicodeError:
+        return body
+
+
+def body_of(event: Event) -> tuple[str, bytes]:
+    """The content type and body that `data_of` reads back. Text goes without quotes."""
+    given = event.datacontenttype
+    if isinstance(event.data, BINARY):
+        return given or "application/octet-stream", bytes(event.data)
+    text = _encode(event.data)
+    if text.startswith(b'"') and not media_type(given or "").endswith(_JSON):
+        with suppress(msgspec.DecodeError):  # Half a surrogate pair has no UTF-8.
+            return given or "text/plain", msgspec.json.decode(text, type=str).encode()
+    return given or "application/json", b"" if text == b"null" else text
 
 
 def json_line(value: object) -> bytes:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
-from .filter import Filter
+from .errors import InvalidConfigError
+from .filter import NAME_RULE, Filter, is_name
+from .limits import MAX_NAME_LENGTH
 from .listing import names_after
 from .state import JournalState
 
@@ -20,6 +22,12 @@ class Consumer(Struct, frozen=True, array_like=True):
     repairs: int
     holder: str | None = None
     """The pool that last held it, so that a new broker does not give it away at once."""
+
+    def as_listed(self, name: str) -> Filter:
+        """Its filter for people. A local one that is `within` patterns is a bridge's."""
+        if "/" in name or not self.filter.within:
+            return self.filter
+        return Filter(",".join(self.filter.within))
 
 
 class ConsumerStatus(Struct):
@@ -36,6 +44,13 @@ class ConsumerStatus(Struct):
 
 
 decode_consumer = msgspec.msgpack.Decoder(Consumer).decode
+
+
+def check_consumer_name(name: str) -> None:
+    if not is_name(name) or not is_name(DEAD_PREFIX + name):
+        longest = MAX_NAME_LENGTH - len(DEAD_PREFIX)
+        rule = NAME_RULE.replace(str(MAX_NAME_LENGTH), str(longest))
+        raise InvalidConfigError(f"consumer: {name!r:.220} is not a name. Use {rule}.")
 
 
 def consumers_after(state: JournalState, after: str | None) -> Iterator[tuple[str, Consumer]]:

@@ -69,7 +69,7 @@ class Filter(Struct, frozen=True, array_like=True, omit_defaults=True):
     types: tuple[str, ...] = ()
     subject: str | None = None
     within: tuple[str, ...] | None = None
-    """For a remote client, the channel patterns that it was granted."""
+    """For a remote client, the channel patterns that it was granted. For a bridge, its own."""
 
     def check(self) -> None:
         if not is_channel_pattern(self.channel):

@@ -69,6 +69,23 @@ class PeerStatus(Struct):
     """What it calls itself."""
 
 
+class BridgeStatus(Struct):
+    """The counts are since the bridge started."""
+
+    name: str
+    system: str
+    address: str | None = None
+    connected: bool = False
+    lag: int | None = None
+    """Events that wait to be sent, and messages that are known to wait to be stored."""
+    problem: str | None = None
+    received: int = 0
+    sent: int = 0
+    set_aside: int = 0
+    losses: int = 0
+    """How often a session was lost, the broker dropped messages, or retention took events."""
+
+
 class WaitStatus(Struct):
     """Requests of one kind that the broker holds for one reason."""
 
@@ -141,6 +158,7 @@ class NodeStatus(Struct):
     waits: list[WaitStatus] = []
     forecast: Forecast | None = None
     consumers_at_risk: list[ConsumerAtRisk] = []
+    bridges: list[BridgeStatus] = []
 
     def merge(self, part: "NodeStatus") -> None:
         problems = self.problems + part.problems

@@ -1,10 +1,11 @@
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from hypothesis import settings
 
 from support import reserved_port
+from support.bridges import Bridge, Device
 from support.nodes import Faults, Node
 from support.relay import Relay
 from support.release1 import install, why_absent
@@ -59,6 +60,38 @@ def start(tmp_path, port):
         node.bus.close()
         if node.process:
             node.kill()
+
+
+@pytest.fixture
+def server(tmp_path, port):
+    """Makes a `Mosquitto` or a `Nats`, which the test starts."""
+    with ExitStack() as stack:
+
+        def server(kind, name="server"):
+            made = kind(tmp_path / name, port())
+            stack.callback(made.kill)
+            return made
+
+        yield server
+
+
+@pytest.fixture
+def bridge():
+    """Makes a `Bridge`, which the test starts."""
+    with ExitStack() as stack:
+
+        def bridge(*arguments, **options):
+            made = Bridge(*arguments, **options)
+            stack.callback(made.kill)
+            return made
+
+        yield bridge
+
+
+@pytest.fixture
+def device():
+    with ExitStack() as stack:
+        yield lambda *arguments: stack.enter_context(closing(Device(*arguments)))
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import pytest
 from support import ROOT
 from support.release1 import SOURCE
 from support.releases import OURS
+from support.servers import Mosquitto, program
 
 
 @pytest.fixture(params=["ours", "release 1"])
@@ -66,3 +67,18 @@ def test_analyst(examples, tmp_path):
     for duplicates in (0, 3):
         summary, total = run(tmp_path, "sh", examples / "analyst.sh").stdout.splitlines()
         assert (json.loads(summary)["duplicates"], total) == (duplicates, "42.5")
+
+
+def test_gateway(server, tmp_path):
+    program("mosquitto_sub")
+    port = server(Mosquitto).start().port
+    alarm, command = run(
+        tmp_path, "sh", ROOT / "examples/gateway.sh", str(port)
+    ).stdout.splitlines()
+    expected = {
+        "channel": "alarms.boiler",
+        "subject": "site/boiler/alarm",
+        "data": {"celsius": 104},
+    }
+    assert expected.items() <= json.loads(alarm).items()
+    assert command == "site/commands/valve CLOSE"

@@ -7,6 +7,7 @@ from ..model.errors import UnsupportedError
 _MODULES = {
     "carry": ("nacl",),
     "http": ("starlette", "uvicorn", "prometheus_client"),
+    "mqtt": ("paho",),
     "nats": ("nats",),
 }
 

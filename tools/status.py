@@ -24,6 +24,11 @@ def print_status(status: dict[str, Any]) -> None:
     for consumer in status["consumers_at_risk"][:_MAX_ROWS]:
         warning = RISKS[consumer["state"]].format(printable(consumer["name"]))
         console.print(Text(f"warning: {warning}", "yellow"))
+    for bridge in status["bridges"]:
+        if bridge["problem"]:
+            console.print(
+                Text(printable(f"bridge {bridge['name']}: {bridge['problem']}"), "yellow")
+            )
     troubles = [f"{peer['name']}: {own}" for peer in status["peers"] for own in _troubles(peer)]
     for trouble in troubles[:_MAX_TROUBLES]:
         console.print(Text(f"peer {printable(trouble)}", "yellow"))
@@ -100,6 +105,10 @@ def _sections(status: dict[str, Any]) -> list[tuple[Sequence[str], list[Sequence
             ("peer", "link", "we lack", "it lacks", "out", "in", "budget", "last seen", "note"),
             peers,
         ),
+        (
+            ("bridge", "server", "link", "lag", "out", "in", "set aside"),
+            list(map(_bridge_row, status["bridges"])),
+        ),
         (("actor", "state", "pid", "restarts", "memory"), actors),
         (("channel", "events"), [(c["name"], c["events"]) for c in status["channels"]]),
         (
@@ -117,3 +126,9 @@ def _sections(status: dict[str, Any]) -> list[tuple[Sequence[str], list[Sequence
             ],
         ),
     ]
+
+
+def _bridge_row(own: dict[str, Any]) -> Sequence[object]:
+    link = "connected" if own["connected"] else "waiting"
+    counts = own["lag"], own["sent"], own["received"], own["set_aside"]
+    return own["name"], own["address"], link, *counts

@@ -7,17 +7,16 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from ...model.batch import Change, Control
-from ...model.consumers import CONSUMERS, DEAD_PREFIX, Consumer, decode_consumer
+from ...model.consumers import CONSUMERS, Consumer, check_consumer_name, decode_consumer
 from ...model.cursor import Cursor
 from ...model.errors import (
     ConflictError,
-    InvalidConfigError,
     SubscriptionNotFoundError,
     TooLargeError,
 )
-from ...model.filter import NAME_RULE, Filter, is_name
+from ...model.filter import Filter
 from ...model.grants import RemoteClient
-from ...model.limits import MAX_NAME_LENGTH, MIB
+from ...model.limits import MIB
 from ...model.state import JournalState
 from ...model.steps import Steps
 from ...model.units import format_size
@@ -58,7 +57,7 @@ class NamedConsumers:
         size = len(self._records.get(name, b""))
         match request:
             case OpenConsumer():
-                _check_name(request.name)
+                check_consumer_name(request.name)
                 request.filter.check()
                 self._state.resolve(request.cursor)
                 filter = client.narrow(request.filter) if client else request.filter
@@ -83,15 +82,18 @@ class NamedConsumers:
     def _open(self, draft: Draft, name: str, new: Consumer) -> Steps[Body]:
         record = draft.control(CONSUMERS, name)
         consumer = decode_consumer(record) if record else new
-        if record is None:
-            control = Control.of(CONSUMERS, name, new)
-            self._usage.check_room(name, draft.controls(CONSUMERS) | {name: control.value})
-            draft.set_control(control)
-        elif _describe(consumer.filter) != _describe(new.filter):
+        if _describe(consumer.filter) != _describe(new.filter) or (
+            (consumer.filter.within is None) != (new.filter.within is None)
+        ):
             raise ConflictError(
-                f"consumer {name} reads {_describe(consumer.filter):.1000}. "
+                f"consumer {name} reads {_describe(consumer.as_listed(name)):.1000}. "
                 "Use that filter or another name, or `tidelog consumer remove` it."
             )
+        # A bridge's list of patterns may change, and its position stays.
+        if record is None or ("/" not in name and consumer.filter.within != new.filter.within):
+            control = Control.of(CONSUMERS, name, replace(consumer, filter=new.filter))
+            self._usage.check_room(name, draft.controls(CONSUMERS) | {name: control.value})
+            draft.set_control(control)
         yield
         return Located(consumer.cursor, self._state.head, consumer.repairs)
 
@@ -181,13 +183,6 @@ class _Usage:
 def _shares(name: str) -> tuple[str | None, ...]:
     client, slash, _ = name.partition("/")
     return (client, None) if slash else (None,)
-
-
-def _check_name(name: str) -> None:
-    if not is_name(name) or not is_name(DEAD_PREFIX + name):
-        longest = MAX_NAME_LENGTH - len(DEAD_PREFIX)
-        rule = NAME_RULE.replace(str(MAX_NAME_LENGTH), str(longest))
-        raise InvalidConfigError(f"consumer: {name!r:.220} is not a name. Use {rule}.")
 
 
 def _existing(name: str, record: bytes | None) -> Consumer:

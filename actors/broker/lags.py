@@ -22,7 +22,7 @@ def list_consumers(committed: Committed, delivery: Delivery, after: str | None) 
 
     def rows() -> Rows[ConsumerStatus]:
         for name, consumer in consumers_after(committed.state, after):
-            records[name], filter = consumer, consumer.filter
+            records[name], filter = consumer, consumer.as_listed(name)
             yield ConsumerStatus(
                 name, filter.channel, filter.types, filter.subject, consumer.cursor, 0, None, 0
             )

@@ -7,15 +7,13 @@ from urllib.parse import unquote
 import msgspec
 from msgspec import Raw, Struct
 
-from ...model.cloudevents import from_json
+from ...model.cloudevents import STRUCTURED, data_of, from_json, media_type
 from ...model.data import TOO_DEEP, split_array
 from ...model.errors import InvalidEventError, TooLargeError, UnsupportedError
 from ...model.event import DEFAULT_TYPE, Event
 from ...model.limits import MAX_BATCH_IDS
 
-_STRUCTURED = "application/cloudevents+json"
 _BATCH = "application/cloudevents-batch+json"
-_CHARSET = re.compile(r""";\s*charset="?([^";\s]*)""", re.IGNORECASE)
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _SELF_EVIDENT = ("", "application/json", "text/plain")
 """Content types that say no more than the data does."""
@@ -36,7 +34,7 @@ _decode_envelopes = msgspec.json.Decoder(list[_Envelope]).decode
 
 def is_structured(headers: Mapping[str, str]) -> bool:
     """Whether the body is taken apart, rather than stored as it is."""
-    return _media(headers.get("content-type", "")) in (_STRUCTURED, _BATCH)
+    return media_type(headers.get("content-type", "")) in (STRUCTURED, _BATCH)
 
 
 def parse_request(
@@ -46,32 +44,28 @@ def parse_request(
     if (encoding := headers.get("content-encoding", "identity")).lower() != "identity":
         raise UnsupportedError(f"Content-Encoding {encoding!r:.40} is not understood. Send none.")
     content_type = headers.get("content-type", "")
-    media = _media(content_type)
+    media = media_type(content_type)
     is_binary_mode = any(name.startswith("ce-") for name in headers)
     given = {name: query[name] for name in PLAIN_PARAMETERS if name in query}
     if given and (is_binary_mode or media.startswith("application/cloudevents")):
         raise InvalidEventError(f"a CloudEvent has its own {', '.join(given)}. Set that there.")
-    if media == _STRUCTURED:
+    if media == STRUCTURED:
         return from_json(body)
     if media == _BATCH:
         return list(map(from_json, _members(body)))
     if media.startswith("application/cloudevents"):
-        raise UnsupportedError(f"{media} is not understood. Send {_STRUCTURED}.")
+        raise UnsupportedError(f"{media} is not understood. Send {STRUCTURED}.")
     if is_binary_mode:
         event = _from_headers(headers)
-        event.data, event.datacontenttype = _data(content_type, body), content_type or None
+        event.data, event.datacontenttype = data_of(content_type, body), content_type or None
         return event
     # Without a word from its user, curl calls every body a form.
     is_form = media == "application/x-www-form-urlencoded"
-    data = _data("" if is_form else content_type, body)
+    data = data_of("" if is_form else content_type, body)
     is_telling = isinstance(data, bytes) or not (is_form or media in _SELF_EVIDENT)
     kind = content_type if content_type and is_telling else None
     id, source, type, subject, time = map(given.get, PLAIN_PARAMETERS)
     return Event(data, id, source, DEFAULT_TYPE if type is None else type, subject, time, kind)
-
-
-def _media(content_type: str) -> str:
-    return content_type.partition(";")[0].strip().lower()
 
 
 def _members(body: bytes) -> list[Raw]:
@@ -105,24 +99,3 @@ def _header_value(value: str) -> str:
     if quoted := _QUOTED.fullmatch(value):
         value = re.sub(r"\\(.)", r"\1", quoted[1])
     return unquote(value.encode("latin-1").decode(), errors="strict")
-
-
-def _data(content_type: str, body: bytes) -> Raw | str | bytes | None:
-    """JSON or text where the body is that for certain. Otherwise its bytes, untouched."""
-    media, charset = _media(content_type), _CHARSET.search(content_type)
-    is_json = media.endswith(("/json", "+json"))
-    if not body and (is_json or not media):
-        return None
-    if is_json or not media:
-        try:
-            return msgspec.json.decode(body.decode("utf-8-sig").encode(), type=Raw)
-        except RecursionError:
-            raise InvalidEventError(TOO_DEEP) from None
-        except (msgspec.DecodeError, UnicodeError) as error:
-            if is_json:
-                raise InvalidEventError(f"the body is not JSON: {error}.") from None
-    is_utf8 = not charset or charset[1].lower() in ("utf-8", "utf8", "us-ascii")
-    try:
-        return body.decode() if is_utf8 and (media.startswith("text/") or not media) else body
-    except UnicodeError:
-        return body

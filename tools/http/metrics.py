@@ -1,6 +1,6 @@
 """A node's status, as Prometheus reads it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import accumulate
@@ -14,7 +14,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from ...model.status import SYNC_BOUNDS_S, Counters, NodeStatus
+from ...model.status import SYNC_BOUNDS_S, BridgeStatus, Counters, NodeStatus, PeerStatus
 
 _COUNTERS = {
     "published": ("events_published", "Events stored for local and remote clients."),
@@ -45,6 +45,17 @@ _RISKS = {
 _PEER_COUNTERS = {
     "bytes_sent": "Bytes to the peer, with an estimate for headers.",
     "bytes_received": "Bytes from the peer, with an estimate for headers.",
+}
+
+_BRIDGE_GAUGES = {
+    "connected": "1 while the bridge is connected.",
+    "lag": "Events and messages that are known to wait to cross.",
+}
+_BRIDGE_COUNTERS = {
+    "received": "Messages that the node has.",
+    "sent": "Events that the other system accepted.",
+    "set_aside": "Dead letters.",
+    "losses": "Lost sessions, and reports of drops by the broker or by retention.",
 }
 
 
@@ -80,17 +91,14 @@ class Snapshot(Collector):
             )
         seen = ((peer.name, _timestamp(peer.last_seen)) for peer in status.peers)
         yield _by("peer", "last_seen_timestamp_seconds", "When the peer was last heard.", seen)
-        for name, help in _PEER_COUNTERS.items():
-            traffic = CounterMetricFamily(f"tidelog_peer_{name}", help, labels=["peer"])
-            for peer in status.peers:
-                traffic.add_metric([peer.name], getattr(peer, name))
-            yield traffic
+        yield from _totals("peer", _PEER_COUNTERS, status.peers)
         lags = ((own["name"], own["backlog"] or own["lag"]) for own in self.consumers)
         yield _by("consumer", "lag", "Events that the consumer has not read, lost ones too.", lags)
         risks = {own.name: own.state for own in status.consumers_at_risk}
         for state, help in _RISKS.items():
             flags = ((own["name"], risks.get(own["name"]) == state) for own in self.consumers)
             yield _by("consumer", f"retention_{state}", help, flags)
+        yield from _bridges(status.bridges)
         if status.forecast:
             help = "How long the node can be offline before it drops or rejects what no peer has."
             yield GaugeMetricFamily("tidelog_offline_seconds", help, status.forecast.seconds)
@@ -102,6 +110,24 @@ def _write_path(counters: Counters) -> Iterator[Metric]:
     buckets = zip([*map(str, SYNC_BOUNDS_S), "+Inf"], accumulate(counters.syncs_within))
     help = "From sending a group to the writer until it is synced."
     yield HistogramMetricFamily("tidelog_sync_seconds", help, list(buckets), counters.sync_seconds)
+
+
+def _bridges(bridges: list[BridgeStatus]) -> Iterator[Metric]:
+    for name, help in _BRIDGE_GAUGES.items():
+        yield _by("bridge", name, help, ((own.name, getattr(own, name)) for own in bridges))
+    problems = ((own.name, own.problem is not None) for own in bridges)
+    yield _by("bridge", "problem", "1 if `tidelog status` names a problem of the bridge.", problems)
+    yield from _totals("bridge", _BRIDGE_COUNTERS, bridges)
+
+
+def _totals(
+    label: str, fields: dict[str, str], rows: Sequence[PeerStatus | BridgeStatus]
+) -> Iterator[Metric]:
+    for field, help in fields.items():
+        family = CounterMetricFamily(f"tidelog_{label}_{field}", help, labels=[label])
+        for row in rows:
+            family.add_metric([row.name], getattr(row, field))
+        yield family
 
 
 def _timestamp(time: str | None) -> float | None:
