@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import ageing
+import bridging
 import crowding
 import policies
 import reading
@@ -26,6 +27,7 @@ WORKLOADS = {
         *(reading.written_singly, crowding.idle, crowding.crowded, crowding.during_replay),
         *(crowding.pattern_subscribers, crowding.commands, policies.hundred_policies),
         *(storing.readings_on_disk, storing.during_packing, storing.device, ageing.year),
+        bridging.mqtt_inbound,
     )
 }
 
