@@ -26,7 +26,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 EXIT_FAILED, EXIT_USAGE, EXIT_UNKNOWN, EXIT_INTERRUPTED = 1, 2, 3, 130
 
 ONE_EVENT_OPTIONS = "data", "text", "subject", "id", "ext", "expect"
-FILE_OPTIONS = "format", "id_field", "type_field", "subject_field", "time_field"
+FILE_OPTIONS = (
+    *("format", "id_field", "type_field", "subject_field", "time_field"),
+    *("encoding", "delimiter", "skip_rows", "day_first", "timezone", "rejects"),
+)
 
 dir_option = click.option(
     "--dir",
@@ -80,6 +83,16 @@ def link_options(command: F) -> F:
             help="The most that the link carries, as in 50MB/30d or 20kB/s. May be repeated.",
         ),
     )(command)
+
+
+def start_options(start: str) -> Callable[[F], F]:
+    return together(
+        click.option("--after", metavar="CURSOR", help=f"{start} after this cursor."),
+        click.option("--since", metavar="TIME", help=f"{start} at 1h ago, a date, or RFC 3339."),
+        click.option(
+            "--last", metavar="N", type=click.IntRange(0), help=f"{start} with the last N events."
+        ),
+    )
 
 
 def given(settings: dict[str, str | None]) -> dict[str, str]:
@@ -246,6 +259,7 @@ def audit(follow: bool, directory: NodeDirectory) -> None:
 @click.option("--id", help="Publishing one id twice stores it once.  [default: generated]")
 @click.option("--source", help="Who publishes it.  [default: the node's name]")
 @click.option("--ext", metavar="NAME=VALUE", multiple=True, help="An extension. May be repeated.")
+@duration_option("--ttl", "Let it expire after this long. A pool then does not run it.")
 @click.option(
     "--expect", metavar="CURSOR", help='Store only after this event of the subject, or "0".'
 )
@@ -263,9 +277,17 @@ def audit(follow: bool, directory: NodeDirectory) -> None:
 )
 @click.option(
     "--format",
-    type=click.Choice(["jsonl", "json", "csv", "cloudevents"]),
-    help="The file's format.  [default: detected]",
+    type=click.Choice(["jsonl", "json", "csv", "cloudevents", "bytes"]),
+    help="The file's format. With bytes, it is one event.  [default: detected]",
 )
+@click.option("--encoding", metavar="NAME", help="The file's encoding, such as cp1252.")
+@click.option("--delimiter", metavar="CHAR", help="What stands between a CSV file's cells.")
+@click.option(
+    "--skip-rows", type=click.IntRange(0), metavar="N", help="Pass over the first N lines."
+)
+@click.option("--day-first/--month-first", default=None, help="How to read a date like 10-03-2026.")
+@click.option("--timezone", metavar="ZONE", help="For times that name none, as in Asia/Tokyo.")
+@click.option("--rejects", type=click.Path(), help="Write each bad row to this file, and go on.")
 @click.option("--id-field", metavar="FIELD", help="Take each event's id from this field.")
 @click.option("--type-field", metavar="FIELD", help="Take its type from this field.")
 @click.option("--subject-field", metavar="FIELD", help="Take its subject from this field.")
@@ -281,9 +303,12 @@ def publish(
     **options: Any,
 ) -> None:
     """Store an event, and print its receipt. DATA is JSON if it parses, otherwise text."""
+    context = click.get_current_context()
     for name in ONE_EVENT_OPTIONS if file else FILE_OPTIONS:
-        if options.pop(name) not in (None, False, ()):
-            flag = "DATA" if name == "data" else "--" + name.replace("_", "-")
+        del options[name]
+        if context.get_parameter_source(name) is not click.core.ParameterSource.DEFAULT:
+            (option,) = (own for own in context.command.params if own.name == name)
+            flag = "DATA" if name == "data" else "/".join(option.opts + option.secondary_opts)
             raise click.UsageError(f"{flag} {'does not go with' if file else 'needs'} --file.")
     with open_bus(directory, url) as bus:
         if file:
@@ -295,11 +320,10 @@ def publish(
         else:
             from .tools.arguments import make_event
 
-            expect = options.pop("expect")
+            expect, ttl = options.pop("expect"), options.pop("ttl")
             try:
-                print_json(
-                    bus.publish(channel, make_event(**options), expect=expect, copies=copies)
-                )
+                event = make_event(**options)
+                print_json(bus.publish(channel, event, expect=expect, copies=copies, ttl=ttl))
             except TooFewCopiesError as error:
                 print_json(error.receipts[0])
                 raise
@@ -307,9 +331,7 @@ def publish(
 
 @tidelog.command(epilog=example("tidelog read 'orders.*' --type order.placed --follow --data"))
 @click.argument("channel")
-@click.option("--after", metavar="CURSOR", help="Start after this cursor.")
-@click.option("--since", metavar="TIME", help="Start at this arrival: 1h, a date, or RFC 3339.")
-@click.option("--last", metavar="N", type=click.IntRange(0), help="Start with the last N events.")
+@start_options("Start")
 @click.option("--latest", is_flag=True, help="Only each subject's latest event.")
 @patterns_option("--type", "Only events of this type.")
 @click.option("--subject", help="Only events with exactly this subject.")
@@ -437,7 +459,17 @@ def channel_unset(pattern: str, directory: NodeDirectory) -> None:
 @click.option("--handler", metavar="MODULE:FUNCTION", help="Call this with each event.")
 @patterns_option("--type", "Only events of this type.")
 @click.option("--subject", help="Only events with exactly this subject.")
-@click.option("--processes", type=click.IntRange(1), metavar="N", help="[default: one per core]")
+@start_options("A new consumer starts")
+@click.option(
+    "--processes",
+    type=click.IntRange(0),
+    metavar="N",
+    help="With 0, the handler runs in this process.  [default: one per core]",
+)
+@click.option("--batch", type=click.IntRange(1), metavar="N", help="Hand over up to N at a time.")
+@click.option("--drain", is_flag=True, help="End once no event waits.")
+@duration_option("--job-timeout", "End a try that takes longer, and count it as failed.")
+@duration_option("--grace", "At a stop, how long running jobs have to finish.", "30s")
 @click.option("--attempts", type=click.IntRange(1), metavar="N", default=5, show_default=True)
 @duration_option("--backoff", "The wait after a first failure. It doubles.", "1s")
 @url_option
@@ -472,12 +504,10 @@ def consumer() -> None:
 @json_option
 @dir_option
 def consumer_list(as_json: bool, directory: NodeDirectory) -> None:
-    """Show each consumer's filter and position, and how many events wait for it."""
-    from .tools.tables import print_listing
+    """Show each consumer's filter and position, what waits for it, and what it is running."""
+    from .tools.consumers import print_consumers
 
-    with open_bus(directory) as bus:
-        columns = "name", "channel", "types", "subject", "lag", "cursor", "problem"
-        print_listing(columns, bus.consumers(), as_json)
+    print_consumers(directory, as_json)
 
 
 @consumer.command("reset", epilog=example("tidelog consumer reset billing --after 0"))
@@ -501,6 +531,33 @@ def consumer_remove(name: str, directory: NodeDirectory) -> None:
 
     reset_consumer(directory, name, None)
     say(f"removed consumer {name}")
+
+
+@tidelog.group(cls=Commands, epilog=example("tidelog dead list mailer"))
+def dead() -> None:
+    """See the events that a consumer set aside, and run them again."""
+
+
+@dead.command("list", epilog=example("tidelog dead list mailer"))
+@click.argument("name")
+@json_option
+@dir_option
+def dead_list(name: str, as_json: bool, directory: NodeDirectory) -> None:
+    """Show the dead letters of the consumer NAME that no retry has resolved."""
+    from .tools.dead_letters import print_dead_letters
+
+    print_dead_letters(directory, name, as_json)
+
+
+@dead.command("retry", epilog=example("tidelog dead retry mailer --id order-17"))
+@click.argument("name")
+@click.option("--id", help="Only the event with this id.")
+@dir_option
+def dead_retry(name: str, id: str | None, directory: NodeDirectory) -> None:
+    """Run them again, in that consumer's pool alone."""
+    from .tools.dead_letters import retry_dead_letters
+
+    retry_dead_letters(directory, name, id)
 
 
 @tidelog.group(cls=Commands, epilog=example("tidelog catalog list"))
@@ -800,13 +857,22 @@ def trim(before: float, directory: NodeDirectory) -> None:
 @click.option(
     "--token-file", metavar="FILE", help="Require this bearer token. Needed off loopback."
 )
+@click.option(
+    "--allow-origin",
+    "origins",
+    metavar="ORIGIN",
+    multiple=True,
+    help="Let pages from here use it, as in https://shop.example. May be repeated.",
+)
 @dir_option
-def http(listen: str, token_file: str | None, directory: NodeDirectory) -> None:
+def http(
+    listen: str, token_file: str | None, origins: tuple[str, ...], directory: NodeDirectory
+) -> None:
     """Serve events, health, metrics and a live console over HTTP."""
     require_extra("http")
     from .tools.http.server import serve
 
-    serve(directory, listen, token_file)
+    serve(directory, listen, token_file, origins=origins)
 
 
 @tidelog.group(cls=Commands, epilog=example("tidelog bridge mqtt --help"))

@@ -79,9 +79,8 @@ class _Totals:
         self._by_name = defaultdict[str, list[Filter]](list)
         self._patterns: list[Filter] = []
         for filter in self._totals:
-            (self._patterns if "*" in filter.channel else self._by_name[filter.channel]).append(
-                filter
-            )
+            group = self._by_name[filter.channel] if filter.is_one_channel else self._patterns
+            group.append(filter)
         self._on = lru_cache(STEP_ITEMS)(self._filters_on)
         self._unsettled = defaultdict[str, Counter[_Kind]](Counter)
         self._size = 0

@@ -72,7 +72,7 @@ class Latest:
 
     def read(self, query: ReadLatest) -> Steps[EventsRead]:
         filter = query.filter
-        if filter.subject is None or "*" in filter.channel:
+        if filter.subject is None or not filter.is_one_channel:
             revisions = yield from self._learn(replace(filter, types=()), query.until)
             if revisions.through < query.until:
                 return EventsRead(NO_ITEMS, 0, query.after, True)

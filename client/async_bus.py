@@ -52,14 +52,9 @@ class AsyncBus(Client):
                 yield event
 
     async def _work(self, job: Job) -> None:
-        from .pool.launcher import PoolProcess
+        from .pool.launcher import run_pool_async
 
-        pool = PoolProcess(job)
-        try:
-            while not (self._flows.conversation.closed or pool.has_ended(0)):
-                await asyncio.sleep(0.1)
-        finally:
-            await asyncio.to_thread(pool.stop)
+        await run_pool_async(job, self._flows)
 
     publish = method(Flows.publish, _run)
     publish_many = method(Flows.publish_many, _run)

@@ -36,6 +36,10 @@ C = TypeVar("C", bound="Client")
 class Client:
     _flows: Flows
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A handler that closes over a client gets a new one, in its own process."""
+        return type(self), (self._flows.target, self._flows.conversation.timeout_s)
+
 
 def method(
     begin: Callable[Concatenate[Flows, P], T], finish: Callable[[C, T], R]
@@ -79,11 +83,9 @@ class Bus(Client):
             reading.buffer.clear()
 
     def _work(self, job: Job) -> None:
-        from .pool.launcher import PoolProcess
+        from .pool.launcher import run_pool
 
-        with PoolProcess(job) as pool:
-            while not (self._flows.conversation.closed or pool.has_ended(0.1)):
-                pass
+        run_pool(job, self._flows)
 
     publish = method(Flows.publish, _run)
     publish_many = method(Flows.publish_many, _run)

@@ -3,6 +3,7 @@
 import os
 import time as clock
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any
 
 import msgspec
@@ -10,8 +11,9 @@ import msgspec
 from ..model.cursor import OLDEST
 from ..model.errors import InvalidConfigError, InvalidEventError, NodeUnavailableError
 from ..model.event import DEFAULT_TYPE, Event, Extensions, Receipt
+from ..model.expiry import expiring
 from ..model.filter import check_channel
-from ..model.payload import Payload
+from ..model.payload import Payload, own_extensions
 from ..model.units import format_time, parse_duration
 from ..transport.directory.keys import load_keys
 from ..transport.directory.layout import NodeDirectory
@@ -22,7 +24,7 @@ from .protocol import Conversation, Flow, receipts
 from .reading import Moment, Reading, Types, make_filter, make_start
 from .status import gather_status
 
-Duration = float | str
+Duration = float | str | timedelta
 PathLike = str | os.PathLike[str]
 
 
@@ -50,6 +52,13 @@ def unwrap(event: Event) -> Event:
     return event.data
 
 
+def with_ttl(event: Event, ttl: Duration | None) -> Event:
+    if ttl is None:
+        return event
+    extensions = expiring(own_extensions(event.extensions), seconds("ttl", ttl), clock.time())
+    return msgspec.structs.replace(event, extensions=extensions)
+
+
 class Flows:
     def __init__(self, target: Target, timeout: Duration) -> None:
         self.target = target
@@ -69,6 +78,7 @@ class Flows:
         extensions: Extensions | None = None,
         expect: str | None = None,
         copies: int = 1,
+        ttl: Duration | None = None,
     ) -> Flow[Receipt]:
         """Returns once the event is on disk. `data` is any JSON value or bytes, or an `Event`.
 
@@ -78,7 +88,7 @@ class Flows:
         """
         deadline = None if copies == 1 else (yield from self.conversation.prepare_copies(copies))
         event = Event(data, id, source, type, subject, time, datacontenttype, extensions or {})
-        event, token = unwrap(event), self.conversation.token()
+        event, token = with_ttl(unwrap(event), ttl), self.conversation.token()
         payload = Payload.of_one(event, token, format_time(clock.time()))
         stored = yield from self.conversation.publish(channel, payload, 1, expect)
         cursor = stored.first or stored.duplicates[0]
@@ -88,7 +98,13 @@ class Flows:
         return receipt
 
     def publish_many(
-        self, channel: str, events: Iterable[Event], *, expect: str | None = None, copies: int = 1
+        self,
+        channel: str,
+        events: Iterable[Event],
+        *,
+        expect: str | None = None,
+        copies: int = 1,
+        ttl: Duration | None = None,
     ) -> Flow[list[Receipt]]:
         """Stores all of the events or none, here and on every peer."""
         deadline = None if copies == 1 else (yield from self.conversation.prepare_copies(copies))
@@ -97,6 +113,7 @@ class Flows:
             check_channel(channel)
             return []
         try:
+            events = events if ttl is None else [with_ttl(event, ttl) for event in events]
             payload = Payload.of(events, self.conversation.token(), format_time(clock.time()))
         except AttributeError:
             raise InvalidEventError("publish_many takes Events, as in Event(data).") from None

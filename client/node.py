@@ -14,6 +14,7 @@ import msgspec
 from ..model.errors import NodeUnavailableError
 from ..model.grants import RemoteClient
 from ..model.settings import parse_settings
+from ..model.units import as_written
 from ..transport.directory.config import load_settings
 from ..transport.directory.edits import (
     add_party,
@@ -148,6 +149,7 @@ class Node:
     ) -> None:
         """Like `tidelog peer add`. With no patterns, every channel is shared."""
         grants = _several(channel), _several(send), _several(receive)
+        ping, linger = as_written(ping), as_written(linger)
         peer = make_peer(name, key, address, *grants, ping, linger, _several(budget))
         add_party(self._directory, peer)
 

@@ -1,9 +1,10 @@
 """A reader's place in the journal. The client holds it, so a node's restart is invisible."""
 
+import re
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import date, timedelta
 
 from ..model.cursor import OLDEST, Cursor
 from ..model.errors import (
@@ -20,18 +21,22 @@ from ..model.paging import decode_slices
 from ..model.units import format_time, parse_moment, to_the_second
 from ..transport.messages.client import Done, Events, Locate, Located, Poll, PollLatest
 from ..transport.messages.consumers import Commit, OpenConsumer
-from ..transport.messages.features import POLICIES
+from ..transport.messages.features import LISTS, POLICIES
 from .protocol import Conversation, Flow
 
 Types = str | Iterable[str] | None
-Moment = str | float | datetime
+Channels = str | Iterable[str]
+Moment = str | float | date | timedelta
 
 BULK_EVENTS = 1000
 """Larger pages are slower: once decoded, they no longer fit the processor's cache."""
 LONGEST_POLL_S = 10.0
 
 
-def make_filter(channel: str, type: Types, subject: str | None) -> Filter:
+def make_filter(channel: Channels, type: Types, subject: str | None) -> Filter:
+    if isinstance(channel, Iterable):
+        text = channel if isinstance(channel, str) else ",".join(map(str, channel))
+        channel = ",".join(sorted({*re.split(", *", text)}))  # A consumer's order is no change.
     types = tuple(type) if isinstance(type, Iterable) and not isinstance(type, str) else (type,)
     filter = Filter(channel, () if type is None else types, subject)  # type: ignore[arg-type]
     filter.check()
@@ -111,6 +116,8 @@ class Reading:
     def open(self, history_only: bool = False) -> Flow[None]:
         if self._kind is PollLatest:
             yield from self.conversation.require(POLICIES)
+        if len(self.filter.patterns) > 1:
+            yield from self.conversation.require(LISTS)
         located = yield from self.conversation.request(self._start, Located)
         if located.lost_ms:
             _warn(

@@ -64,7 +64,10 @@ class Search:
     @classmethod
     def of(cls, filters: Collection[Filter]) -> Self:
         """For the events that any of `filters` selects."""
-        keys, channels = filter_needs(filters), {filter.channel for filter in filters}
+        keys, channels = (
+            filter_needs(filters),
+            {own for filter in filters for own in filter.patterns},
+        )
         needs: list[Collection[str]] = []
         if all(filter.subject is not None for filter in filters):
             needs.append({filter.subject or "" for filter in filters})

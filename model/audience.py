@@ -84,5 +84,5 @@ class Audience:
         for filter, claim in self.takers.consumers():
             claims.setdefault(Filter(filter.channel, within=filter.within), []).append(claim)
         for filter in claims:
-            routes.add(filter, [filter.channel])
+            routes.add(filter, filter.patterns)
         return routes, {filter: _queue(own) for filter, own in claims.items()}

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from itertools import accumulate, compress
 from typing import Any
@@ -11,12 +12,13 @@ import msgspec
 from msgspec import Raw
 
 from .errors import InvalidEventError
+from .foreign import is_pydantic, plain
 from .limits import MAX_JSON_DEPTH
 from .steps import STEP_ITEMS, Steps, parts
 
 BINARY = (bytes, bytearray, memoryview)
 
-_encode = msgspec.json.Encoder(decimal_format="number").encode
+_encode = msgspec.json.Encoder(enc_hook=plain, decimal_format="number").encode
 _decode = msgspec.json.Decoder().decode
 split_array = msgspec.json.Decoder(list[Raw]).decode
 
@@ -49,7 +51,15 @@ def _refuse_non_finite(value: object) -> None:
             if not math.isfinite(item):
                 raise InvalidEventError(f"JSON has no {item}. Use None or a string.")
         elif not (item is None or isinstance(item, str | int | Raw | Decimal)):
-            pending.append(msgspec.to_builtins(item, builtin_types=(Decimal,)))
+            pending.append(msgspec.to_builtins(item, builtin_types=(Decimal,), enc_hook=_fields))
+
+
+def _fields(value: Any) -> object:
+    if is_pydantic(type(value)):
+        return value.model_dump()
+    with suppress(TypeError):  # The text has been made, so its model knew how to write it.
+        return plain(value)
+    return None
 
 
 def decode_data(text: bytes | Raw) -> Any:

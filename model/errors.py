@@ -43,9 +43,16 @@ class ChannelFullError(TidelogError):
 
 
 class InvalidEventError(TidelogError):
-    """An event, a channel name or a filter is malformed."""
+    """An event, a channel name or a filter is malformed.
+
+    For an event that does not fit a reader's `model`, `cursor` is that event's.
+    """
 
     code = "invalid_event"
+
+    def __init__(self, message: str, cursor: str | None = None) -> None:
+        super().__init__(message)
+        self.cursor = cursor
 
 
 class TooLargeError(TidelogError):
@@ -110,6 +117,12 @@ class TooFewCopiesError(TidelogError):
     def __init__(self, message: str, receipts: Sequence["Receipt"] = (), copies: int = 1) -> None:
         super().__init__(message)
         self.receipts, self.copies = list(receipts), copies
+
+
+class NoReplyError(TidelogError):
+    """A request got no reply in time. It has expired, so no pool will begin it."""
+
+    code = "no_reply"
 
 
 class CursorExpiredError(TidelogError):

@@ -1,24 +1,37 @@
 """Events and receipts, as programs see them."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Data = typing_extensions.TypeVar("Data", default=Any)
+    _Place = str
+    """None until the event is stored, and so never on one that was read."""
+else:
+    Data, _Place = TypeVar("Data"), str | None
 
 Extensions = dict[str, str | bool | int | float]
 
 DEFAULT_TYPE = "event"
 PLACEMENT = ("channel", "cursor", "origin")
 """The extensions that say where an event is stored. A publish discards them."""
+CORRELATION, IN_REPLY_TO = "correlationid", "inreplyto"
+"""The extensions that tie a reply to its request. Only the reply has the second."""
+
+_NONE: Any = None
 
 
-class Event(Struct):
+class Event(Struct, Generic[Data]):
     """A CloudEvents 1.0 event. `data` is any JSON value, or bytes.
 
     On publish, a missing `id` is generated, `source` is the node's name and `time` is now.
     `channel`, `cursor` and `origin` are set on events that were read.
     """
 
-    data: Any = None
+    data: Data = _NONE
     id: str | None = None
     source: str | None = None
     type: str = DEFAULT_TYPE
@@ -26,9 +39,9 @@ class Event(Struct):
     time: str | None = None
     datacontenttype: str | None = None
     extensions: Extensions = {}
-    channel: str | None = None
-    cursor: str | None = None
-    origin: str | None = None
+    channel: _Place = _NONE
+    cursor: _Place = _NONE
+    origin: _Place = _NONE
 
 
 class Receipt(Struct, frozen=True, gc=False):
@@ -39,9 +52,9 @@ class Receipt(Struct, frozen=True, gc=False):
     duplicate: bool = False
 
 
-class Page(Struct, frozen=True):
+class Page(Struct, Generic[Data], frozen=True):
     """Some events, and the cursor to go on from. `truncated` means that more is waiting."""
 
-    events: list[Event]
+    events: list[Event[Data]]
     cursor: str
     truncated: bool

@@ -52,6 +52,13 @@ def matches_any(patterns: Iterable[str], text: str) -> bool:
     return any(matches(pattern, text) for pattern in patterns)
 
 
+def is_among(channels: str, channel: str) -> bool:
+    """Whether `channel` is among `channels`, as a filter writes them."""
+    if "," in channels:
+        return matches_any(channels.split(","), channel)
+    return matches(channels, channel)
+
+
 def may_overlap(one: str, other: str) -> bool:
     """Whether some channel matches both patterns."""
     if "*" not in one or "*" not in other:
@@ -66,19 +73,31 @@ class Filter(Struct, frozen=True, array_like=True, omit_defaults=True):
     """Selects events. No `types` means any type, and no `subject` any subject."""
 
     channel: str
+    """A name or a pattern, or several with commas between them."""
     types: tuple[str, ...] = ()
     subject: str | None = None
     within: tuple[str, ...] | None = None
     """For a remote client, the channel patterns that it was granted. For a bridge, its own."""
 
+    @property
+    def patterns(self) -> list[str]:
+        return self.channel.split(",")
+
+    @property
+    def is_one_channel(self) -> bool:
+        return "*" not in self.channel and "," not in self.channel
+
     def check(self) -> None:
-        if not is_channel_pattern(self.channel):
-            raise InvalidEventError(
-                f"{self.channel!r:.220} is not a channel name or pattern. "
-                f"Use {NAME_RULE}, and '*' for any run of characters."
-            )
-        if len(self.types) > MAX_PATTERNS:
-            raise InvalidEventError(f"a filter takes at most {MAX_PATTERNS} types. Use '*'.")
+        patterns = self.patterns if isinstance(self.channel, str) else [self.channel]
+        for kind, count in (("channels", len(patterns)), ("types", len(self.types))):
+            if count > MAX_PATTERNS:
+                raise InvalidEventError(f"a filter takes at most {MAX_PATTERNS} {kind}. Use '*'.")
+        for pattern in patterns:
+            if not is_channel_pattern(pattern):
+                raise InvalidEventError(
+                    f"{pattern!r:.220} is not a channel name or pattern. "
+                    f"Use {NAME_RULE}, and '*' for any run of characters."
+                )
         for text in self.types if self.subject is None else (*self.types, self.subject):
             if not isinstance(text, str) or not 0 < len(text) <= MAX_ATTRIBUTE_LENGTH:
                 raise InvalidEventError(
@@ -106,6 +125,6 @@ class Filter(Struct, frozen=True, array_like=True, omit_defaults=True):
         return sum(map(len, texts)) + 64 * len(texts)
 
     def covers(self, channel: str) -> bool:
-        return matches(self.channel, channel) and (
+        return is_among(self.channel, channel) and (
             self.within is None or matches_any(self.within, channel)
         )

@@ -36,8 +36,9 @@ class RemoteClient(Struct, frozen=True):
 
     def narrow(self, filter: Filter) -> Filter:
         """`filter`, cut down to what this client may read."""
-        if not any(may_overlap(filter.channel, granted) for granted in self.read):
-            raise self._forbidden(f"read {filter.channel}", "--read")
+        for pattern in filter.patterns:
+            if not any(may_overlap(pattern, granted) for granted in self.read):
+                raise self._forbidden(f"read {pattern}", "--read")
         if self.subject is not None and filter.subject not in (None, self.subject):
             raise self._forbidden(f"read subject {filter.subject!r}", "--subject")
         return structs.replace(filter, subject=self.subject or filter.subject, within=self.read)

@@ -104,5 +104,5 @@ class Takers:
     def _consumer_routes(self) -> Routes[str]:
         routes = Routes[str]()
         for name in self._consumer_records:
-            routes.add(name, [self._consumer(name).filter.channel])
+            routes.add(name, self._consumer(name).filter.patterns)
         return routes

@@ -2,8 +2,11 @@
 
 import math
 import re
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE)
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -15,8 +18,13 @@ _BYTES = {"": 1, "b": 1} | {
 
 
 def parse_duration(value: object) -> float:
-    """Seconds, from a number or from text such as `500ms`."""
-    return _quantity(value, _SECONDS, "a duration such as 500ms, 10m or 7d")
+    """Seconds, from a number, a `timedelta`, or text such as `500ms`."""
+    return _quantity(as_written(value), _SECONDS, "a duration such as 500ms, 10m or 7d")
+
+
+def as_written(value: T | timedelta) -> T | float:
+    """What a settings file can hold."""
+    return value.total_seconds() if isinstance(value, timedelta) else value
 
 
 def parse_size(value: object) -> int:
@@ -78,6 +86,7 @@ def parse_moment(value: object, now: float) -> float:
     """A timestamp, from an age such as `1h`, a date, or RFC 3339. No offset means local time."""
     if isinstance(value, datetime):
         return value.timestamp()
+    value = value.isoformat() if isinstance(value, date) else value
     try:
         if isinstance(value, str) and "-" in value:
             return datetime.fromisoformat(value.upper()).timestamp()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ..model.errors import TidelogError
-from ..model.filter import may_overlap
+from ..model.filter import Filter, may_overlap
 from ..model.grants import Peer
 from ..model.policies import EVERYONE, Policy
 from ..transport.directory.config import load_roster
@@ -42,7 +42,10 @@ def _doubts_of_peers(policy: Policy, peers: tuple[Peer, ...]) -> Iterator[str]:
 def _doubts_of_consumers(directory: NodeDirectory, policy: Policy) -> Iterator[str]:
     if not policy.until_consumer or (channels := _consumers(directory)) is None:
         return
-    reads = {name: may_overlap(policy.pattern, channel) for name, channel in channels.items()}
+    reads = {
+        name: any(may_overlap(policy.pattern, own) for own in Filter(channel).patterns)
+        for name, channel in channels.items()
+    }
     for name in policy.until_consumer:
         if name == EVERYONE:
             if not any(reads.values()):

@@ -41,9 +41,16 @@ class ChannelNames:
         return self._sorted
 
     def near(self, filter: Filter) -> Iterable[list[str]]:
-        """All that it covers and maybe others, which need not exist."""
-        prefix, star, _ = filter.channel.partition("*")
-        return self.after("", prefix) if star else [[filter.channel]]
+        """All that it covers and maybe others, which need not exist. None comes twice."""
+        if filter.is_one_channel:
+            yield [filter.channel]
+            return
+        prefixes: tuple[str, ...] = ()
+        for prefix in sorted(own.partition("*")[0] for own in filter.patterns if "*" in own):
+            if not prefix.startswith(prefixes):
+                prefixes += (prefix,)
+                yield from self.after("", prefix)
+        yield [*{own for own in filter.patterns if not own.startswith(prefixes)}]
 
     def have_events(self, tallies: Mapping[str, Tally], filter: Filter, after: int) -> Steps[bool]:
         """Whether `tallies` has an event after `after` on one of the filter's channels."""

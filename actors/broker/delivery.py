@@ -123,7 +123,7 @@ class Delivery:
     def _read(self, caller: Caller, query: ReadEvents) -> Work[EventsRead]:
         committed, filter, after = self._committed, query.filter, query.after
         # The window is quicker to go through than all the channels that a pattern could match.
-        is_in_window = "*" in filter.channel and after >= committed.window.reach
+        is_in_window = not filter.is_one_channel and after >= committed.window.reach
         if after == query.until or not (is_in_window or (yield from self.has_news(filter, after))):
             return EventsRead(NO_ITEMS, 0, query.until, False)
         # So far behind, it reads packs, which are quicker than entries one by one.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ...model.batch import Entry, Stored
 from ...model.errors import NodeUnavailableError
-from ...model.filter import Filter, matches
+from ...model.filter import Filter, is_among
 from ...model.limits import MIB
 from ...model.paging import NO_ITEMS, EventPager, fill
 from ...model.run import OpenRun
@@ -57,7 +57,7 @@ class Waiters:
         if self._bytes[key] + size > _FILTER_BYTES_PER_KEY:
             raise NodeUnavailableError("the filters of this client's waiting polls are too large.")
         waiter = _Waiter(filter, self._committed.state.head, max_events, Wait("events", deadline))
-        channels = self._by_pattern if "*" in filter.channel else self._by_name
+        channels = self._by_name if filter.is_one_channel else self._by_pattern
         subjects = channels.setdefault(filter.channel, {})
         subjects.setdefault(filter.subject, {})[waiter] = None
         self._counts[key] += 1
@@ -121,7 +121,7 @@ class Waiters:
         for pattern, subjects in list(self._by_pattern.items()):
             matching: list[Entry] = []
             for names in parts(list(by_channel)):
-                matching += [e for n in names if matches(pattern, n) for e in by_channel[n]]
+                matching += [e for n in names if is_among(pattern, n) for e in by_channel[n]]
                 yield
             if matching:
                 matching.sort(key=lambda entry: entry.seq)

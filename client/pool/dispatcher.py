@@ -152,7 +152,7 @@ class Dispatcher:
         event, conversation = task.event, self._reading.conversation
         why = {"error": task.error, "attempts": task.attempts, "fromchannel": str(event.channel)}
         dead = replace(event, extensions={**event.extensions, **why})
-        if "*" in self._job.filter.channel:  # Ids are unique only within a channel.
+        if not self._job.filter.is_one_channel:  # Ids are unique only within a channel.
             dead.source = f"{event.channel}/{event.source}"[:4096]
         payload = Payload.of([dead], conversation.token(), "")
         self._driver.run(conversation.publish(self._dead_channel, payload, 1, is_dead=True))

@@ -13,6 +13,7 @@ import msgspec
 
 from ...model.errors import NodeUnavailableError
 from ...transport.messages.client import Failure
+from ..flows import Flows
 from .job import Job
 
 
@@ -58,3 +59,20 @@ class PoolProcess:
         finally:
             self._process.kill()  # After a second Ctrl-C.
             self._report.close()
+
+
+def run_pool(job: Job, flows: Flows) -> None:
+    with PoolProcess(job) as pool:
+        while not (flows.conversation.closed or pool.has_ended(0.1)):
+            pass
+
+
+async def run_pool_async(job: Job, flows: Flows) -> None:
+    import asyncio
+
+    pool = PoolProcess(job)
+    try:
+        while not (flows.conversation.closed or pool.has_ended(0)):
+            await asyncio.sleep(0.1)
+    finally:
+        await asyncio.to_thread(pool.stop)

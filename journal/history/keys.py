@@ -48,7 +48,7 @@ def filter_needs(filters: Collection[Filter]) -> Needs:
     """For the events that any of `filters` selects. What is likely to be rarest comes first."""
     subjects = {f.subject and f"s{f.subject}" for f in filters}
     types = {_pattern_key("t", type) for f in filters for type in f.types or "*"}
-    channels = {_pattern_key("c", f.channel) for f in filters}
+    channels = {_pattern_key("c", channel) for f in filters for channel in f.patterns}
     return [
         {key for key in keys if key}
         for keys in (subjects, types, channels)

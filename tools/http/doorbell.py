@@ -15,7 +15,7 @@ from ...client.protocol import Conversation
 from ...client.reading import BULK_EVENTS, LONGEST_POLL_S
 from ...model.columns import decode_node_payload
 from ...model.errors import NodeUnavailableError, TidelogError
-from ...model.filter import Filter, matches
+from ...model.filter import Filter, is_among
 from ...model.paging import decode_slices
 from ...transport.messages.client import Events, Locate, Located, Poll
 from .connection import Connection
@@ -49,7 +49,7 @@ class Doorbell:
                 "Try again later."
             )
         follower = Follower(connection)
-        index = self._patterns if "*" in filter.channel else self._channels
+        index = self._channels if filter.is_one_channel else self._patterns
         subjects = index.setdefault(filter.channel, {})
         alike = subjects.setdefault(filter.subject, set())
         alike.add(follower)
@@ -88,7 +88,7 @@ class Doorbell:
         for part in decode_slices(slices):
             news.setdefault(part.channel, {None}).update(decode_node_payload(part.payload).subject)
         for channel, subjects in news.items():
-            groups = [group for name, group in self._patterns.items() if matches(name, channel)]
+            groups = [group for name, group in self._patterns.items() if is_among(name, channel)]
             for group in (self._channels.get(channel, {}), *groups):
                 for subject in filter(subjects.__contains__, group):
                     _ring(group[subject])

@@ -42,7 +42,11 @@ _LOG_INTERVAL_S = 10.0
 
 
 def serve(
-    directory: NodeDirectory, listen: str, token_file: str | None, limits: Limits | None = None
+    directory: NodeDirectory,
+    listen: str,
+    token_file: str | None,
+    limits: Limits | None = None,
+    origins: tuple[str, ...] = (),
 ) -> None:
     directory.require()
     token = _read_token(token_file) if token_file else None

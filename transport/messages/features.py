@@ -17,4 +17,7 @@ COPIES = "copies"
 POLICIES = "policies"
 """A client can ask for each subject's latest event, and for what waits on each channel."""
 
-FEATURES = (PAGES, LANES, COPIES, POLICIES)
+LISTS = "lists"
+"""A filter can name several channels."""
+
+FEATURES = (PAGES, LANES, COPIES, POLICIES, LISTS)
