@@ -8,16 +8,16 @@ from cloudevents.core.v1.event import CloudEvent
 
 from support import only_error, tidelog, wait_for
 from support.nodes import link
-from support.services import samples, serving
+from support.services import STREAM, next_block, next_event, samples, serving
 from tidelog.client import Event
 from tidelog.transport.directory.keys import KeyPair, format_key
 
 JSON = {"Content-Type": "application/json"}
 BATCH = {"Content-Type": "application/cloudevents-batch+json"}
 BINARY = {"ce-specversion": "1.0", "ce-id": "1", "ce-source": "s", "ce-type": "t"}
-STREAM = {"Accept": "text/event-stream"}
+NOWHERE = f"{10**15 + 1}-{0:016}"
 GUARDED = (
-    *("/channels", "/metrics", "/healthz"),
+    *("/channels", "/consumers/n", "/metrics", "/healthz"),
     *("/console.json", "/console-events.json", "/console-event.json"),
 )
 
@@ -107,7 +107,7 @@ def test_wrong_method_is_told_the_right_ones(web):
         ("POST", "/channels/c?subjcet=x", "1", JSON, 400, "invalid_config"),
         ("POST", "/channels/c", "x" * (2**20 + 1), {}, 413, "too_large"),
         ("POST", "/channels/c", "", {"Content-Length": str(10**9)}, 413, "too_large"),
-        ("POST", f"/channels/c?expect={10**15 + 1}-{0:016}", "1", JSON, 400, "invalid_cursor"),
+        ("POST", f"/channels/c?expect={NOWHERE}", "1", JSON, 400, "invalid_cursor"),
         (
             "POST",
             "/channels/c",
@@ -118,6 +118,29 @@ def test_wrong_method_is_told_the_right_ones(web):
         ),
         ("GET", "/channels/c?after=soon", None, {}, 400, "invalid_cursor"),
         ("GET", "/channels/c?limit=-1", None, {}, 400, "invalid_config"),
+        ("GET", "/channels/c?until=soon", None, {}, 400, "invalid_config"),
+        ("GET", "/channels/c?latest=maybe", None, {}, 400, "invalid_config"),
+        ("GET", "/channels/c?latest&last=1", None, {}, 400, "invalid_config"),
+        ("GET", "/channels/c?latest&until=1h", None, {}, 400, "invalid_config"),
+        ("GET", "/channels/c?consumer=a/b", None, {}, 400, "invalid_config"),
+        ("GET", "/channels/c?ext.a=1", None, {}, 400, "invalid_config"),
+        ("GET", "/channels/c,", None, {}, 400, "invalid_event"),
+        ("GET", "/channels/c?after=soon", None, STREAM, 400, "invalid_cursor"),
+        ("GET", f"/channels/c?after={NOWHERE}", None, STREAM, 400, "invalid_cursor"),
+        ("POST", "/channels/c,d", "1", JSON, 400, "invalid_event"),
+        ("POST", "/channels/c?ttl=long", "1", JSON, 400, "invalid_config"),
+        ("POST", "/channels/c?ext.Big=1", "1", JSON, 400, "invalid_event"),
+        ("POST", "/channels/c?ext.=1", "1", JSON, 400, "invalid_event"),
+        ("POST", "/channels/c?ext.type=t", "1", JSON, 400, "invalid_event"),
+        ("POST", "/channels/c?ext.origin=x", "1", JSON, 400, "invalid_event"),
+        ("POST", "/channels/c?ext.a=1", "1", BINARY, 400, "invalid_event"),
+        ("POST", "/consumers/n", "", JSON, 400, "invalid_config"),
+        ("POST", "/consumers/n", '{"cursor": 1}', JSON, 400, "invalid_config"),
+        ("POST", "/consumers/n", b'{"cursor": "\xff"}', JSON, 400, "invalid_config"),
+        ("POST", "/consumers/n", '{"cursor": "soon"}', JSON, 400, "invalid_cursor"),
+        ("POST", "/consumers/n", f'{{"cursor": "{NOWHERE}"}}', JSON, 400, "invalid_cursor"),
+        ("POST", "/consumers/n", " " * 20_000, JSON, 413, "too_large"),
+        ("GET", "/consumers/n", None, {}, 405, "unsupported"),
         ("GET", "/channels?name=c", None, {}, 400, "invalid_config"),
         ("POST", "/channels", "1", JSON, 405, "unsupported"),
         ("POST", "/channels/", "1", JSON, 404, "unsupported"),
@@ -166,17 +189,6 @@ def test_large_report_is_compressed_for_those_who_ask(shared, web, channel):
         assert reply.headers["Content-Encoding"] == "gzip"
         unpacked = json.loads(gzip.decompress(reply.read()))
     assert web.get(path, {"Accept-Encoding": "gzip;q=0"}) == (200, unpacked)
-
-
-def next_block(stream):
-    lines = iter(lambda: stream.readline().decode().rstrip("\n"), "")
-    return dict(line.split(": ", 1) for line in lines)
-
-
-def next_event(stream):
-    while "data" not in (block := next_block(stream)):
-        assert block
-    return block["id"], json.loads(block["data"])["data"]
 
 
 def test_stream_that_broke_before_its_first_event_resumes_without_a_gap(shared, web, channel):

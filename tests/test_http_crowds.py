@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from support import wait_for
-from support.services import Service
+from support.services import Service, next_block
 from tidelog.client import Event
 from tidelog.client.protocol import Conversation
 from tidelog.model.cursor import OLDEST
@@ -113,6 +113,16 @@ def refusal(reply):
     return error["message"]
 
 
+def stream_refusal(reply):
+    """Any other status would keep a browser from trying again."""
+    assert (reply.status, "id" in next_block(reply)) == (200, True)
+    block = next_block(reply)
+    assert (block["event"], block["retry"], reply.read()) == ("error", "1000", b"")
+    error = json.loads(block["data"])
+    assert (error["code"], error["retryable"]) == ("node_unavailable", True)
+    return error["message"]
+
+
 def is_cut(client):
     with suppress(ConnectionError):
         while client.recv(MIB):
@@ -128,10 +138,10 @@ def test_2000_streams_are_served_or_refused_by_name(shared, channel, hard_limit,
             subjects = range(first, first + 100)
             clients = [web.begin(f"GET /channels/{channel}?subject={n}", STREAM) for n in subjects]
             for subject, reply in zip(subjects, map(web.reply, clients)):
-                if reply.status == 200:
-                    streams[subject] = reply
+                if "Retry-After" in reply.headers:
+                    assert "has 716 streams and waiting reads" in stream_refusal(reply)
                 else:
-                    assert "has 716 streams and waiting reads" in refusal(reply)
+                    streams[subject] = reply
         assert len(streams) == served
         shared.bus.publish_many(channel, [Event(n, subject=str(n)) for n in streams])
         assert list(map(next_data, streams.values())) == list(streams)

@@ -9,6 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support import TIDELOG
 
+STREAM = {"Accept": "text/event-stream"}
+
 
 class Service:
     def __init__(self, port):
@@ -35,14 +37,28 @@ class Service:
 
 
 @contextmanager
-def serving(node, *flags):
+def serving(node, *flags, descriptors=None):
     command = [TIDELOG, "http", "--listen", "127.0.0.1:0", "--dir", node.dir, *flags]
+    if descriptors:
+        command = ["sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh", *command]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield Service(int(process.stderr.readline().rpartition(":")[2]))
         finally:
             process.terminate()
         assert (process.stderr.read(), process.wait()) == ("", 0)
+
+
+def next_block(stream):
+    """The fields of a server-sent event. A comment is under "", and the end has no fields."""
+    lines = iter(lambda: stream.readline().decode().rstrip("\n"), "")
+    return dict(line.split(": ", 1) for line in lines)
+
+
+def next_event(stream):
+    while "data" not in (block := next_block(stream)):
+        assert block
+    return block["id"], json.loads(block["data"])["data"]
 
 
 def samples(web):

@@ -10,8 +10,9 @@ from msgspec import Raw, Struct
 from ...model.cloudevents import STRUCTURED, data_of, from_json, media_type
 from ...model.data import TOO_DEEP, split_array
 from ...model.errors import InvalidEventError, TooLargeError, UnsupportedError
-from ...model.event import DEFAULT_TYPE, Event
+from ...model.event import DEFAULT_TYPE, PLACEMENT, Event, Extensions
 from ...model.limits import MAX_BATCH_IDS
+from .parameters import EXTENSION
 
 _BATCH = "application/cloudevents-batch+json"
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
@@ -46,9 +47,11 @@ def parse_request(
     content_type = headers.get("content-type", "")
     media = media_type(content_type)
     is_binary_mode = any(name.startswith("ce-") for name in headers)
-    given = {name: query[name] for name in PLAIN_PARAMETERS if name in query}
+    given = [name for name in query if name in PLAIN_PARAMETERS or name.startswith(EXTENSION)]
     if given and (is_binary_mode or media.startswith("application/cloudevents")):
-        raise InvalidEventError(f"a CloudEvent has its own {', '.join(given)}. Set that there.")
+        raise InvalidEventError(
+            f"a CloudEvent has its own {', '.join(given):.200}. Set that there."
+        )
     if media == STRUCTURED:
         return from_json(body)
     if media == _BATCH:
@@ -64,8 +67,19 @@ def parse_request(
     data = data_of("" if is_form else content_type, body)
     is_telling = isinstance(data, bytes) or not (is_form or media in _SELF_EVIDENT)
     kind = content_type if content_type and is_telling else None
-    id, source, type, subject, time = map(given.get, PLAIN_PARAMETERS)
-    return Event(data, id, source, DEFAULT_TYPE if type is None else type, subject, time, kind)
+    id, source, type, subject, time = map(query.get, PLAIN_PARAMETERS)
+    type = DEFAULT_TYPE if type is None else type
+    return Event(data, id, source, type, subject, time, kind, _extensions(query))
+
+
+def _extensions(query: Mapping[str, str]) -> Extensions:
+    extensions: Extensions = {
+        name.removeprefix(EXTENSION): query[name] for name in query if name.startswith(EXTENSION)
+    }
+    for name in PLACEMENT:
+        if name in extensions:
+            raise InvalidEventError(f"the node sets the extension {name}. Choose another name.")
+    return extensions
 
 
 def _members(body: bytes) -> list[Raw]:

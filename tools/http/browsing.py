@@ -19,16 +19,16 @@ from ...client.reading import make_filter
 from ...model.cloudevents import json_line, to_json
 from ...model.cursor import OLDEST, Cursor
 from ...model.data import BINARY
-from ...model.errors import CursorExpiredError, InvalidConfigError, InvalidCursorError
+from ...model.errors import CursorExpiredError, InvalidCursorError
 from ...model.event import Event
 from ...model.filter import Filter
 from ...model.limits import MAX_NUMBER
-from ...model.units import parse_moment
 from ...transport.messages.client import Events, Locate, Located, Poll
 from .connection import Connection
 from .feed import Feed, Pages
-from .parameters import check_parameters, count
+from .parameters import check_parameters, count, moment_ms
 from .reports import Report
+from .selection import Selection
 
 _ROWS = 50
 _PAGE_EVENTS = 4 * _ROWS
@@ -93,8 +93,8 @@ class Browsing:
         filter = make_filter(query.get("channel", "*"), query.get("type"), query.get("subject"))
         after, until = count(query, "after"), count(query, "until")
         rows = min(count(query, "rows") or _ROWS, _ROWS)
-        if moment := query.get("time"):
-            start = Locate(filter, since_ms=_milliseconds(moment))
+        if query.get("time"):
+            start = Locate(filter, since_ms=moment_ms(query, "time"))
             until = _seq((await self._pages.locate(start)).cursor)
         search = _Search(self._pages, Connection.of(request.scope), filter)
         first = await search.nearest(after or 0)
@@ -127,7 +127,7 @@ class _Search:
     async def feed(self, after: int, until: int) -> Feed:
         place = await self._place(after)
         start = Located(place.cursor, until, place.repairs)
-        return Feed(self._pages, self._connection, Locate(self._filter), start, until)
+        return Feed(self._pages, self._connection, Selection(Locate(self._filter)), start, until)
 
     async def oldest(self, first: int, last: int, rows: int) -> Stretch:
         found = Stretch([], first, first)
@@ -182,13 +182,6 @@ class _Search:
 
 def _seq(cursor: object) -> int:
     return Cursor.parse(cursor).seq
-
-
-def _milliseconds(moment: str) -> int:
-    try:
-        return int(max(0, parse_moment(moment, time.time())) * 1000)
-    except ValueError as error:
-        raise InvalidConfigError(f"time: {error}.") from None
 
 
 def _shortened(text: str) -> str:

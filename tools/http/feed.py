@@ -4,6 +4,8 @@ A page holds whole batches, so only the node knows how large it will be. It is k
 is room for it, and stays encoded until its events are sent.
 """
 
+import math
+import time
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -11,14 +13,19 @@ from msgspec.structs import replace
 from ...client.async_driver import AsyncDriver
 from ...client.protocol import Conversation
 from ...model.columns import decode_node_payload, select
-from ...model.cursor import Cursor, drops_known, with_drops
+from ...model.cursor import OLDEST, Cursor, drops_known, with_drops
 from ...model.data import split_array
+from ...model.errors import CursorExpiredError
 from ...model.event import Event
+from ...model.limits import MAX_NUMBER
 from ...model.paging import Slice, decode_slices
 from ...model.steps import finish
-from ...transport.messages.client import Events, Locate, Located, Poll
+from ...transport.messages.client import Done, Events, Locate, Located, Poll, PollLatest
+from ...transport.messages.consumers import Commit, OpenConsumer
+from ...transport.messages.features import LISTS, POLICIES
 from .connection import Connection
-from .limits import READS_AT_ONCE
+from .limits import CONSUMER_CHANGES_AT_ONCE, READS_AT_ONCE
+from .selection import Selection
 from .turns import Turns
 
 _DECODED_AT_ONCE = 10_000
@@ -34,9 +41,42 @@ class Pages:
         self._driver, self._conversation = driver, conversation
         self._polls = Turns(READS_AT_ONCE, "reads", conversation.timeout_s)
         self._locates = Turns(READS_AT_ONCE, "searches for a start", conversation.timeout_s)
+        self._changes = Turns(
+            CONSUMER_CHANGES_AT_ONCE, "calls about consumers", conversation.timeout_s
+        )
+
+    async def open(self, selection: Selection) -> Located:
+        """Where a read begins: for a consumer at its commit, or at `after` if that is later."""
+        start, at = selection.start, await self._find_start(selection)
+        if selection.consumer is None:
+            return at
+        opening = OpenConsumer(selection.consumer, start.filter, at.cursor, at.repairs)
+        async with self._changes:
+            committed = await self._driver.run(self._conversation.request(opening, Located))
+        if start.after in (None, OLDEST):
+            return committed
+        return max(committed, at, key=lambda own: (own.cursor, own.repairs))
+
+    async def _find_start(self, selection: Selection) -> Located:
+        start = selection.start
+        needs = {POLICIES: selection.is_latest, LISTS: len(start.filter.patterns) > 1}
+        for feature in filter(needs.get, needs):
+            async with self._locates:
+                await self._driver.run(self._conversation.require(feature))
+        try:
+            return await self.locate(start)
+        except CursorExpiredError as error:
+            if not selection.is_latest:
+                raise
+            # What is gone is not the latest, so nothing is missed.
+            return await self.locate(Locate(start.filter, error.oldest_available_cursor))
+
+    async def commit(self, request: Commit) -> None:
+        async with self._changes:
+            await self._driver.run(self._conversation.request(request, Done))
 
     async def locate(self, request: Locate) -> Located:
-        """It waits behind no page: a browser never retries a stream that was refused."""
+        """It waits behind no page, so that a stream opens at once."""
         async with self._locates:
             return await self._driver.run(self._conversation.request(request, Located))
 
@@ -50,12 +90,19 @@ class Feed:
         self,
         pages: Pages,
         connection: Connection,
-        start: Locate,
+        selection: Selection,
         at: Located,
         until: int | None = None,
     ) -> None:
-        self._pages, self._connection, self._filter = pages, connection, start.filter
-        self._room, self._until = connection.commons.pages, until
+        self._pages, self._connection, self._filter = pages, connection, selection.start.filter
+        self._room, self._kind = (
+            connection.commons.pages,
+            PollLatest if selection.is_latest else Poll,
+        )
+        self._until = MAX_NUMBER if selection.is_latest else until
+        """The last sequence number to read. With one, no cursor expires for `PollLatest`."""
+        self._until_ms = selection.until_ms
+        """Set for as long as more events could arrive before it."""
         self.cursor, self._repairs = at.cursor, at.repairs
         """After the last event that was handed out."""
         self.truncated = False
@@ -63,13 +110,42 @@ class Feed:
         self._page_cursor = at.cursor
 
     @property
+    def place(self) -> str:
+        """The cursor for a new request, which knows nothing else of the drops that it is among."""
+        return (
+            with_drops(Cursor.parse(self.cursor), drops)
+            if (drops := drops_known(self._repairs))
+            else self.cursor
+        )
+
+    @property
     def next_page(self) -> str:
-        """A new request knows nothing else, and a page may end among drops that it knew of."""
-        drops = drops_known(self._repairs) if self.truncated else 0
-        return with_drops(Cursor.parse(self.cursor), drops)
+        return self.place if self.truncated else self.cursor
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has an end, and has handed out all that comes before it."""
+        if self._until is None or self._until_ms is not None:
+            return False
+        return Cursor.parse(self.cursor).seq >= self._until
+
+    @property
+    def left_s(self) -> float:
+        """How long it is until the time at which it ends."""
+        return math.inf if self._until_ms is None else self._until_ms / 1000 - time.time()
+
+    async def find_end(self) -> None:
+        """While the end is still to come, the feed may go as far as the journal does now."""
+        if self._until_ms is not None:
+            has_passed = self.left_s <= 0
+            end = await self._pages.locate(Locate(self._filter, since_ms=self._until_ms))
+            self._until = Cursor.parse(end.cursor).seq
+            if has_passed or self._until < end.head:
+                self._until_ms = None
 
     async def fetch(self, max_events: int, is_patient: bool = False) -> bool:
         """Whether the next page has events. It waits for room, and never for events."""
+        await self.find_end()
         while size := await self._try_fetch(max_events):
             await self._connection.hold(self._room, size, is_patient)
         if not self._slices:
@@ -91,7 +167,7 @@ class Feed:
 
     async def _try_fetch(self, max_events: int) -> int:
         """Returns how much room is lacking. The page is then let go, to be read again."""
-        poll = Poll(self._filter, self.cursor, max_events, 0, self._repairs, self._until)
+        poll = self._kind(self._filter, self.cursor, max_events, 0, self._repairs, self._until)
         page = await self._pages.poll(poll)
         slices = decode_slices(page.slices)
         events = max(map(_count, slices), default=0)

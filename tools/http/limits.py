@@ -14,6 +14,8 @@ publishes and small pages never wait for large ones."""
 READS_AT_ONCE = 8
 """A page arrives before there is room for it, so only this many are asked for at one time."""
 
+CONSUMER_CHANGES_AT_ONCE = 8
+
 _OWN_DESCRIPTORS = 128
 """For the connections to the node, of which publishes take up to 64, and for the process itself."""
 _MOST_CONNECTIONS = 5000

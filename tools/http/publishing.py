@@ -1,4 +1,4 @@
-"""`POST /channels/NAME`. A body is read only once there is room for all of it."""
+"""`POST /channels/NAME`."""
 
 import asyncio
 
@@ -6,15 +6,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ...client import connect, connect_async
-from ...model.errors import TooLargeError
 from ...model.event import Event, Receipt
 from ...model.limits import KIB
-from ...model.units import format_size
 from ...transport.directory.layout import NodeDirectory
 from .binding import PLAIN_PARAMETERS, is_structured, parse_request
-from .connection import Connection
-from .limits import MAX_BODY_BYTES, PIECE_BYTES
-from .parameters import check_parameters
+from .bodies import read_body
+from .limits import MAX_BODY_BYTES
+from .parameters import ANY_EXTENSION, check_parameters
 from .replies import json_reply
 from .turns import Turns
 
@@ -32,19 +30,24 @@ class Publishing:
 
     async def handle(self, request: Request) -> Response:
         channel, query = request.path_params["name"], request.query_params
-        check_parameters(query, (*PLAIN_PARAMETERS, "expect"))
-        body, expect = await _read_body(request), query.get("expect")
+        check_parameters(query, (*PLAIN_PARAMETERS, ANY_EXTENSION, "expect", "ttl"))
+        weight = _STRUCTURED_WEIGHT if is_structured(request.headers) else 1
+        body = await read_body(request, MAX_BODY_BYTES, weight)
+        expect, ttl = query.get("expect"), query.get("ttl")
 
         def publish_blocking() -> Response:
             parsed = parse_request(request.headers, query, body)
-            receipts = self._blocking_bus.publish_many(channel, _events(parsed), expect=expect)
+            receipts = self._blocking_bus.publish_many(
+                channel, _events(parsed), expect=expect, ttl=ttl
+            )
             return _reply(parsed, receipts)
 
         if len(body) > _LARGE_BYTES and is_structured(request.headers):
             async with self._large_turns:
                 return await asyncio.to_thread(publish_blocking)
         parsed = parse_request(request.headers, query, body)
-        return _reply(parsed, await self._bus.publish_many(channel, _events(parsed), expect=expect))
+        receipts = await self._bus.publish_many(channel, _events(parsed), expect=expect, ttl=ttl)
+        return _reply(parsed, receipts)
 
 
 def _events(parsed: Event | list[Event]) -> list[Event]:
@@ -54,34 +57,3 @@ def _events(parsed: Event | list[Event]) -> list[Event]:
 def _reply(parsed: Event | list[Event], receipts: list[Receipt]) -> Response:
     status = 200 if all(receipt.duplicate for receipt in receipts) else 201
     return json_reply(receipts if isinstance(parsed, list) else receipts[0], status)
-
-
-async def _read_body(request: Request) -> bytes:
-    connection, headers = Connection.of(request.scope), request.headers
-    declared = int(headers.get("content-length", 0))
-    _check_size(declared)
-    body, chunks = bytearray(), request.stream()
-
-    async def read_piece() -> bool:
-        """False at the end of the body."""
-        goal = len(body) + PIECE_BYTES
-        with connection.stalling():
-            async for chunk in chunks:
-                body.extend(chunk)
-                if len(body) > goal:
-                    return True
-        return False
-
-    if declared > PIECE_BYTES or await read_piece():
-        most = MAX_BODY_BYTES if "transfer-encoding" in headers else declared
-        weight = _STRUCTURED_WEIGHT if is_structured(headers) else 1
-        await connection.hold(connection.commons.uploads, weight * most)
-        while await read_piece():
-            _check_size(len(body))
-    _check_size(len(body))
-    return bytes(body)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise TooLargeError(f"a body holds at most {format_size(MAX_BODY_BYTES)}. Send less.")

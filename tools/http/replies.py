@@ -10,6 +10,7 @@ _STATUSES = {
     "invalid_cursor": 400,
     "invalid_config": 400,
     "forbidden": 403,
+    "subscription_not_found": 404,
     "conflict": 409,
     "cursor_expired": 410,
     "too_large": 413,

@@ -27,12 +27,14 @@ from ..terminal import say
 from .browsing import Browsing
 from .connection import Commons, InPieces
 from .console_files import console_routes
+from .consumers import Committing
 from .door import Door
 from .doorbell import Doorbell
 from .feed import Pages
 from .guard import Guard, is_loopback
 from .limits import PIECE_BYTES, Limits
 from .monitor import Monitor
+from .origins import parse_origin
 from .publishing import Publishing
 from .reading import Reading
 from .replies import describe, error_reply, json_reply
@@ -48,15 +50,21 @@ def serve(
     limits: Limits | None = None,
     origins: tuple[str, ...] = (),
 ) -> None:
+    allowed = frozenset(map(parse_origin, origins))
     directory.require()
     token = _read_token(token_file) if token_file else None
     limits = limits or Limits.for_descriptors(raise_limit())
     keep_no_large_buffers()
-    asyncio.run(_serve(directory, _listen(listen, may_be_public=token is not None), token, limits))
+    listener = _listen(listen, may_be_public=token is not None)
+    asyncio.run(_serve(directory, listener, token, allowed, limits))
 
 
 async def _serve(
-    directory: NodeDirectory, listener: socket.socket, token: bytes | None, limits: Limits
+    directory: NodeDirectory,
+    listener: socket.socket,
+    token: bytes | None,
+    origins: frozenset[str],
+    limits: Limits,
 ) -> None:
     driver = AsyncDriver(Local(directory))
     conversation = Conversation(limits.turn_s, time.monotonic)
@@ -64,8 +72,10 @@ async def _serve(
     pages = Pages(driver, conversation)
     publishing = Publishing(directory, limits.turn_s)
     monitor = Monitor(directory, lambda: driver.run(list_channels(conversation)))
-    routes = _routes(publishing, Reading(pages, doorbell), Browsing(pages), monitor)
-    app = InPieces(Guard(routes, token))
+    routes = _routes(
+        publishing, Reading(pages, doorbell), Committing(pages), Browsing(pages), monitor
+    )
+    app = InPieces(Guard(routes, token, origins))
     # Its warnings are all about what some client sent, so a client could fill the log with them.
     config = uvicorn.Config(
         app, lifespan="off", ws="none", log_level="error", timeout_graceful_shutdown=10
@@ -97,7 +107,11 @@ class _Seldom(logging.Filter):
 
 
 def _routes(
-    publishing: Publishing, reading: Reading, browsing: Browsing, monitor: Monitor
+    publishing: Publishing,
+    reading: Reading,
+    committing: Committing,
+    browsing: Browsing,
+    monitor: Monitor,
 ) -> Starlette:
     async def channel(request: Request) -> Response:
         return await (publishing if request.method == "POST" else reading).handle(request)
@@ -110,6 +124,7 @@ def _routes(
         Route("/channels", monitor.channels),
         Route("/channels/", nameless, methods=["GET", "POST"]),
         Route("/channels/{name}", channel, methods=["GET", "POST"]),
+        Route("/consumers/{name}", committing.handle, methods=["POST"]),
         Route("/healthz", monitor.health),
         Route("/metrics", monitor.metrics),
         Route("/console.json", monitor.overview),
@@ -129,7 +144,8 @@ async def _on_error(request: Request, error: Exception) -> Response:
             reply.headers["Connection"] = "close"
         return reply
     refusal = error if isinstance(error, HTTPException) else HTTPException(400)
-    body = describe(UnsupportedError("events are at /channels/NAME, for GET and POST."))
+    routes = "events are at /channels/NAME, for GET and POST. A commit is POST /consumers/NAME."
+    body = describe(UnsupportedError(routes))
     return json_reply(body, refusal.status_code, **refusal.headers or {})
 
 
