@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from .errors import InvalidConfigError
 from .filter import NAME_RULE, Filter, is_name
+from .ledger import Ledger, Letters, Running
 from .limits import MAX_NAME_LENGTH
 from .listing import names_after
 from .state import JournalState
@@ -22,6 +23,8 @@ class Consumer(Struct, frozen=True, array_like=True):
     repairs: int
     holder: str | None = None
     """The pool that last held it, so that a new broker does not give it away at once."""
+    ledger: Ledger | None = None
+    letters: Letters | None = None
 
     def as_listed(self, name: str) -> Filter:
         """Its filter for people. A local one that is `within` patterns is a bridge's."""
@@ -39,8 +42,11 @@ class ConsumerStatus(Struct):
     lag: int | None = None
     """How many events wait for it. None if that cannot be told, and then `problem` says why."""
     problem: str | None = None
+    """That, or a job that seems to hang."""
     backlog: int | None = None
     """Its lag, with at most how many it has lost if retention has overtaken it."""
+    running: list[Running] = []
+    """What its pool is working on, the longest first."""
 
 
 decode_consumer = msgspec.msgpack.Decoder(Consumer).decode

@@ -7,65 +7,14 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
-from msgspec import Raw
 
 from support import TIDELOG, only_error, tidelog, wait_for
 from support.nodes import group_members
-from tidelog.client import ConflictError, Event, InvalidConfigError, Page, connect
-from tidelog.client.pool.schedule import Schedule
-
-
-def page(*subjects):
-    events = [Event(Raw("0"), subject=s, cursor=str(n)) for n, s in enumerate(subjects, 1)]
-    return Page(events, "9", False)
-
-
-def test_schedule_keeps_subjects_in_order_and_the_position_behind_unfinished_events():
-    schedule = Schedule("0", attempts=3, backoff_s=1)
-    schedule.add(page("a", "b", "a", None, None))
-    a1, b, free1, free2 = iter(lambda: schedule.take(0), None)
-    for task in (b, free1, free2):
-        schedule.finish(task)
-    for now, retry_at in ((0, 1), (1, 3)):
-        schedule.fail(a1, "boom", now)
-        assert (schedule.take(retry_at - 0.01), schedule.take(retry_at)) == (None, a1)
-    schedule.fail(a1, "boom", 3)
-    assert (list(schedule.given_up), schedule.take(99), schedule.position) == ([a1], None, "0")
-    schedule.finish(a1)
-    assert schedule.position == "2"
-    schedule.finish(schedule.take(99))
-    assert schedule.position == "9"
-
-
-def lines(path):
-    return path.read_text().splitlines() if path.exists() else []
-
-
-@contextmanager
-def working(node, channel, handler, **options):
-    with connect(node.dir) as bus:
-        thread = threading.Thread(target=bus.work, args=(channel, handler), kwargs=options)
-        thread.start()
-        yield
-    thread.join()
-
-
-@contextmanager
-def pool_process(*command, **options):
-    with subprocess.Popen(list(map(str, command)), process_group=0, text=True, **options) as pool:
-        try:
-            yield pool
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(pool.pid, signal.SIGKILL)
-
-
-def lag(node, name):
-    return next((c["lag"] for c in node.bus.consumers() if c["name"] == name), None)
+from support.pools import lag, lines, pool_process, working
+from tidelog.client import ConflictError, Event, InvalidConfigError
 
 
 def test_subject_is_handled_in_order_one_at_a_time_by_a_closure(shared, channel, tmp_path):
@@ -156,7 +105,7 @@ def test_command_gets_the_event_on_standard_input_and_the_pool_ends_on_a_signal(
     shared.bus.publish_many(channel, [Event(word, subject="s") for word in ("ok", "bad", "hang")])
     script = f'read -r e; echo "$e" >> {tmp_path}/log; case $e in *\\"bad*) exit 3;; '
     script += '*\\"hang*) exec sleep 600;; esac'
-    flags = "--consumer", channel, "--attempts", 1, "--dir", shared.dir
+    flags = "--consumer", channel, "--attempts", 1, "--grace", "100ms", "--dir", shared.dir
     with pool_process(TIDELOG, "work", channel, *flags, "--", "sh", "-c", script) as pool:
         wait_for(lambda: len(lines(tmp_path / "log")) == 3)
         os.kill(pool.pid, how)
@@ -200,7 +149,7 @@ def test_handler_that_never_ran_or_that_forked_acknowledges_nothing_else(shared,
         return None
 
     shared.bus.publish_many(channel, [Event(data) for data in ("generator", "forks", "hangs")])
-    with working(shared, channel, handle, consumer=channel, attempts=1, processes=1):
+    with working(shared, channel, handle, consumer=channel, attempts=1, processes=1, grace=0):
         (pid,) = wait_for(lambda: lines(tmp_path / "pid"))
         group = os.getpgid(int(pid))
         refused = tidelog(

@@ -11,17 +11,25 @@ from functools import reduce
 from typing import Any
 
 from ..client import Bus, Event, InvalidConfigError
+from ..client.pool.logs import log_to_stderr
 from ..model.cloudevents import to_json
 
 
 @dataclass(frozen=True, slots=True)
 class Command:
-    """Runs a program with the event on its standard input. Exit status 0 acknowledges it."""
+    """Runs a program with a line for each event on its standard input. Status 0 acknowledges."""
 
     words: tuple[str, ...]
 
-    def __call__(self, event: Event) -> None:
-        subprocess.run(self.words, input=to_json(event) + b"\n", check=True)
+    def __call__(self, given: Event | list[Event]) -> None:
+        lines = [
+            to_json(event) + b"\n" for event in (given if isinstance(given, list) else [given])
+        ]
+        # Unlike `subprocess.run`, this waits for an interrupted program to clean up.
+        with subprocess.Popen(self.words, stdin=subprocess.PIPE) as program:
+            program.communicate(b"".join(lines))
+        if program.returncode:
+            raise subprocess.CalledProcessError(program.returncode, self.words)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,4 +60,15 @@ def work(bus: Bus, channel: str, handler: str | None, words: tuple[str, ...], **
         raise InvalidConfigError(f"handler: {handler!r} is not MODULE:FUNCTION.")
     sys.path.insert(0, os.getcwd())
     signal.signal(signal.SIGTERM, lambda *_: bus.close())
-    bus.work(channel, Named(handler) if handler else Command(words), raw=not handler, **job)
+    if not handler:  # A program is a process in any case, and only a worker can end all of it.
+        job["processes"] = 1 if job["processes"] == 0 else job["processes"]
+        bus.work(channel, Command(words), raw=True, **job)
+    elif job["processes"] == 0:
+        log_to_stderr(job["consumer"])
+        try:
+            function = _load(handler)
+        except Exception as error:
+            raise InvalidConfigError(f"handler: it cannot be loaded: {error!r}.") from None
+        bus.work(channel, function, **job)
+    else:
+        bus.work(channel, Named(handler), **job)

@@ -130,7 +130,8 @@ class Services:
                 serve(caller, "copies", self._await_copies(caller, body))
             case GetConsumers() | PageConsumers():
                 after = body.after if isinstance(body, PageConsumers) else None
-                serve(caller, "consumers", list_consumers(self.committed, self._delivery, after))
+                listing = list_consumers(self.committed, self._delivery, self._consumers, after)
+                serve(caller, "consumers", listing)
             case GetCatalog() | PageCatalog():
                 after = body.after if isinstance(body, PageCatalog) else None
                 serve(caller, "catalog", self._catalog.list(after))

@@ -26,7 +26,7 @@ from ...transport.messages.client import (
     Poll,
     Publish,
 )
-from ...transport.messages.consumers import Commit, Hold, OpenConsumer
+from ...transport.messages.consumers import Commit, GetBooks, Hold, OpenConsumer, SaveLedger
 from ...transport.messages.envelope import Body
 from .outbox import Outbox
 from .quota import Quota
@@ -37,7 +37,8 @@ KEY_REQUESTS = 1024
 NODE_REQUESTS = 2048
 """Well below what the socket to the broker holds, so that no reply on it is ever dropped."""
 
-_ALLOWED = (Hello, Publish, AwaitCopies, Locate, Poll, GetStatus, OpenConsumer, Commit, Hold)
+_OF_CONSUMERS = (OpenConsumer, Commit, Hold, GetBooks, SaveLedger)
+_ALLOWED = (Hello, Publish, AwaitCopies, Locate, Poll, GetStatus, *_OF_CONSUMERS)
 _WAITED_S = 1.0
 _WORTH_COMPRESSING = 256
 

@@ -1,4 +1,7 @@
-"""Starts a pool in a new interpreter, because `spawn` in this one would run the caller's script."""
+"""Runs a pool for its caller.
+
+One with processes starts in a new interpreter, because `spawn` here would run the caller's script.
+"""
 
 import os
 import pickle
@@ -6,7 +9,9 @@ import select
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Self
 
 import msgspec
@@ -14,7 +19,7 @@ import msgspec
 from ...model.errors import NodeUnavailableError
 from ...transport.messages.client import Failure
 from ..flows import Flows
-from .job import Job
+from .job import Handling, Job
 
 
 class PoolProcess:
@@ -61,18 +66,53 @@ class PoolProcess:
             self._report.close()
 
 
+@contextmanager
+def _stopping_at_sigterm(flows: Flows) -> Iterator[Callable[[], bool]]:
+    """Yields whether to stop. A program that SIGTERM would have killed exits after the grace."""
+    signals: list[int] = []
+    is_ours = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    )
+
+    def on_signal(number: int, _: object) -> None:
+        signals.append(number)
+
+    if is_ours:
+        signal.signal(signal.SIGTERM, on_signal)
+    try:
+        yield lambda: bool(signals) or flows.conversation.closed
+    finally:
+        if is_ours and signal.getsignal(signal.SIGTERM) is on_signal:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if signals:
+        raise SystemExit(0)
+
+
 def run_pool(job: Job, flows: Flows) -> None:
-    with PoolProcess(job) as pool:
-        while not (flows.conversation.closed or pool.has_ended(0.1)):
-            pass
+    with _stopping_at_sigterm(flows) as is_stopping:
+        if isinstance(job.code, Handling):
+            from .in_caller import run_in_caller
+
+            run_in_caller(job, job.code, is_stopping)
+            return
+        with PoolProcess(job) as pool:
+            while not (is_stopping() or pool.has_ended(0.1)):
+                pass
 
 
 async def run_pool_async(job: Job, flows: Flows) -> None:
     import asyncio
 
-    pool = PoolProcess(job)
-    try:
-        while not (flows.conversation.closed or pool.has_ended(0)):
-            await asyncio.sleep(0.1)
-    finally:
-        await asyncio.to_thread(pool.stop)
+    with _stopping_at_sigterm(flows) as is_stopping:
+        if isinstance(job.code, Handling):
+            from .in_caller import run_on_loop
+
+            await run_on_loop(job, job.code, is_stopping)
+            return
+        pool = PoolProcess(job)
+        try:
+            while not (is_stopping() or pool.has_ended(0)):
+                await asyncio.sleep(0.1)
+        finally:
+            await asyncio.to_thread(pool.stop)

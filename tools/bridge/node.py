@@ -11,6 +11,7 @@ from ...client.listings import list_consumers
 from ...client.protocol import Conversation
 from ...client.reading import Reading
 from ...model.cursor import OLDEST
+from ...model.dead_letters import ATTEMPTS, ERROR, FROM_BRIDGE, FROM_CHANNEL
 from ...model.errors import OutcomeUnknownError
 from ...model.event import Event, Extensions
 from ...model.filter import Filter
@@ -71,7 +72,8 @@ class Node:
 
     async def set_aside(self, event: Event, channel: str, error: str) -> None:
         """As a pool does. Ids are unique only within a channel, so the source gains its name."""
-        why: Extensions = {"error": error, "attempts": 1, "fromchannel": channel}
+        why: Extensions = {ERROR: error, ATTEMPTS: 1, FROM_CHANNEL: channel}
+        why[FROM_BRIDGE] = self._member.name
         dead = replace(event, extensions=event.extensions | why)
         if event.id:
             dead.source = f"{channel}/{event.source}"[:MAX_ATTRIBUTE_LENGTH]

@@ -6,10 +6,15 @@ from msgspec import Meta
 
 from ...model.consumers import ConsumerStatus
 from ...model.filter import Filter
+from ...model.ledger import MAX_RUNNING, Ledger, Letters, Running
+from ...model.ranges import RangeSet
 from .client import Count, Message
-from .features import PAGES
+from .features import LEDGERS, PAGES
 
 LEASE_S = 4.0
+
+_Holder = Annotated[str, Meta(max_length=64)]
+_AllRunning = Annotated[list[Running], Meta(max_length=MAX_RUNNING)]
 
 
 class OpenConsumer(Message, tag=19):
@@ -32,12 +37,52 @@ class Hold(Message, tag=21):
     """Takes or keeps a consumer for one pool, for `LEASE_S` from now."""
 
     name: str
-    holder: Annotated[str, Meta(max_length=64)]
+    holder: _Holder
     release: bool = False
+    running: _AllRunning = []
+    """A hint, for the list of consumers."""
 
 
 class Held(Message, tag=22):
     granted: bool
+    has_retries: bool = False
+    """A hint that dead letters wait to be run again."""
+
+
+class GetBooks(Message, tag=150):
+    feature = LEDGERS
+
+    name: str
+
+
+class Books(Message, tag=151):
+    filter: Filter
+    ledger: Ledger
+    letters: Letters
+    is_held: bool
+
+
+class SaveLedger(Message, tag=152):
+    """A `Commit` with all that goes with it. It is `conflict` unless `holder` has the consumer.
+
+    A pool sends it only to a node that has answered `GetBooks`, and does not ask each time.
+    """
+
+    name: str
+    holder: _Holder
+    cursor: str
+    ledger: Ledger
+    resolved: RangeSet
+    running: _AllRunning
+
+
+class RetryLetters(Message, tag=153):
+    feature = LEDGERS
+
+    name: str
+    ranges: RangeSet
+    oldest: Count
+    """The number of the oldest letter kept. The fates of earlier ones are forgotten."""
 
 
 class ResetConsumer(Message, tag=23):
@@ -61,5 +106,5 @@ class Consumers(Message, tag=25):
     more: bool = False
 
 
-ConsumerChange = OpenConsumer | Commit | Hold | ResetConsumer
-ConsumerMessage = ConsumerChange | Held | GetConsumers | PageConsumers | Consumers
+ConsumerChange = OpenConsumer | Commit | Hold | ResetConsumer | GetBooks | SaveLedger | RetryLetters
+ConsumerMessage = ConsumerChange | Held | Books | GetConsumers | PageConsumers | Consumers

@@ -20,4 +20,7 @@ POLICIES = "policies"
 LISTS = "lists"
 """A filter can name several channels."""
 
-FEATURES = (PAGES, LANES, COPIES, POLICIES, LISTS)
+LEDGERS = "ledgers"
+"""The node keeps a pool's tries, what it finished out of order, and its dead letters' fates."""
+
+FEATURES = (PAGES, LANES, COPIES, POLICIES, LISTS, LEDGERS)
