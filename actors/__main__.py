@@ -22,12 +22,16 @@ from ..transport.directory.restores import restore_warning
 from ..transport.directory.titles import SUPERVISOR, set_title
 from ..transport.messages.client import Failure
 from .audit_log import AuditLog
-from .supervisor import Supervisor
+from .supervisor import StartActor, Supervisor, spawn_actor
 
 
 def main() -> int:
-    directory = NodeDirectory(sys.argv[1])
     orders = msgspec.json.decode(sys.argv[2], type=Orders)
+    return run_node(NodeDirectory(sys.argv[1]), orders, spawn_actor)
+
+
+def run_node(directory: NodeDirectory, orders: Orders, start_actor: StartActor) -> int:
+    """Returns the exit status."""
 
     def report(outcome: Report) -> bool:
         fd, orders.report_fd = orders.report_fd, None
@@ -43,7 +47,7 @@ def main() -> int:
             _tell_systemd(b"READY=1")
 
     try:
-        _run(directory, orders, on_ready)
+        _run(directory, orders, on_ready, start_actor)
     except TidelogError as error:
         if not report(Report(failure=Failure.of(error))):
             print(f"error: {error.code}: {error}", file=sys.stderr)
@@ -52,7 +56,10 @@ def main() -> int:
 
 
 def _run(
-    directory: NodeDirectory, orders: Orders, on_ready: Callable[[str | None], object]
+    directory: NodeDirectory,
+    orders: Orders,
+    on_ready: Callable[[str | None], object],
+    start_actor: StartActor,
 ) -> None:
     _become_owner(directory)
     settings = load_settings(directory, orders.settings)
@@ -76,7 +83,7 @@ def _run(
         if warning := restore_warning(directory):
             log.add(AuditRecord("restored", warning))
         os.chdir("/")
-        Supervisor(directory, settings, log).run(on_ready, orders.parent_pid)
+        Supervisor(directory, settings, log, start_actor).run(on_ready, orders.parent_pid)
     finally:
         log.close()
         _record_pid(directory, 0)

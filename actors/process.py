@@ -23,7 +23,7 @@ from ..transport.sockets.targets import Local, for_actors
 from .heartbeat import Heartbeat
 from .tuning import tune
 
-_SHELLS = {
+SHELLS = {
     "broker": ".broker.shell",
     "writer": ".writer",
     "reader": ".reader",
@@ -52,7 +52,7 @@ def main(launch: Launch) -> None:
     signal.signal(signal.SIGTERM, lambda *_: setattr(heartbeat, "stopping", True))
     status = 0
     try:
-        shell = importlib.import_module(_SHELLS[launch.role], __package__)
+        shell = importlib.import_module(SHELLS[launch.role], __package__)
         with heartbeat:
             launch.directory.succeed(launch.role)
         gc.freeze()

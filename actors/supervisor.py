@@ -36,9 +36,28 @@ _TICK_S = 1.0
 _STOP_GRACE_S = 3.0
 _STOP_ORDER: tuple[tuple[Role, ...], ...] = (("peer-link",), ("broker",), ("writer", "reader"))
 
+StartActor = Callable[[process.Launch], BaseProcess]
+
+
+def spawn_actor(launch: process.Launch) -> BaseProcess:
+    child = multiprocessing.get_context("spawn").Process(
+        target=process.main, args=(launch,), name=launch.role, daemon=True
+    )
+    # Ctrl-C reaches the whole group, and is for the supervisor alone. Children keep this mask.
+    resource_tracker.ensure_running()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGHUP))
+    try:
+        child.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return child
+
 
 class Supervisor:
-    def __init__(self, directory: NodeDirectory, settings: Settings, log: AuditLog) -> None:
+    def __init__(
+        self, directory: NodeDirectory, settings: Settings, log: AuditLog, start_actor: StartActor
+    ) -> None:
+        self._start_actor = start_actor
         self._directory, self._settings, self._log = directory, settings, log
         self._instance = secrets.randbits(63)
         self._supervision = Supervision(time.monotonic())
@@ -100,22 +119,14 @@ class Supervisor:
 
     def _start(self, role: Role, now: float) -> None:
         launch = process.Launch(role, self._directory, self._settings, os.getpid(), self._instance)
-        child = multiprocessing.get_context("spawn").Process(
-            target=process.main, args=(launch,), name=role, daemon=True
-        )
-        # Ctrl-C reaches the whole group, and is for the supervisor alone. Children keep this mask.
-        resource_tracker.ensure_running()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGHUP))
         try:
-            child.start()
+            child = self._start_actor(launch)
         except OSError as error:
             self._supervision.started(role, 0, now)
             self._supervision.exited(role, f"could not be started: {error.strerror}", now)
         else:
             self._processes[role] = child
             self._supervision.started(role, child.pid or 0, now)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _reap(self) -> list[tuple[Role, str]]:
         reap_orphans()

@@ -6,6 +6,7 @@ from pathlib import Path
 import ageing
 import bridging
 import crowding
+import fixtures
 import policies
 import reading
 import report
@@ -27,7 +28,7 @@ WORKLOADS = {
         *(reading.written_singly, crowding.idle, crowding.crowded, crowding.during_replay),
         *(crowding.pattern_subscribers, crowding.commands, policies.hundred_policies),
         *(storing.readings_on_disk, storing.during_packing, storing.device, ageing.year),
-        bridging.mqtt_inbound,
+        *(bridging.mqtt_inbound, fixtures.user_tests),
     )
 }
 

@@ -16,7 +16,7 @@ STRANGERS = [("client", "actors"), ("transport", "journal")]
 
 
 def source_files():
-    files = [ROOT / "cli.py"]
+    files = [ROOT / "cli.py", ROOT / "pytest_tidelog.py"]
     for layer in LAYERS:
         files += [path for path in (ROOT / layer).rglob("*") if path.is_file()]
     return [path.relative_to(ROOT) for path in files if "__pycache__" not in path.parts]
@@ -60,7 +60,7 @@ def test_wheel_holds_every_source_file_and_its_demo_runs(tmp_path, checkout):
     pip("wheel", checkout, "--wheel-dir", tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert packed == {f"tidelog/{path}" for path in source_files()}
+    assert packed == {f"tidelog/{path}" for path in source_files()} | {"pytest_tidelog.py"}
     install_and_run_demo(tmp_path, wheel)
 
 
