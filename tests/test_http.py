@@ -139,6 +139,7 @@ def test_wrong_method_is_told_the_right_ones(web):
         ("POST", "/consumers/n", b'{"cursor": "\xff"}', JSON, 400, "invalid_config"),
         ("POST", "/consumers/n", '{"cursor": "soon"}', JSON, 400, "invalid_cursor"),
         ("POST", "/consumers/n", f'{{"cursor": "{NOWHERE}"}}', JSON, 400, "invalid_cursor"),
+        ("POST", "/consumers/n", '{"cursor": "0"}', JSON, 400, "invalid_cursor"),
         ("POST", "/consumers/n", " " * 20_000, JSON, 413, "too_large"),
         ("GET", "/consumers/n", None, {}, 405, "unsupported"),
         ("GET", "/channels?name=c", None, {}, 400, "invalid_config"),
