@@ -49,6 +49,8 @@ class Ledger(Struct, array_like=True):
     is_final: bool = True
     """False from a pool's first try until it has stopped in good order."""
     serial: _Number = 0
+    is_exact: bool = False
+    """Whether its pool would save again before another try, so that no other can have killed it."""
 
 
 class Letters(Struct, array_like=True):

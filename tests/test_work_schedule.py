@@ -29,9 +29,10 @@ def begin(subjects, attempts=3):
     return schedule
 
 
-def successor(schedule, subjects, attempts=3, end=None):
+def successor(schedule, subjects, attempts=3, end=None, is_exact=True):
     """What a new pool makes of the ledger, as the node kept it."""
     ledger = msgspec.msgpack.decode(msgspec.msgpack.encode(schedule.ledger()), type=Ledger)
+    ledger.is_exact = is_exact
     following = Schedule(schedule.position, ledger, attempts, backoff_s=1)
     following.add(page(subjects, Cursor.parse(schedule.position).seq, end))
     return following
@@ -111,6 +112,12 @@ def test_event_that_ran_beside_one_that_kills_the_pool_is_not_set_aside(attempts
         else:
             schedule.finish(running)
     assert (seqs(schedule.given_up), deaths) == ([2], max(attempts, 2))
+
+
+def test_event_is_not_set_aside_on_the_word_of_a_ledger_that_may_be_stale():
+    (schedule := begin([None], attempts=1)).take(0)
+    assert seqs(successor(schedule, [None], 1, is_exact=True).given_up) == [1]
+    assert seqs(successor(schedule, [None], 1, is_exact=False).take(0)) == [1]
 
 
 @pytest.mark.parametrize("seed", range(100))

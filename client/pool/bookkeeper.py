@@ -42,6 +42,9 @@ class Bookkeeper:
             calls, is_retry, time.monotonic()
         )
 
+    def on_call_ended(self) -> None:
+        self._pace.on_call_ended()
+
     def save(self, schedule: Schedule, running: list[Running], is_final: bool = False) -> None:
         """Raises `ConflictError` if another pool has had the consumer meanwhile."""
         if is_final and self._is_final and schedule.changes == self._changes:
@@ -64,6 +67,7 @@ class Bookkeeper:
         self._serial, self._is_final = self._serial + 1, is_final
         ledger, lease = schedule.ledger(), self._lease
         ledger.serial, ledger.is_final = self._serial, is_final
+        ledger.is_exact = self._pace.is_exact
         self.letters.resolve(schedule.resolved)
         request = SaveLedger(
             lease.consumer, lease.holder, schedule.position, ledger, schedule.resolved, running

@@ -221,6 +221,7 @@ class Dispatcher:
             if call.interrupted_at != _NEVER:
                 worker.kill()  # What the handler started must not run beside the next try.
             self._settle(call, outcome)
+            self._books.on_call_ended()
             self._last_ended_at = time.monotonic()
         if worker.pipe.closed:
             del self._calls[worker]

@@ -127,10 +127,10 @@ def _check_count(name: str, count: object, least: int) -> None:
 
 
 def _pickled(handling: Handling) -> Code:
-    import cloudpickle
+    from .pickling import dumps
 
     try:
-        return Code(cloudpickle.dumps(handling), list(map(os.path.abspath, sys.path)))
+        return Code(dumps(handling), list(map(os.path.abspath, sys.path)))
     except Exception as error:
         raise InvalidConfigError(
             f"handler: it cannot be sent to another process ({error}). Open locks, sockets and "

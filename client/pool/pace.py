@@ -20,15 +20,25 @@ class Pace:
         self._unsaved_calls = 0
         self._due_at = self._resume_at = float("-inf")
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether the next call will be saved first, come what may."""
+        return self._careful_calls > 0
+
     def is_due(self, now: float) -> bool:
         return now >= self._due_at
 
     def must_save_before(self, calls: int, is_retry: bool, now: float) -> bool:
-        is_careful, self._careful_calls = self._careful_calls > 0, self._careful_calls - calls
+        is_careful, self._careful_calls = self.is_exact, self._careful_calls - calls
         self._unsaved_calls += calls
         return now >= self._resume_at and (
             is_careful or is_retry or self._unsaved_calls > _MOST_UNSAVED or self.is_due(now)
         )
+
+    def on_call_ended(self) -> None:
+        """An exact ledger must not go on blaming it."""
+        if self.is_exact:
+            self._due_at = self._resume_at
 
     def on_saved(self, began_at: float, now: float) -> None:
         self._unsaved_calls = 0

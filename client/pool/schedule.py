@@ -272,14 +272,14 @@ class Schedule:
 
 
 def _after_a_stop(ledger: Ledger, attempts: int) -> tuple[list[Stretch], list[Stretch]]:
-    """What its pool left running, it died in."""
+    """What is running there is what its pool died in, or else what it ran shortly before."""
     running = [own for own in (*ledger.unfinished, *ledger.retried) if own.stage is Stage.RUNNING]
     spent = sum(own.events for own in running if own.tries >= attempts)
 
     def judge(stretch: Stretch) -> Stretch:
         if stretch.stage is not Stage.RUNNING:
             return stretch
-        is_fatal = spent == 1 and stretch.tries >= attempts
+        is_fatal = ledger.is_exact and spent == 1 and stretch.tries >= attempts
         return replace(stretch, stage=Stage.FATAL if is_fatal else Stage.ORPHANED)
 
     return list(map(judge, ledger.unfinished)), list(map(judge, ledger.retried))
