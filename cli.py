@@ -329,19 +329,31 @@ def publish(
                 raise
 
 
-@tidelog.command(epilog=example("tidelog read 'orders.*' --type order.placed --follow --data"))
+@tidelog.command(
+    epilog=example(
+        "tidelog read 'orders.*' --type order.placed --follow --data",
+        "tidelog read orders,refunds --since 7d --clock event --format csv",
+    )
+)
 @click.argument("channel")
 @start_options("Start")
+@click.option("--until", metavar="TIME", help="End before this time.")
+@click.option(
+    "--clock",
+    type=click.Choice(["arrival", "event"]),
+    help="Which time --since and --until go by.  [default: arrival]",
+)
 @click.option("--latest", is_flag=True, help="Only each subject's latest event.")
 @patterns_option("--type", "Only events of this type.")
 @click.option("--subject", help="Only events with exactly this subject.")
 @click.option("--limit", metavar="N", type=click.IntRange(0), help="End after N events.")
-@click.option("--follow", is_flag=True, help="Keep printing new events.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new events.")
 @duration_option("--timeout", "Follow, but for no longer than this.")
 @click.option(
     "--consumer", metavar="NAME", help="Go on where this name left off, and save its place."
 )
 @click.option("--data", "data_only", is_flag=True, help="Print each event's data alone.")
+@click.option("--format", type=click.Choice(["cloudevents", "csv", "table"]), default="cloudevents")
 @url_option
 @dir_option
 def read(
@@ -351,34 +363,44 @@ def read(
     timeout: float | None,
     consumer: str | None,
     data_only: bool,
+    format: str,
     url: str | None,
     directory: NodeDirectory,
     **selection: Any,
 ) -> None:
-    """Print events as CloudEvents JSON Lines, from the oldest kept."""
-    from .tools import output
+    """Print events as CloudEvents JSON Lines, from the oldest kept.
+
+    CHANNEL is a name or a pattern, or several with commas between them.
+    """
+    from .tools.reading import run
 
     starts = [name for name in ("after", "since", "last") if selection[name] is not None]
-    if len(starts) > 1:
-        raise click.UsageError("give only one of --after, --since and --last.")
-    if selection["latest"] and starts and starts != ["after"]:
-        raise click.UsageError(f"--latest does not go with --{starts[0]}.")
-    if selection["since"] is not None:
-        output.show_warnings()
+    period = given({name: selection.pop(name) for name in ("until", "clock")})
+    timeout = float("inf") if follow and timeout is None else timeout
+    is_history = consumer is None and timeout is None
+    for is_wrong, complaint in (
+        (len(starts) > 1, "give only one of --after, --since and --last."),
+        (selection["latest"] and "since" in starts, "--latest does not go with --since."),
+        (selection["latest"] and "last" in starts, "--latest does not go with --last."),
+        (period and not is_history, "--until and --clock do not go with following or --consumer."),
+        (data_only and format != "cloudevents", f"--data does not go with --format {format}."),
+        (
+            format == "csv" and timeout == float("inf") and limit is None,
+            "CSV is printed when all its columns are known. End it with --timeout or --limit.",
+        ),
+    ):
+        if is_wrong:
+            raise click.UsageError(complaint)
     if not starts:
         selection["after"] = "0"
+    elif consumer is not None:
+        say(f"--{starts[0]} places only a new consumer. `tidelog consumer reset` moves one.")
+    printer = run.make_printer(format, data_only)
     with open_bus(directory, url) as bus:
-        if follow and timeout is None:
-            timeout = float("inf")
-        if consumer is not None or timeout is not None:
-            if starts and consumer is not None:
-                say(
-                    f"--{starts[0]} places only a new consumer. `tidelog consumer reset` moves one."
-                )
-            subscription = bus.subscribe(channel, consumer=consumer, raw=True, **selection)
-            output.follow(subscription, limit, timeout, data_only, commits=consumer is not None)
+        if is_history:
+            run.print_history(bus, channel, printer, limit, **selection, **period)
         else:
-            output.print_events(bus.read(channel, raw=True, **selection), limit, data_only)
+            run.follow(bus, channel, printer, limit, timeout, consumer, **selection)
 
 
 @tidelog.group(cls=Commands, epilog=example("tidelog channel list"))

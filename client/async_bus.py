@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Generator
-from typing import Any, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
-from ..model.event import DEFAULT_TYPE, Event, Extensions, Page
+from ..model.event import DEFAULT_TYPE, Data, Event, Extensions, Page
 from ..transport.sockets.targets import Target
 from .async_driver import AsyncDriver
 from .batching import Batching, make_row
-from .bus import Client, method
 from .flows import Duration, Flows, PathLike, find_target, seconds
+from .methods import Client, method
 from .pool.job import Job, make_job
 from .protocol import Flow
 from .publisher import Progress
@@ -42,10 +42,14 @@ class AsyncBus(Client):
     async def _run(self, flow: Flow[T]) -> T:
         return await self._driver.run(flow)
 
-    def _subscription(self, opening: Flow[Reading]) -> "AsyncSubscription":
+    def _subscription(self, opening: Flow[Reading[Data]]) -> "AsyncSubscription[Data]":
         return AsyncSubscription(self._driver, opening)
 
-    async def _history(self, reading: Reading) -> AsyncIterator[Event]:
+    def _history(self, reading: Reading[Data]) -> AsyncIterator[Event[Data]]:
+        events = self._fetch_history(reading)
+        return _Converted(reading, events) if reading.converter else events
+
+    async def _fetch_history(self, reading: Reading) -> AsyncIterator[Event]:
         await self._run(reading.open(history_only=True))
         while await self._run(reading.fetch_history()):
             for event in reading.hand_out():
@@ -58,6 +62,8 @@ class AsyncBus(Client):
 
     publish = method(Flows.publish, _run)
     publish_many = method(Flows.publish_many, _run)
+    request = method(Flows.request, _run)
+    reply = method(Flows.reply, _run)
     subscribe = method(Flows.subscribe, _subscription)
     read = method(Flows.read, _history)
     latest = method(Flows.latest, _run)
@@ -71,15 +77,25 @@ class AsyncBus(Client):
         return AsyncPublisher(self._driver, Batching(self._flows.conversation, channel))
 
 
-class AsyncSubscription:
+class _Converted(AsyncIterator[Event[Data]]):
+    """Unlike a generator, it goes on after it has raised."""
+
+    def __init__(self, reading: Reading[Data], events: AsyncIterator[Event]) -> None:
+        self._reading, self._events = reading, events
+
+    async def __anext__(self) -> Event[Data]:
+        return self._reading.convert(await anext(self._events))
+
+
+class AsyncSubscription(Generic[Data]):
     """Its start is fixed when it is awaited or entered. A cancelled poll loses no event."""
 
-    _reading: Reading
+    _reading: Reading[Data]
 
-    def __init__(self, driver: AsyncDriver, opening: Flow[Reading]) -> None:
+    def __init__(self, driver: AsyncDriver, opening: Flow[Reading[Data]]) -> None:
         self._driver = driver
         self._opening = opening
-        self._opened: asyncio.Task[Reading] | None = None
+        self._opened: asyncio.Task[Reading[Data]] | None = None
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -99,7 +115,7 @@ class AsyncSubscription:
     def cursor(self) -> str:
         return self._reading.cursor
 
-    async def poll(self, max_events: int = 100, timeout: Duration = 1.0) -> Page:
+    async def poll(self, max_events: int = 100, timeout: Duration = 1.0) -> Page[Data]:
         reading = (await self)._reading
         return await self._driver.run(reading.poll(max_events, seconds("timeout", timeout)))
 
@@ -109,12 +125,12 @@ class AsyncSubscription:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Event:
+    async def __anext__(self) -> Event[Data]:
         # Not a generator: cancelling one step of a generator would end it for good.
         reading = (await self)._reading
         while not reading.is_closed():
             for event in reading.hand_out():
-                return event
+                return reading.convert(event)
             await self._driver.run(reading.follow())
         raise StopAsyncIteration
 
@@ -148,9 +164,10 @@ class AsyncPublisher(Progress):
         time: str | None = None,
         datacontenttype: str | None = None,
         extensions: Extensions | None = None,
+        ttl: Duration | None = None,
     ) -> None:
         """Takes what `publish` takes, and copies it. Waits only while a full batch is waiting."""
-        row = make_row(data, id, source, type, subject, time, datacontenttype, extensions)
+        row = make_row(data, id, source, type, subject, time, datacontenttype, extensions, ttl)
         batching = self._batching
         await self._wait(lambda: not batching.is_full or batching.closed)
         self._check_open()

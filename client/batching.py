@@ -19,7 +19,7 @@ from ..model.limits import MIB
 from ..model.payload import Payload, Row, own_extensions
 from ..model.units import counted, format_time
 from ..transport.messages.client import Stored
-from .flows import unwrap
+from .flows import Duration, unwrap, with_ttl
 from .protocol import Conversation, Flow
 
 _BATCH_BYTES = MIB
@@ -35,9 +35,11 @@ def make_row(
     time: str | None,
     kind: str | None,
     extensions: Extensions | None,
+    ttl: Duration | None = None,
 ) -> Row:
-    if isinstance(data, Event):
-        event = unwrap(Event(data, id, source, type, subject, time, kind, extensions or {}))
+    if isinstance(data, Event) or ttl is not None:
+        event = Event(data, id, source, type, subject, time, kind, extensions or {})
+        event = with_ttl(unwrap(event), ttl)
         data, id, source, type, subject, time, kind, extensions, *_ = astuple(event)
     if extensions:
         extensions = own_extensions(extensions)

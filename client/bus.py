@@ -1,22 +1,20 @@
 """The blocking client."""
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import Iterator
+from typing import Generic, Self, TypeVar
 
-from ..model.event import Event, Page
+from ..model.event import Data, Event, Page
 from ..transport.sockets.targets import Target
 from .batching import Batching
 from .driver import Driver
 from .flows import Duration, Flows, PathLike, find_target, seconds
+from .methods import Client, method
 from .pool.job import Job, make_job
 from .protocol import Flow
 from .publisher import Publisher
 from .reading import Reading
 
-P = ParamSpec("P")
 T = TypeVar("T")
-R = TypeVar("R")
 
 
 def connect(
@@ -28,29 +26,6 @@ def connect(
     `dir` is the directory that holds this client's own key.
     """
     return Bus(find_target(dir_or_url, dir), timeout)
-
-
-C = TypeVar("C", bound="Client")
-
-
-class Client:
-    _flows: Flows
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """A handler that closes over a client gets a new one, in its own process."""
-        return type(self), (self._flows.target, self._flows.conversation.timeout_s)
-
-
-def method(
-    begin: Callable[Concatenate[Flows, P], T], finish: Callable[[C, T], R]
-) -> Callable[Concatenate[C, P], R]:
-    """A client's method, with the signature and documentation of the shared part that begins it."""
-
-    @functools.wraps(begin)
-    def call(self: C, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return finish(self, begin(self._flows, *args, **kwargs))
-
-    return call
 
 
 class Bus(Client):
@@ -73,10 +48,13 @@ class Bus(Client):
     def _run(self, flow: Flow[T]) -> T:
         return self._driver.run(flow)
 
-    def _subscription(self, opening: Flow[Reading]) -> "Subscription":
+    def _subscription(self, opening: Flow[Reading[Data]]) -> "Subscription[Data]":
         return Subscription(self._driver, self._run(opening))
 
-    def _history(self, reading: Reading) -> Iterator[Event]:
+    def _history(self, reading: Reading[Data]) -> Iterator[Event[Data]]:
+        return reading.converted(self._fetch_history(reading))
+
+    def _fetch_history(self, reading: Reading) -> Iterator[Event]:
         self._run(reading.open(history_only=True))
         while self._run(reading.fetch_history()):
             yield from reading.buffer
@@ -89,6 +67,8 @@ class Bus(Client):
 
     publish = method(Flows.publish, _run)
     publish_many = method(Flows.publish_many, _run)
+    request = method(Flows.request, _run)
+    reply = method(Flows.reply, _run)
     subscribe = method(Flows.subscribe, _subscription)
     read = method(Flows.read, _history)
     latest = method(Flows.latest, _run)
@@ -102,10 +82,10 @@ class Bus(Client):
         return Publisher(self._driver, Batching(self._flows.conversation, channel))
 
 
-class Subscription:
+class Subscription(Generic[Data]):
     """A filter and a cursor. One thread reads it at a time; any thread may close it."""
 
-    def __init__(self, driver: Driver, reading: Reading) -> None:
+    def __init__(self, driver: Driver, reading: Reading[Data]) -> None:
         self._driver, self._reading = driver, reading
 
     def __enter__(self) -> Self:
@@ -122,7 +102,7 @@ class Subscription:
         """Subscribing after this goes on from the last event handed out."""
         return self._reading.cursor
 
-    def poll(self, max_events: int = 100, timeout: Duration = 1.0) -> Page:
+    def poll(self, max_events: int = 100, timeout: Duration = 1.0) -> Page[Data]:
         """Returns as soon as there are events, or an empty page at the timeout."""
         return self._driver.run(self._reading.poll(max_events, seconds("timeout", timeout)))
 
@@ -130,8 +110,11 @@ class Subscription:
         """Durably moves the consumer on to `cursor`, or to the last event handed out."""
         self._driver.run(self._reading.commit(cursor))
 
-    def __iter__(self) -> Iterator[Event]:
+    def __iter__(self) -> Iterator[Event[Data]]:
         """Follows until closed, and waits for a node that is away."""
+        return self._reading.converted(self._follow())
+
+    def _follow(self) -> Iterator[Event]:
         reading = self._reading
         while not reading.is_closed():
             yield from reading.hand_out()

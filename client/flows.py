@@ -10,18 +10,21 @@ import msgspec
 
 from ..model.cursor import OLDEST
 from ..model.errors import InvalidConfigError, InvalidEventError, NodeUnavailableError
-from ..model.event import DEFAULT_TYPE, Event, Extensions, Receipt
+from ..model.event import DEFAULT_TYPE, Data, Event, Extensions, Receipt
 from ..model.expiry import expiring
-from ..model.filter import check_channel
+from ..model.filter import Filter, check_channel
 from ..model.payload import Payload, own_extensions
 from ..model.units import format_time, parse_duration
 from ..transport.directory.keys import load_keys
 from ..transport.directory.layout import NodeDirectory
-from ..transport.messages.client import Sync, Synced
+from ..transport.messages.client import Locate, Sync, Synced
 from ..transport.sockets.targets import URL_SCHEME, Local, Remote, Target
+from .asking import REPLY_TYPE, as_reply, as_request, await_reply
 from .listings import list_consumers
+from .models import Model, converter_for
+from .period import Clock, Moment, Period
 from .protocol import Conversation, Flow, receipts
-from .reading import Moment, Reading, Types, make_filter, make_start
+from .reading import Channels, Reading, Types, make_filter, make_start
 from .status import gather_status
 
 Duration = float | str | timedelta
@@ -80,7 +83,10 @@ class Flows:
         copies: int = 1,
         ttl: Duration | None = None,
     ) -> Flow[Receipt]:
-        """Returns once the event is on disk. `data` is any JSON value or bytes, or an `Event`.
+        """Returns once the event is on disk.
+
+        `data` is a JSON value, bytes, a dataclass, a struct, a pydantic model or an `Event`.
+        With `ttl`, no pool runs it once that time has passed.
 
         With `expect`, it is stored only if that cursor is the last event of this channel and
         subject on this node, or for `"0"` if there is none. With `copies`, it returns once that
@@ -123,9 +129,49 @@ class Flows:
             yield from self.conversation.await_copies(channel, all_receipts, copies, deadline)
         return all_receipts
 
-    def subscribe(
+    def request(
         self,
         channel: str,
+        data: Any = None,
+        *,
+        timeout: Duration = 30.0,
+        type: str = DEFAULT_TYPE,
+        subject: str | None = None,
+        id: str | None = None,
+        extensions: Extensions | None = None,
+        model: Model[Data] = None,
+    ) -> Flow[Event[Data]]:
+        """Publishes an event, and returns the first `reply` to it, with its data as `model`.
+
+        At the timeout it raises `NoReplyError`, and the request has expired.
+        """
+        converter_for(model, raw=False)  # A bad one is refused before anything is stored.
+        event = unwrap(Event(data, id, None, type, subject, extensions=extensions or {}))
+        timeout_s = seconds("timeout", timeout)
+        event = with_ttl(as_request(event, self.conversation.token()), timeout_s)
+        deadline = self.conversation.clock() + timeout_s
+        receipt = yield from self.publish(channel, event)
+        start = Locate(Filter(channel), receipt.cursor)
+        reading = Reading(self.conversation, start, raw=False, model=model)
+        return (yield from await_reply(reading, event, receipt, deadline))
+
+    def reply(
+        self,
+        event: Event,
+        data: Any = None,
+        *,
+        type: str = REPLY_TYPE,
+        id: str | None = None,
+        extensions: Extensions | None = None,
+    ) -> Flow[Receipt]:
+        """Answers `event` on its channel, and with its subject. Pools skip replies."""
+        type = DEFAULT_TYPE if isinstance(data, Event) and type == REPLY_TYPE else type
+        reply = as_reply(unwrap(Event(data, id, None, type, extensions=extensions or {})), event)
+        return (yield from self.publish(event.channel, reply))
+
+    def subscribe(
+        self,
+        channel: Channels,
         *,
         type: Types = None,
         subject: str | None = None,
@@ -135,7 +181,8 @@ class Flows:
         consumer: str | None = None,
         raw: bool = False,
         latest: bool = False,
-    ) -> Flow[Reading]:
+        model: Model[Data] = None,
+    ) -> Flow[Reading[Data]]:
         """Starts from now, unless told otherwise. The start is fixed before this returns.
 
         A `consumer` goes on from its last commit. A new one starts from the oldest event kept.
@@ -143,13 +190,13 @@ class Flows:
         """
         default = OLDEST if latest or consumer is not None else None
         start = make_start(make_filter(channel, type, subject), after, since, last, default)
-        reading = Reading(self.conversation, start, raw, consumer, latest)
+        reading = Reading(self.conversation, start, raw, consumer, latest, model)
         yield from reading.open()
         return reading
 
     def read(
         self,
-        channel: str,
+        channel: Channels,
         *,
         type: Types = None,
         subject: str | None = None,
@@ -158,21 +205,37 @@ class Flows:
         last: int | None = None,
         raw: bool = False,
         latest: bool = False,
-    ) -> Reading:
-        """The events stored by now, from the oldest kept unless told otherwise."""
+        until: Moment | None = None,
+        clock: Clock = "arrival",
+        model: Model[Data] = None,
+    ) -> Reading[Data]:
+        """The events stored by now, from the oldest kept unless told otherwise.
+
+        `since` and `until` go by when an event arrived, or with `clock="event"` by its own time.
+        An event whose data is no `model` raises `InvalidEventError`, and the iterator can go on.
+        """
+        period = Period.of(since, until, clock)
+        if (until is not None or clock == "event") and (latest or last is not None):
+            raise InvalidConfigError("until and clock do not go with last or latest.")
+        since = since if clock == "arrival" else None
         start = make_start(make_filter(channel, type, subject), after, since, last, OLDEST)
-        return Reading(self.conversation, start, raw, None, latest)
+        return Reading(self.conversation, start, raw, None, latest, model, period)
 
     def latest(
-        self, channel: str, *, subject: str | None = None, raw: bool = False
-    ) -> Flow[dict[str, Event]]:
+        self,
+        channel: str,
+        *,
+        subject: str | None = None,
+        raw: bool = False,
+        model: Model[Data] = None,
+    ) -> Flow[dict[str, Event[Data]]]:
         """Each subject's latest event, which is the same on all nodes that have synced."""
         check_channel(channel)
-        reading = self.read(channel, subject=subject, raw=raw, latest=True)
-        events: dict[str, Event] = {}
+        reading = self.read(channel, subject=subject, raw=raw, latest=True, model=model)
+        events: dict[str, Event[Data]] = {}
         yield from reading.open(history_only=True)
         while (yield from reading.fetch_history()):
-            events |= {event.subject or "": event for event in reading.hand_out()}
+            events |= {own.subject or "": own for own in reading.converted(reading.hand_out())}
         return events
 
     def status(self, *, channels: bool = True) -> Flow[dict[str, Any]]:

@@ -21,10 +21,10 @@ _Decode = Callable[[Any], Any]
 class Converter:
     """Takes an event that was read raw. One whose type has no class gets plain data."""
 
-    def __init__(self, model: type[Any] | Mapping[str, type[Any]]) -> None:
-        self._by_type: Mapping[str, Any] = model if isinstance(model, Mapping) else {}
+    def __init__(self, model: Any) -> None:
+        self._by_type: dict[str, Any] = dict(model) if isinstance(model, Mapping) else {}
         self._default: Any = None if isinstance(model, Mapping) else model
-        for own in self._by_type.values() if self._default is None else [self._default]:
+        for own in [*self._by_type.values()] if self._default is None else [self._default]:
             try:
                 _decoder(own)
             except (TypeError, NameError) as error:

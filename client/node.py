@@ -187,7 +187,7 @@ class Node:
         peers, consumers = (
             None if own is None else _several(own) or "none" for own in (until_peer, until_consumer)
         )
-        limits = {"age": age, "size": size, "latest": latest, "priority": priority}
+        limits = {"age": as_written(age), "size": size, "latest": latest, "priority": priority}
         set_policy(self._directory, pattern, **limits, until_peer=peers, until_consumer=consumers)
 
     def unset_channel(self, pattern: str) -> None:

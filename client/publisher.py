@@ -10,6 +10,7 @@ from ..model.errors import InvalidConfigError
 from ..model.event import DEFAULT_TYPE, Extensions
 from .batching import Batching, make_row
 from .driver import Driver
+from .flows import Duration
 
 _open: "weakref.WeakSet[Publisher]" = weakref.WeakSet()
 
@@ -79,9 +80,10 @@ class Publisher(Progress):
         time: str | None = None,
         datacontenttype: str | None = None,
         extensions: Extensions | None = None,
+        ttl: Duration | None = None,
     ) -> None:
         """Takes what `publish` takes, and copies it. Waits only while a full batch is waiting."""
-        row = make_row(data, id, source, type, subject, time, datacontenttype, extensions)
+        row = make_row(data, id, source, type, subject, time, datacontenttype, extensions, ttl)
         batching = self._batching
         with self._lock:
             if batching.is_full or batching.closed:

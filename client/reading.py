@@ -1,32 +1,34 @@
 """A reader's place in the journal. The client holds it, so a node's restart is invisible."""
 
 import re
-import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from datetime import date, timedelta
+from itertools import islice
+from typing import Generic
 
 from ..model.cursor import OLDEST, Cursor
 from ..model.errors import (
     InvalidConfigError,
     InvalidCursorError,
+    InvalidEventError,
     NodeUnavailableError,
     SubscriptionNotFoundError,
     TidelogError,
 )
-from ..model.event import Event, Page
+from ..model.event import Data, Event, Page
 from ..model.filter import Filter
 from ..model.limits import MAX_MESSAGE_BYTES
 from ..model.paging import decode_slices
-from ..model.units import format_time, parse_moment, to_the_second
+from ..model.units import format_time, to_the_second
 from ..transport.messages.client import Done, Events, Locate, Located, Poll, PollLatest
 from ..transport.messages.consumers import Commit, OpenConsumer
 from ..transport.messages.features import LISTS, POLICIES
+from .models import Model, converter_for
+from .period import Moment, Period, milliseconds, timestamp
 from .protocol import Conversation, Flow
 
 Types = str | Iterable[str] | None
 Channels = str | Iterable[str]
-Moment = str | float | date | timedelta
 
 BULK_EVENTS = 1000
 """Larger pages are slower: once decoded, they no longer fit the processor's cache."""
@@ -54,10 +56,7 @@ def make_start(
         raise InvalidCursorError(f'{after!r} is not a cursor. A cursor is a string, such as "0".')
     if last is not None and not (isinstance(last, int) and 0 <= last < 1 << 62):
         raise InvalidConfigError(f"last: {last!r} is not a count of events.")
-    try:
-        since_ms = None if since is None else int(max(0, parse_moment(since, time.time())) * 1000)
-    except ValueError as error:
-        raise InvalidConfigError(f"since: {error}.") from None
+    since_ms = None if since is None else milliseconds(timestamp("since", since))
     return Locate(filter, after, since_ms, last)
 
 
@@ -75,7 +74,7 @@ def _warn(message: str) -> None:
     logging.getLogger("tidelog").warning("%s", message)
 
 
-class Reading:
+class Reading(Generic[Data]):
     def __init__(
         self,
         conversation: Conversation,
@@ -83,9 +82,14 @@ class Reading:
         raw: bool,
         consumer: str | None = None,
         latest: bool = False,
+        model: Model[Data] = None,
+        period: Period | None = None,
     ) -> None:
         """With `raw`, JSON data is not parsed: it stays `msgspec.Raw`, exactly as written."""
-        self.conversation, self._start, self._parse = conversation, start, not raw
+        self.conversation, self._start, self._period = conversation, start, period
+        self.converter = converter_for(model, raw)
+        """If there is one, what is handed out has yet to pass through `convert`."""
+        self._parse = not (raw or self.converter)
         self.filter, self._consumer = start.filter, consumer
         self._kind = PollLatest if latest else Poll
         self._subjects: set[tuple[str | None, str | None]] | None = None
@@ -129,10 +133,19 @@ class Reading:
             located = yield from self.conversation.request(opening, Located)
         self._repairs = located.repairs
         if history_only:
-            self._until, self._subjects = located.head, set() if self._kind is PollLatest else None
+            self._until = yield from self._locate_end(located)
+            self._subjects = set() if self._kind is PollLatest else None
         # To a reader of history, "0" is whatever is oldest when the first page is read.
         if self._consumer or not (history_only and self._start.after == OLDEST):
             self._fetched = located.cursor
+
+    def _locate_end(self, start: Located) -> Flow[int]:
+        period = self._period
+        if not period or period.clock == "event" or period.until == float("inf"):
+            return start.head
+        locate = Locate(self.filter, since_ms=milliseconds(period.until))
+        end = yield from self.conversation.request(locate, Located)
+        return max(Cursor.parse(own.cursor).seq for own in (start, end))
 
     def fetch(self, max_events: int, wait_s: float) -> Flow[None]:
         """Asks for one page. It may be empty, and still move the cursor."""
@@ -172,6 +185,8 @@ class Reading:
         slices, self._slices = self._slices, None
         for part in decode_slices(slices) if slices else ():
             events = part.events(self._parse)
+            if self._period and self._period.clock == "event":
+                events = list(filter(self._period.has_time_of, events))
             if (subjects := self._subjects) is not None:  # One may be revised between two pages.
                 events = [own for own in events if (own.channel, own.subject) not in subjects]
                 subjects.update((own.channel, own.subject) for own in events)
@@ -193,6 +208,13 @@ class Reading:
             self.handed = event.cursor
             yield event
 
+    def convert(self, event: Event) -> Event[Data]:
+        return self.converter(event) if self.converter else event
+
+    def converted(self, events: Iterator[Event]) -> Iterator[Event[Data]]:
+        """Unlike a generator, a `map` goes on after it has raised."""
+        return map(self.converter, events) if self.converter else events
+
     def commit(self, cursor: str | None) -> Flow[None]:
         if self._consumer is None:
             raise InvalidConfigError("consumer: only a subscription that names one can commit.")
@@ -200,7 +222,7 @@ class Reading:
         Cursor.parse(cursor)
         yield from self.conversation.request(Commit(self._consumer, cursor), Done)
 
-    def poll(self, max_events: int, timeout_s: float) -> Flow[Page]:
+    def poll(self, max_events: int, timeout_s: float) -> Flow[Page[Data]]:
         self._check_open()
         if not isinstance(max_events, int) or max_events < 1:
             raise InvalidConfigError(f"max_events: {max_events!r} is not a positive count.")
@@ -210,10 +232,28 @@ class Reading:
             yield from self.fetch(min(max_events, 1 << 30), deadline - clock())
             if clock() >= deadline:
                 break
-        events = [buffer.popleft() for _ in range(min(max_events, len(buffer)))]
+        count = min(max_events, len(buffer))
+        events = self._take_fitting(count) if self.converter else self._take(count)
+        return Page(events, self.cursor, bool(buffer) or self.truncated)
+
+    def _take(self, count: int) -> list[Event]:
+        events = [self.buffer.popleft() for _ in range(count)]
         if events:
             self.handed = events[-1].cursor
-        return Page(events, self.cursor, bool(buffer) or self.truncated)
+        return events
+
+    def _take_fitting(self, count: int) -> list[Event]:
+        """An event that does not fit ends the page. The next poll raises, and passes it."""
+        events: list[Event] = []
+        try:
+            for event in islice(self.buffer, count):
+                events.append(self.convert(event))
+        except InvalidEventError:
+            if not events:
+                self._take(1)
+                raise
+        self._take(len(events))
+        return events
 
     def _check_open(self) -> None:
         if self.is_closed():

@@ -1,33 +1,23 @@
-"""Agents ask and answer on a channel. The subject ties an answer to its question.
+"""Agents ask and answer on a channel. A question that nobody answers in time is never run.
 
 python examples/agents.py
 """
 
 import asyncio
 
-from tidelog.client import connect_async, start_node
+from tidelog.client import connect, connect_async, start_node
 
 
-async def adder(bus):
-    async with bus.subscribe("agents", type="question", consumer="adder") as questions:
-        async for question in questions:
-            # With an id of its own, an answer that is repeated after a crash is stored once.
-            answer = {"id": f"answer-{question.id}", "subject": question.id, "type": "answer"}
-            await bus.publish("agents", sum(question.data), **answer)
-            await questions.commit()
-
-
-async def ask(bus, numbers):
-    asked = await bus.publish("agents", numbers, type="question")
-    async with bus.subscribe("agents", subject=asked.id, after=asked.cursor) as answers:
-        return (await anext(answers)).data
+def add(question):
+    connect().reply(question, sum(question.data))
 
 
 async def main():
     async with connect_async() as bus:
-        agent = asyncio.create_task(adder(bus))
-        print(await asyncio.gather(ask(bus, [1, 2]), ask(bus, [10, 20, 30])))
-        agent.cancel()
+        adder = asyncio.create_task(bus.work("agents", add, consumer="adder"))
+        answers = await asyncio.gather(*(bus.request("agents", n) for n in ([1, 2], [10, 20, 30])))
+        print([answer.data for answer in answers])
+        adder.cancel()
 
 
 with start_node():

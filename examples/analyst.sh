@@ -1,5 +1,5 @@
 #!/bin/sh
-# Loads an export, and asks jq about one customer. Running it again adds nothing twice.
+# Loads an export, and prints one customer's orders for a spreadsheet. Nothing is added twice.
 #
 #     sh examples/analyst.sh
 set -eu
@@ -8,4 +8,4 @@ tidelog start
 trap 'tidelog stop' EXIT
 
 tidelog publish orders --file "$(dirname "$0")/orders.csv" --subject-field customer --time-field placed
-tidelog read orders --subject alice --data | jq --slurp 'map(.total | tonumber) | add'
+tidelog read orders --subject alice --format csv

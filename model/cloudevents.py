@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from .conformance import conform
 from .data import BINARY, TOO_DEEP
 from .errors import InvalidEventError
 from .event import PLACEMENT, Event
@@ -23,6 +24,7 @@ _decode_scalar = msgspec.json.Decoder(str | bool | int | float | None).decode
 
 
 def attributes_of(event: Event) -> dict[str, Any]:
+    """As the specification allows them."""
     attributes: dict[str, Any] = {
         "specversion": "1.0",
         "id": event.id,
@@ -35,17 +37,13 @@ def attributes_of(event: Event) -> dict[str, Any]:
     if event.datacontenttype is not None:
         attributes["datacontenttype"] = event.datacontenttype
     attributes |= event.extensions
-    return attributes
+    attributes |= {"channel": event.channel, "cursor": event.cursor, "origin": event.origin}
+    return conform(attributes)
 
 
 def to_json(event: Event) -> bytes:
     """One line, that is safe to show on a terminal."""
     fields = attributes_of(event)
-    fields["channel"], fields["cursor"], fields["origin"] = (
-        event.channel,
-        event.cursor,
-        event.origin,
-    )
     if isinstance(event.data, BINARY):
         fields["data_base64"] = base64.b64encode(event.data).decode()
     else:

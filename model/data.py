@@ -3,10 +3,11 @@
 import json
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import accumulate, compress
 from typing import Any
+from uuid import UUID
 
 import msgspec
 from msgspec import Raw
@@ -17,6 +18,7 @@ from .limits import MAX_JSON_DEPTH
 from .steps import STEP_ITEMS, Steps, parts
 
 BINARY = (bytes, bytearray, memoryview)
+_KEPT = (*BINARY, Decimal, UUID, date, datetime, time, timedelta)
 
 _encode = msgspec.json.Encoder(enc_hook=plain, decimal_format="number").encode
 _decode = msgspec.json.Decoder().decode
@@ -33,9 +35,11 @@ def encode_data(value: object) -> bytes:
     except RecursionError:
         raise InvalidEventError(TOO_DEEP) from None
     except (TypeError, ValueError, msgspec.EncodeError) as error:
-        raise InvalidEventError(f"data must be a JSON value or bytes: {error}.") from None
-    # The encoder writes NaN and infinity as null, which would lose them silently.
-    if b"null" in text:
+        if "non-finite" in str(error):
+            _refuse_non_finite(value)
+        raise InvalidEventError(f"data cannot be sent: {error}.") from None
+    # The encoder writes a float's NaN and infinity as null, which would lose them silently.
+    if b"null" in text or b"NaN" in text or b"Infinity" in text:
         _refuse_non_finite(value)
     return text
 
@@ -47,19 +51,27 @@ def _refuse_non_finite(value: object) -> None:
             pending += item.values()
         elif isinstance(item, list | tuple | set | frozenset):
             pending += item
-        elif isinstance(item, float):
-            if not math.isfinite(item):
+        elif isinstance(item, float | Decimal):
+            if not (math.isfinite(item) if isinstance(item, float) else item.is_finite()):
                 raise InvalidEventError(f"JSON has no {item}. Use None or a string.")
-        elif not (item is None or isinstance(item, str | int | Raw | Decimal)):
-            pending.append(msgspec.to_builtins(item, builtin_types=(Decimal,), enc_hook=_fields))
+        elif not (item is None or isinstance(item, (str, int, Raw, *_KEPT))):
+            pending.append(as_builtins(item))
+
+
+def as_builtins(value: object) -> Any:
+    """With models as dicts. Times, decimals and the like stay what they are."""
+    if isinstance(value, Raw):
+        return decode_data(value)
+    return msgspec.to_builtins(value, builtin_types=_KEPT, enc_hook=_fields)
 
 
 def _fields(value: Any) -> object:
     if is_pydantic(type(value)):
         return value.model_dump()
-    with suppress(TypeError):  # The text has been made, so its model knew how to write it.
+    try:
         return plain(value)
-    return None
+    except TypeError:  # Only its model knows how to write it, such as a URL.
+        return str(value)
 
 
 def decode_data(text: bytes | Raw) -> Any:

@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
+
+from .data import as_builtins
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -42,6 +44,12 @@ class Event(Struct, Generic[Data]):
     channel: _Place = _NONE
     cursor: _Place = _NONE
     origin: _Place = _NONE
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its attributes and extensions side by side, and `data`, with any model as a dict."""
+        fields = structs.asdict(self)
+        del fields["data"], fields["extensions"]
+        return fields | self.extensions | {"data": as_builtins(self.data)}
 
 
 class Receipt(Struct, frozen=True, gc=False):

@@ -21,7 +21,7 @@ from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from ...model.cloudevents import attributes_of, body_of
 from ...model.errors import ForbiddenError, InvalidConfigError, UnsupportedError
-from ...model.event import Event
+from ...model.event import PLACEMENT, Event
 from ...transport.directory.layout import NodeDirectory
 from ..terminal import say
 from .member import Member
@@ -265,7 +265,8 @@ class _Connection:
 
     def _describe(self, event: Event, content_type: str, topic: str) -> Properties:
         attributes = attributes_of(event)
-        attributes.pop("datacontenttype", None)
+        for name in ("datacontenttype", *PLACEMENT):
+            attributes.pop(name, None)
         if self._system.routes.channels_for(topic):  # Not every broker honours `noLocal`.
             attributes[VIA] = self._system.identity
         pairs = [

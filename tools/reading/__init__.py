@@ -1,0 +1,1 @@
+"""`tidelog read`: events to standard output."""
