@@ -1,5 +1,6 @@
 """The examples run, and so do release 1's, unchanged."""
 
+import csv
 import json
 import shutil
 import signal
@@ -62,10 +63,17 @@ def test_agents(examples, tmp_path):
     assert run(tmp_path, sys.executable, examples / "agents.py").stdout == "[3, 60]\n"
 
 
-@pytest.mark.skipif(not shutil.which("jq"), reason="jq is not installed")
-def test_analyst(examples, tmp_path):
+def test_analyst(tmp_path):
     for duplicates in (0, 3):
-        summary, total = run(tmp_path, "sh", examples / "analyst.sh").stdout.splitlines()
+        summary, *table = run(tmp_path, "sh", ROOT / "examples/analyst.sh").stdout.splitlines()
+        assert json.loads(summary)["duplicates"] == duplicates
+        assert [row["total"] for row in csv.DictReader(table)] == ["12.50", "30.00"]
+
+
+@pytest.mark.skipif(not shutil.which("jq"), reason="jq is not installed")
+def test_analyst_of_release_1(release1, tmp_path):
+    for duplicates in (0, 3):
+        summary, total = run(tmp_path, "sh", SOURCE / "examples/analyst.sh").stdout.splitlines()
         assert (json.loads(summary)["duplicates"], total) == (duplicates, "42.5")
 
 
