@@ -13,7 +13,8 @@ from ...model.filter import Filter
 from ...transport.sockets.targets import Target
 from ..flows import Duration, Flows, seconds
 from ..models import Model, converter_for
-from ..reading import Channels, Moment, Types, make_filter, make_start
+from ..period import Moment
+from ..reading import Channels, Types, make_filter, make_start
 
 Handler: TypeAlias = Callable[[Event[Data]], object] | Callable[[list[Event[Data]]], object]
 """It takes a list if there is a `batch`."""
