@@ -82,8 +82,9 @@ class Dispatcher:
             while not self._host.is_stopping() and self._holds_consumer():
                 self._take_in()
                 if self._job.drain and self._is_drained():
-                    self._books.save(self._schedule, [], is_final=True)
-                    return True
+                    with for_now():
+                        self._save(is_final=True)
+                        return not self._is_deposed
                 self._hand_out()
                 self._attend(_NEVER)
             self._wind_down()
@@ -152,9 +153,9 @@ class Dispatcher:
             with suppress(OSError):  # `receive` will find it dead.
                 worker.pipe.send_bytes(encode_order([task.event for task in call.tasks]))
 
-    def _save(self) -> None:
+    def _save(self, is_final: bool = False) -> None:
         try:
-            self._books.save(self._schedule, self._running())
+            self._books.save(self._schedule, self._running(), is_final)
         except ConflictError:
             self._is_deposed = True
 

@@ -68,7 +68,7 @@ def _outline(struct: Any) -> tuple[Any, ...]:
 
 
 def _is_factory(default: object) -> bool:
-    return type(default) is msgspec._core.Factory  # type: ignore[attr-defined]
+    return type(default) is msgspec._core.Factory
 
 
 def _make_struct(
