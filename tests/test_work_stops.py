@@ -174,10 +174,11 @@ def test_job_that_runs_for_long_with_no_job_timeout_is_a_problem(
 
 
 KILLS = """
+import multiprocessing
 def handle(event):
     note(event.data)
     if event.data == "kills":
-        os.killpg(os.getpgid(os.getppid()), signal.SIGKILL)
+        os.killpg(os.getpgid(multiprocessing.parent_process().pid), signal.SIGKILL)
         time.sleep(600)
 """
 
