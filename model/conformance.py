@@ -28,7 +28,7 @@ _MEDIA_TYPE = r"(?a)[\w!#$&^.+-]+/[\w!#$&^.+-]+ *(;.*)?"
 
 def conform(attributes: dict[str, Any]) -> dict[str, Any]:
     """Rewrites them in place."""
-    for name, value in attributes.items():
+    for name, value in () if _is_plain_text(attributes) else attributes.items():
         if type(value) is str:
             if not value.isprintable():
                 attributes[name] = re.sub(_NOT_IN_A_STRING, lambda found: quote(found[0]), value)
@@ -41,6 +41,14 @@ def conform(attributes: dict[str, Any]) -> dict[str, Any]:
     if "datacontenttype" in attributes and not _is_media_type(attributes["datacontenttype"]):
         attributes.setdefault("givencontenttype", attributes.pop("datacontenttype"))
     return attributes
+
+
+def _is_plain_text(attributes: dict[str, Any]) -> bool:
+    """Most are, and this tells far sooner than a look at each."""
+    try:
+        return "".join(attributes.values()).isprintable()
+    except TypeError:
+        return False
 
 
 def _text(value: object) -> str:
