@@ -4,20 +4,37 @@ import os
 import signal
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from rich.console import Console
 
-from ..client import Bus, Event, TidelogError, connect, start_node
+from ..client import (
+    Bus,
+    Event,
+    JournalWriteTimeoutError,
+    Receipt,
+    TidelogError,
+    connect,
+    start_node,
+)
 
 _CHANNEL = "readings"
+_RETRIES = 10
 _BEAT_S = 0.9
 """A pause between steps, so that a person can follow."""
 
 
 class DemoFailedError(TidelogError):
     code = "demo_failed"
+
+
+def _publish(bus: Bus, events: list[Event]) -> list[Receipt]:
+    """On a slow machine, a new writer can take longer to start than a write may wait."""
+    for _ in range(_RETRIES):
+        with suppress(JournalWriteTimeoutError):
+            return bus.publish_many(_CHANNEL, events)
+    return bus.publish_many(_CHANNEL, events)
 
 
 class _Story:
@@ -43,7 +60,7 @@ class _Story:
                 Event({"n": len(self.acknowledged) + n}, type="reading.taken", subject=probe)
                 for n in range(size)
             ]
-            self.acknowledged += [receipt.id for receipt in bus.publish_many(_CHANNEL, events)]
+            self.acknowledged += [receipt.id for receipt in _publish(bus, events)]
 
     def holds_everything(self, bus: Bus) -> bool:
         return sorted(str(event.id) for event in bus.read(_CHANNEL)) == sorted(self.acknowledged)
