@@ -51,7 +51,7 @@ def start(tmp_path, port):
 
     def start(name="a", faults=False, listen=False, dir=None, **settings):
         rules = Faults(tmp_path / f"{name}-faults") if faults else None
-        address = f"127.0.0.1:{port()}" if listen else None
+        address = f"127.0.0.1:{port()}" if listen is True else listen or None
         nodes.append(Node(dir or tmp_path / name, rules, name=name, listen=address, **settings))
         return nodes[-1].start()
 

@@ -8,6 +8,9 @@ from support import only_error, tidelog, wait_for
 from tidelog.client import start_node
 from tidelog.transport.directory.keys import format_key
 
+ANY_PORT = "127.0.0.1:0"
+"""So that a node's backup can run beside it."""
+
 
 def config(dir, *words, **options):
     return tidelog("config", *words, "--dir", dir, **options)
@@ -72,7 +75,7 @@ def test_unset_mends_a_misspelt_setting(tmp_path):
 def test_backup_holds_the_settings_in_force(start, tmp_path, monkeypatch, is_running):
     config(tmp_path / "a", "set", "retention_age", "7d")
     monkeypatch.setenv("TIDELOG_CACHE_AGE", "1m")
-    node = start(listen=True, retention_size="5MB", retention_age="none", dedup_ids=7)
+    node = start(listen=ANY_PORT, retention_size="5MB", retention_age="none", dedup_ids=7)
     monkeypatch.delenv("TIDELOG_CACHE_AGE")
     config(node.dir, "set", "dedup_ids", "8")
     if not is_running:
@@ -86,7 +89,7 @@ def test_backup_holds_the_settings_in_force(start, tmp_path, monkeypatch, is_run
 
 
 def test_removal_is_audited_and_a_restore_that_undoes_it_warns_once(start, tmp_path):
-    hub, stolen = start("hub", listen=True), start("stolen")
+    hub, stolen = start("hub", listen=ANY_PORT), start("stolen")
     tidelog("peer", "add", "stolen", "--key", stolen.key, "--dir", hub.dir)
     tidelog("backup", copy := tmp_path / "copy", "--dir", hub.dir)
     tidelog("peer", "remove", "stolen", "--dir", hub.dir)
