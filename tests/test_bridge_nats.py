@@ -220,6 +220,33 @@ def test_redelivery_is_a_duplicate_and_a_recreated_stream_is_not(nats, hq):
     assert node.data() == ["ON", "OFF", "ON"]
 
 
+def test_no_subject_or_header_blocks_the_rest(nats, hq):
+    hq.start().add_stream("cmd.>")
+    hq.publish("cmd.a", b"1", b"", headers={"Status": "408"})
+    hq.publish_raw(b"cmd.\xff", b"NATS/1.0\r\n\r\n", b"2")
+    hq.publish_raw(b"cmd.a", b"junk", b"3")
+    hq.publish_raw(b"cmd.a", b"NATS/1.0 \xff\r\n\r\n", b"4")
+    nats("--in", "cmd.>=down").start()
+    wait_for(lambda: nats.node.data("down") == [1, "", 2, 3, 4])
+
+
+def test_backlog_larger_than_the_server_buffers_for_a_client_comes_in(nats, hq):
+    hq.start_with("jetstream { store_dir: $STORE }\nmax_pending: 36MB")
+    hq.add_stream("cmd.>", storage="memory")
+    hq.publish("cmd.a", *70 * [b"\xff" * 1_000_000])
+    nats("--in", "cmd.>=down").start()
+    wait_for(lambda: nats.node.count("down") == 70, 90)
+    assert "MaxPending" not in hq.log.read_text()
+
+
+def test_pulls_keep_to_the_limit_of_the_server(nats, hq):
+    hq.start_with("jetstream { store_dir: $STORE, limits { max_request_batch: 5 } }")
+    hq.add_stream("cmd.>")
+    hq.publish("cmd.a", *(b"%d" % n for n in range(100)))
+    nats("--in", "cmd.>=down").start()
+    wait_for(lambda: nats.node.data("down") == list(range(100)))
+
+
 def test_cloud_events_keep_their_ids_and_nothing_turns_back(nats, hq):
     node = nats.node
     hq.start().add_stream()

@@ -116,6 +116,16 @@ class Nats(Server):
 
         self.use(send)
 
+    def publish_raw(self, subject, headers, payload):
+        """As bytes that no library has checked."""
+        sizes = len(headers), len(headers + payload)
+        with socket.create_connection(("127.0.0.1", self.port)) as connection:
+            connection.sendall(b'CONNECT {"headers":true,"verbose":false}\r\n')
+            connection.sendall(b"HPUB %b r %d %d\r\n%b\r\n" % (subject, *sizes, headers + payload))
+            connection.sendall(b"PING\r\n")
+            with connection.makefile("rb") as answers:
+                assert b"PONG\r\n" in answers
+
     def count(self, name="all"):
         return self.insist(lambda stream: stream.stream_info(name)).state.messages
 

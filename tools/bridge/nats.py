@@ -3,8 +3,6 @@
 Outbound, `Nats-Msg-Id` lets JetStream drop what is sent again. One connection keeps its order and
 can only lose a tail, so order holds unless the server refuses one message and takes the next. What
 it may refuse is therefore never pipelined.
-
-Inbound, a plain message's id comes from its place in its stream, so the node drops a redelivery.
 """
 
 import asyncio
@@ -12,31 +10,28 @@ import logging
 import re
 import ssl
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from urllib.parse import unquote
 
 import msgspec
 import nats.errors
 import nats.js.errors
 from msgspec import Struct
-from nats.aio.client import Client
-from nats.aio.msg import Msg
-from nats.js import JetStreamContext
-from nats.js.api import AckPolicy, ConsumerConfig, DiscardPolicy, StreamConfig
+from nats.js.api import DiscardPolicy, StreamConfig
 
 from ...model.cloudevents import STRUCTURED, to_json
 from ...model.errors import ForbiddenError, InvalidConfigError, TooLargeError
 from ...model.event import Event
 from ...model.filter import is_name
-from ...model.units import format_time
 from ...transport.directory.layout import NodeDirectory
 from .member import Member
-from .messages import VIA, Message
+from .nats_client import FAILURES, PATIENCE_S, NatsClient
+from .nats_pull import VIA_HEADER, Puller
 from .reporting import Reporter
 from .routes import Routes, Syntax
 from .run import run_bridge
@@ -48,10 +43,8 @@ SYNTAX = Syntax(
 )
 _PORTS = {"nats": 4222, "tls": 4222, "ws": 80, "wss": 443}
 _DEFAULT_PREFIX = "tidelog"
-_VIA_HEADER = "Tidelog-Bridge"
 _HEADER_BYTES = 128
-_WINDOW, _PULLED = 500, 200
-_PATIENCE_S = 5.0
+_WINDOW = 500
 _STREAM_LOOKUPS = 6
 """A server that has just started may not have its streams back yet."""
 _TLS_FAILURES = (
@@ -59,8 +52,6 @@ _TLS_FAILURES = (
     nats.errors.SecureConnRequiredError,
     nats.errors.SecureConnWantedError,
 )
-_FAILURES = (OSError, TimeoutError, nats.errors.Error)
-_NO_ANSWER = (nats.errors.NoRespondersError, nats.js.errors.NoStreamResponseError, TimeoutError)
 
 
 def bridge_nats(
@@ -121,18 +112,19 @@ class _Nats:
         """Each time it tries the next of the servers that were given, or that one has named."""
         self._server = self._servers[0]
         self._servers.rotate(-1)
-        connection = await self._dial(self._server)
+        client = await self._dial(self._server)
         try:
             self._has_connected = True
-            self._learn_of_others(connection.client)
-            with connection.translating():
-                await connection.open_sources()
+            self._learn_of_others(client)
+            connection = _Connection(self, client)
+            with client.translating():
+                await connection.open()
             yield connection
         finally:
-            with suppress(*_FAILURES):
-                await asyncio.wait_for(connection.close(), 1)
+            with suppress(*FAILURES):
+                await asyncio.wait_for(client.close(), 1)
 
-    async def _dial(self, server: Server) -> "_Connection":
+    async def _dial(self, server: Server) -> NatsClient:
         try:
             return await self._log_in(server, decodes=True)
         except ForbiddenError:  # Release 1 took a `%` in a password as it stood.
@@ -140,7 +132,7 @@ class _Nats:
                 raise
             return await self._log_in(server, decodes=False)
 
-    async def _log_in(self, server: Server, decodes: bool) -> "_Connection":
+    async def _log_in(self, server: Server, decodes: bool) -> NatsClient:
         user, password = (
             unquote(own) if own and decodes else own for own in (server.user, server.password)
         )
@@ -149,19 +141,19 @@ class _Nats:
         login = {"user": user, "password": password} if has_both else {"token": user or password}
         # A server names the others by their addresses, which a certificate seldom has.
         name = None if server in self._given else self._given[0].host
-        connection = _Connection(self, server)
+        client = NatsClient(server, self.domain)
         try:
-            await connection.dial(tls_hostname=name, **login, **self._options)
-        except _FAILURES as error:
-            cause = connection.reported or error
+            await client.connect(tls_hostname=name, **login, **self._options)
+        except FAILURES as error:
+            cause = client.reported or error
             if isinstance(cause, _TLS_FAILURES) and not self._has_connected:
                 raise tls_failure(server, cause) from None
-            raise connection.translate(cause) from None
-        return connection
+            raise client.translate(cause) from None
+        return client
 
-    def _learn_of_others(self, client: Client) -> None:
+    def _learn_of_others(self, client: NatsClient) -> None:
         known = {(own.host, own.port) for own in self._servers}
-        for other in client.discovered_servers:
+        for other in client.nats.discovered_servers:
             if other.hostname and other.port and (other.hostname, other.port) not in known:
                 self._servers.append(replace(self._server, host=other.hostname, port=other.port))
 
@@ -183,73 +175,24 @@ class _Names(Struct):
 class _Connection:
     window = _WINDOW
 
-    def __init__(self, system: _Nats, server: Server) -> None:
-        self._system, self._server, self.client = system, server, Client()
-        self.sources: list[_Puller] = []
-        self.reported: Exception | None = None
-        """The client hands a refusal to its error callback, and not to whoever waits."""
-        self._failed = asyncio.Event()
+    def __init__(self, system: _Nats, client: NatsClient) -> None:
+        self._system, self._client, self._server = system, client, client.server
+        self.watch = client.watch
+        self.sources: list[Puller] = []
         self._streams: dict[str, StreamConfig] = {}
         """By subject."""
 
-    async def dial(self, **options: Any) -> None:
-        async def on_error(error: Exception) -> None:
-            self.reported = error
-            self._failed.set()
-
-        async def on_closed() -> None:
-            self._failed.set()
-
-        await self.client.connect(
-            str(self._server),
-            name="tidelog bridge",
-            allow_reconnect=False,  # The client's own buffer could put a resend out of order.
-            max_reconnect_attempts=1,
-            reconnect_time_wait=0,
-            ping_interval=20,
-            error_cb=on_error,
-            closed_cb=on_closed,
-            **options,
-        )
-        self.reported = None
-        self._failed.clear()
-        self.jetstream = self.client.jetstream(domain=self._system.domain, timeout=_PATIENCE_S)
-
-    async def close(self) -> None:
-        if not self._failed.is_set():
-            await self.client.flush()
-        await self.client.close()
-
-    async def watch(self) -> None:
-        await self._failed.wait()
-        raise self.translate(self.client.last_error or nats.errors.ConnectionClosedError())
-
-    def translate(self, error: BaseException) -> Exception:
-        error = self.reported or error
-        if "violation" in str(error).lower():
-            return ForbiddenError(
-                f"{self._server} refused the credentials or the subject: {error}."
-            )
-        if isinstance(error, _NO_ANSWER) and self.client.is_connected:
-            return OutageError(
-                "JetStream does not answer. It may lack a quorum, be turned off, "
-                "or have another --domain"
-            )
-        return OutageError(str(error) or type(error).__name__)
-
-    @contextmanager
-    def translating(self) -> Iterator[None]:
-        try:
-            yield
-        except _FAILURES as error:
-            raise self.translate(error) from None
+    async def open(self) -> None:
+        for filter in self._system.routes.subscriptions():
+            for stream in await self._streams_for(filter, filter):
+                self.sources.append(Puller(self._client, self._system.member, stream, filter))
+                await self.sources[-1].open()
 
     async def _streams_for(self, subject: str, remedy: str) -> list[str]:
         """Only an answer says that there is none. Without a quorum, no answer comes."""
-        api = f"$JS.{self._system.domain}.API" if self._system.domain else "$JS.API"
-        question = msgspec.json.encode({"subject": subject})
+        api, question = self._client.api, msgspec.json.encode({"subject": subject})
         for _ in range(_STREAM_LOOKUPS):
-            reply = await self.client.request(f"{api}.STREAM.NAMES", question, _PATIENCE_S)
+            reply = await self._client.nats.request(f"{api}.STREAM.NAMES", question, PATIENCE_S)
             names = msgspec.json.decode(reply.data, type=_Names)
             if names.error:
                 raise OutageError(names.error.get("description"))
@@ -263,11 +206,6 @@ class _Connection:
         )
         raise (OutageError if self._system.has_found_streams else InvalidConfigError)(problem)
 
-    async def open_sources(self) -> None:
-        for filter in self._system.routes.subscriptions():
-            for stream in await self._streams_for(filter, filter):
-                self.sources.append(await _Puller.open(self, self._system.member, stream, filter))
-
     async def send(self, event: Event, route: str) -> asyncio.Future[Answer]:
         # NATS allows no empty part in a subject.
         subject = ".".join([route, *(part or "_" for part in str(event.channel).split("."))])
@@ -276,15 +214,15 @@ class _Connection:
             {"Content-Type": STRUCTURED, "Nats-Msg-Id": _id(event, route)},
         )
         if self._system.routes.inward:
-            headers[_VIA_HEADER] = self._system.member.identity
+            headers[VIA_HEADER] = self._system.member.identity
         answer = asyncio.Future[Answer]()
-        with self.translating():
+        with self._client.translating():
             stream = self._streams.get(subject) or await self._look_up(subject, route)
             self._check_size(event, len(body) + _HEADER_BYTES * (len(headers) - 1), stream)
-            sent = await self.jetstream.publish_async(subject, body, headers=headers)
+            sent = await self._client.jetstream.publish_async(subject, body, headers=headers)
             sent.add_done_callback(lambda _: answer.set_result(self._answer(sent)))
             if stream.discard == DiscardPolicy.NEW and (
-                refusal := await asyncio.wait_for(asyncio.shield(answer), 2 * _PATIENCE_S)
+                refusal := await asyncio.wait_for(asyncio.shield(answer), 2 * PATIENCE_S)
             ):
                 raise refusal
         return answer
@@ -293,11 +231,11 @@ class _Connection:
         error = nats.errors.ConnectionClosedError() if sent.cancelled() else sent.exception()
         if isinstance(error, nats.js.errors.APIError) and error.err_code == 10077:  # It is full.
             return RefusedError(f"{self._server} refuses an event: {error.description}")
-        return self.translate(error) if error else None
+        return self._client.translate(error) if error else None
 
     async def _look_up(self, subject: str, prefix: str) -> StreamConfig:
         name, *_ = await self._streams_for(subject, f"{prefix}.>")
-        stream = self._streams[subject] = (await self.jetstream.stream_info(name)).config
+        stream = self._streams[subject] = (await self._client.jetstream.stream_info(name)).config
         if stream.no_ack:
             raise InvalidConfigError(
                 f"the stream {name} has no_ack, so it never says that it has an event. "
@@ -307,7 +245,9 @@ class _Connection:
 
     def _check_size(self, event: Event, size: int, stream: StreamConfig) -> None:
         own = stream.max_msg_size or -1
-        largest = min(own, self.client.max_payload) if own > 0 else self.client.max_payload
+        largest = (
+            min(own, self._client.nats.max_payload) if own > 0 else self._client.nats.max_payload
+        )
         if size > largest:
             raise TooLargeError(
                 f"event {event.id} on {event.channel} is {size:,} bytes, and {self._server} takes "
@@ -324,84 +264,3 @@ def _id(event: Event, prefix: str) -> str:
     parts = [event.channel, event.source, event.id, event.type, event.subject, event.time]
     parts += [event.data] if prefix == _DEFAULT_PREFIX else [event.data, prefix]
     return blake2b(msgspec.json.encode(parts), digest_size=16).hexdigest()
-
-
-class _Puller:
-    """A durable pull consumer of one stream.
-
-    JetStream sends newer messages while it waits to redeliver older ones. So whenever a delivery
-    may have been missed, nothing is handed out until all that is unacknowledged is in hand.
-    """
-
-    def __init__(self, connection: _Connection, pull: JetStreamContext.PullSubscription) -> None:
-        self._connection, self._pull = connection, pull
-        self._in_hand: dict[int, Msg] = {}
-        """By their sequence in the stream."""
-        self._deliveries = self.backlog = 0
-        self._is_in_step = True
-
-    @classmethod
-    async def open(cls, connection: _Connection, member: Member, stream: str, filter: str) -> Self:
-        digest = blake2b(f"{member.identity} {filter}".encode(), digest_size=8).hexdigest()
-        name, jetstream = f"{member.name.replace('.', '_')[:15]}-{digest}", connection.jetstream
-        try:
-            await jetstream.consumer_info(stream, name)
-        except nats.js.errors.NotFoundError:
-            config = ConsumerConfig(
-                durable_name=name,
-                filter_subject=filter,
-                ack_policy=AckPolicy.EXPLICIT,
-                ack_wait=_PATIENCE_S,
-                max_ack_pending=_PULLED,
-            )
-            try:
-                await jetstream.add_consumer(stream, config)
-            except nats.js.errors.BadRequestError as error:
-                raise InvalidConfigError(
-                    f"the stream {stream} refuses a consumer of {filter}: {error.description}."
-                ) from None
-        return cls(connection, await jetstream.pull_subscribe_bind(name, stream))
-
-    async def receive(self) -> list[Message]:
-        with self._connection.translating():
-            while not (self._in_hand and self._is_in_step):
-                await self._fetch(1, _PATIENCE_S if self._is_in_step else 1.0)
-                if self._in_hand and (self.backlog or not self._is_in_step):
-                    await self._fetch(_PULLED, 0.5)
-                if not (self._in_hand and self._is_in_step):  # This also finds a deleted consumer.
-                    info = await self._pull.consumer_info()
-                    self._is_in_step = len(self._in_hand) >= (info.num_ack_pending or 0)
-        return [_message(self._in_hand[seq]) for seq in sorted(self._in_hand)]
-
-    async def _fetch(self, most: int, wait_s: float) -> None:
-        with suppress(TimeoutError):
-            for message in await self._pull.fetch(most, wait_s):
-                about = message.metadata
-                self._is_in_step &= about.sequence.consumer == self._deliveries + 1
-                self._deliveries, self.backlog = about.sequence.consumer, about.num_pending
-                self._in_hand[about.sequence.stream] = message
-
-    async def acknowledge(self) -> None:
-        with self._connection.translating():
-            for message in self._in_hand.values():
-                await message.ack()
-        self._in_hand = {}
-
-
-def _message(message: Msg) -> Message:
-    """A stream that is made anew repeats its sequence numbers, and not their times."""
-    about = message.metadata
-    headers = {name.lower(): value for name, value in (message.headers or {}).items()}
-    attributes = {name[3:]: unquote(own) for name, own in headers.items() if name[:3] == "ce-"}
-    if via := headers.get(_VIA_HEADER.lower()):
-        attributes[VIA] = via
-    stored_at = about.timestamp.timestamp()
-    return Message(
-        message.subject,
-        message.data,
-        headers.get("content-type") or attributes.pop("datacontenttype", ""),
-        attributes,
-        f"{about.sequence.stream}-{round(stored_at * 1e6)}",
-        f"nats/{about.stream}",
-        format_time(stored_at),
-    )
