@@ -93,6 +93,7 @@ def test_nothing_overtakes_an_event_that_a_full_stream_refused(nats, hq):
     hq.use(lambda stream: stream.update_stream(name="all", subjects=["tidelog.>"]))
     wait_for(lambda: running.lag() == 0)
     assert data_in(hq) == sent
+    assert running.said().count("connected to") == 1
 
 
 def test_bridge_may_start_before_the_node(nats, hq):

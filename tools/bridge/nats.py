@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from hashlib import blake2b
+from itertools import count
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -22,6 +23,7 @@ import msgspec
 import nats.errors
 import nats.js.errors
 from msgspec import Struct
+from nats.aio.msg import Msg
 from nats.js.api import DiscardPolicy, StreamConfig
 
 from ...model.cloudevents import STRUCTURED, to_json
@@ -45,6 +47,7 @@ _PORTS = {"nats": 4222, "tls": 4222, "ws": 80, "wss": 443}
 _DEFAULT_PREFIX = "tidelog"
 _HEADER_BYTES = 128
 _WINDOW = 500
+_STREAM_IS_FULL = 10077
 _STREAM_LOOKUPS = 6
 """A server that has just started may not have its streams back yet."""
 _TLS_FAILURES = (
@@ -172,6 +175,15 @@ class _Names(Struct):
     error: dict[str, Any] | None = None
 
 
+class _Receipt(Struct):
+    stream: str = ""
+    error: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.stream or self.error):
+            raise ValueError("it is not from JetStream")
+
+
 class _Connection:
     window = _WINDOW
 
@@ -181,8 +193,13 @@ class _Connection:
         self.sources: list[Puller] = []
         self._streams: dict[str, StreamConfig] = {}
         """By subject."""
+        self._inbox, self._numbers = client.nats.new_inbox(), count()
+        self._answers: dict[str, asyncio.Future[Answer]] = {}
+        """By the subject that each will come on."""
 
     async def open(self) -> None:
+        if self._system.routes.outward:
+            await self._client.nats.subscribe(f"{self._inbox}.*", cb=self._on_reply)
         for filter in self._system.routes.subscriptions():
             for stream in await self._streams_for(filter, filter):
                 self.sources.append(Puller(self._client, self._system.member, stream, filter))
@@ -215,23 +232,36 @@ class _Connection:
         )
         if self._system.routes.inward:
             headers[VIA_HEADER] = self._system.member.identity
-        answer = asyncio.Future[Answer]()
+        answer, reply = asyncio.Future[Answer](), f"{self._inbox}.{next(self._numbers)}"
         with self._client.translating():
             stream = self._streams.get(subject) or await self._look_up(subject, route)
             self._check_size(event, len(body) + _HEADER_BYTES * (len(headers) - 1), stream)
-            sent = await self._client.jetstream.publish_async(subject, body, headers=headers)
-            sent.add_done_callback(lambda _: answer.set_result(self._answer(sent)))
+            self._answers[reply] = answer
+            await self._client.nats.publish(subject, body, reply, headers)
             if stream.discard == DiscardPolicy.NEW and (
                 refusal := await asyncio.wait_for(asyncio.shield(answer), 2 * PATIENCE_S)
             ):
                 raise refusal
         return answer
 
-    def _answer(self, sent: asyncio.Future[Any]) -> Answer:
-        error = nats.errors.ConnectionClosedError() if sent.cancelled() else sent.exception()
-        if isinstance(error, nats.js.errors.APIError) and error.err_code == 10077:  # It is full.
-            return RefusedError(f"{self._server} refuses an event: {error.description}")
-        return self._client.translate(error) if error else None
+    async def _on_reply(self, reply: Msg) -> None:
+        """nats-py's `publish_async` makes a refusal an error of the whole connection."""
+        with suppress(msgspec.DecodeError, UnicodeError):  # A plain subscriber may reply too.
+            if answer := self._answers.get(reply.subject):
+                answer.set_result(self._answer(reply))
+                del self._answers[reply.subject]
+
+    def _answer(self, reply: Msg) -> Answer:
+        if (reply.headers or {}).get("Status") == "503":
+            return self._client.translate(nats.errors.NoRespondersError())
+        receipt = msgspec.json.decode(reply.data, type=_Receipt)
+        if receipt.error is None:
+            return None
+        refusal = f"{self._server} refuses an event: {receipt.error.get('description')}"
+        if receipt.error.get("err_code") != _STREAM_IS_FULL:
+            return OutageError(refusal)
+        self._streams.clear()  # Whoever makes room may change their settings.
+        return RefusedError(refusal)
 
     async def _look_up(self, subject: str, prefix: str) -> StreamConfig:
         name, *_ = await self._streams_for(subject, f"{prefix}.>")
