@@ -270,6 +270,22 @@ def test_refused_event_is_not_committed_and_one_too_large_is_set_aside(mqtt, bro
     assert running.status() == {}
 
 
+def test_event_over_the_message_size_limit_is_set_aside(mqtt, broker, device):
+    listener = device(broker.start("message_size_limit 1000"), "listener", "#")
+    for data in ("x" * 2000, "last"):
+        mqtt.node.bus.publish("commands", data)
+    mqtt("--out", "commands=down").start().wait_until_it_says("packet too large")
+    wait_for(lambda: listener.heard() == [("down", b"last")])
+    assert mqtt.node.data("dead.site") == ["x" * 2000]
+
+
+def test_property_out_of_range_blocks_nothing(mqtt, broker, device):
+    broker.start()
+    mqtt(*ALL_IN).connect()
+    device(broker, "sensor").send("site/a", 1, 2, PayloadFormatIndicator=2)
+    wait_for(lambda: mqtt.node.data("in") == [1, 2])
+
+
 def test_lost_session_and_drops_by_the_broker_are_reported(mqtt, broker, device):
     node = mqtt.node
     broker.start("max_queued_messages 10")

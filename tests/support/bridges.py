@@ -101,5 +101,5 @@ class Device:
 def _properties(packet, **values):
     properties = Properties(packet)
     for name, value in values.items():
-        setattr(properties, name, value)
+        object.__setattr__(properties, name, value)  # Unchecked, as a device's may be.
     return properties

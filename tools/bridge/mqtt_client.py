@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import paho.mqtt.client as paho
-from paho.mqtt import properties as paho_properties
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
 from ...model.limits import MIB
+from .mqtt_decoding import mend_decoders
 from .system import OutageError
 
 KEEPALIVE_S = 30
@@ -23,13 +23,7 @@ _MOST_WAITING, _MOST_WAITING_BYTES = 10_000, 32 * MIB
 """Past either, the socket is not read. Nothing else bounds what comes at QoS 0."""
 
 
-def _read_text(buffer: bytes, most: int) -> tuple[str, int]:
-    """paho's own hangs up on a U+FEFF in a property, which the broker then sends for ever."""
-    end = 2 + int.from_bytes(buffer[:2])
-    return buffer[2:end].decode(errors="replace"), end
-
-
-paho_properties.readUTF = _read_text
+mend_decoders()
 
 
 class Welcome(NamedTuple):
