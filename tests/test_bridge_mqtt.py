@@ -116,6 +116,30 @@ def test_broker_keeps_what_a_full_channel_cannot_take(mqtt, broker, device):
     wait_for(lambda: node.data("in") == sent)
 
 
+def test_commands_leave_once_while_more_waits_than_the_bridge_holds(mqtt, broker, device):
+    node = mqtt.node
+    node.set_channel("in", size="20kB", until_consumer="app")
+    node.bus.publish("in", noise(19_000))
+    broker.start()
+    running = mqtt(*ALL_IN, "--out", "commands=down").connect()
+    sensor = device(broker, "sensor", "down")
+    sensor.send("site/a", noise(4000))
+    running.wait_until_it_says("waiting for the node")
+    sensor.send("site/large", *34 * [b"\xff" * 1_000_000])
+    sensor.client.publish("site/lost", "at QoS 0")
+    sensor.send("site/n", *range(50))
+    wait_for(lambda: running.status()["lag"] >= 35, 60)
+    node.bus.publish("commands", "ON")
+    running.wait_until_it_says("dropped messages at QoS 0")
+    wait_for(lambda: running.lag() == 0)
+    assert "waiting for mqtt" not in running.said()
+
+    node.set_channel("in", size="100MB", until_consumer="app")
+    wait_for(lambda: len(node.data("in", subject="site/n")) >= 50, 60)
+    assert node.data("in", subject="site/n") == list(range(50))
+    assert (node.count("in"), sensor.heard()) == (86, [("down", b"ON")])
+
+
 @pytest.mark.parametrize("protocol", [(), OLD], ids=["5", "3.1.1"])
 def test_payloads_and_topics_of_every_kind(mqtt, broker, device, protocol):
     node = mqtt.node

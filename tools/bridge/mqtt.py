@@ -178,7 +178,7 @@ def _properties(packet: int, values: Mapping[str, object]) -> Properties:
 class _Connection:
     def __init__(self, system: _Mqtt, is_v5: bool) -> None:
         self._system, self.is_v5, self._is_open = system, is_v5, False
-        self.client = MqttClient(system.client_id, is_v5, self._takes)
+        self.client = MqttClient(system.client_id, is_v5, self._takes, system.session.on_overflow)
         self.sources, self.watch = [self], self.client.watch
         self.window, self._largest_packet = _SEND_MOST_V3, 1 << 28
         self._handed_out: list[MQTTMessage] = []

@@ -21,6 +21,8 @@ _PATIENCE_S = 10.0
 _PACKETS_PER_STEP = 200
 _MOST_WAITING, _MOST_WAITING_BYTES = 10_000, 32 * MIB
 """Past either, the socket is not read. Nothing else bounds what comes at QoS 0."""
+_LONGEST_PAUSE_S = 5.0
+"""Answers and pings come on the same socket. So after this it is read, and messages let go."""
 
 
 mend_decoders()
@@ -34,9 +36,16 @@ class Welcome(NamedTuple):
 
 class MqttClient:
     def __init__(
-        self, client_id: str, is_v5: bool, takes: Callable[[paho.MQTTMessage], bool]
+        self,
+        client_id: str,
+        is_v5: bool,
+        takes: Callable[[paho.MQTTMessage], bool],
+        on_loss: Callable[[], None],
     ) -> None:
-        """A message that `takes` returns False for is left out of `waiting`."""
+        """A message that `takes` returns False for is left out of `waiting`.
+
+        `on_loss` is called when messages at QoS 0 begin to be let go.
+        """
         self.paho = paho.Client(
             CallbackAPIVersion.VERSION2,
             client_id,
@@ -46,10 +55,13 @@ class MqttClient:
             manual_ack=True,
         )
         self.paho.max_inflight_messages = 0
-        self._takes, self._loop = takes, asyncio.get_running_loop()
+        self._takes, self._on_loss, self._loop = takes, on_loss, asyncio.get_running_loop()
         self.waiting: deque[paho.MQTTMessage] = deque()
         self._waiting_bytes = self._packets = 0
-        self._arrived, self._is_paused = asyncio.Event(), False
+        self._arrived = asyncio.Event()
+        self._paused_at: float | None = None
+        self._lets_go = self._has_lost = self._is_owed = False
+        """The broker sends what was let go at QoS 1 again, but only on a new connection."""
         self._replies: dict[int, Callable[[Any], None]] = {}
         """By packet id."""
         self._fd = -1
@@ -94,18 +106,22 @@ class MqttClient:
         return reply.result()
 
     async def take(self) -> list[paho.MQTTMessage]:
+        if self._is_owed and not self.waiting:
+            raise OutageError("asking again for the messages that there was no room for")
         await self._arrived.wait()
         messages, self._waiting_bytes = list(self.waiting), 0
         self.waiting.clear()
         self._arrived.clear()
-        if self._is_paused and self._fd >= 0:
-            self._is_paused = False
-            self._loop.add_reader(self._fd, self._read)
-            self._loop.call_soon(self._read)
+        if not self._is_owed:
+            self._lets_go = self._has_lost = False
+        self._resume()
         return messages
 
     async def watch(self) -> None:
         while not self._lost.done():
+            if self._paused_at and self._loop.time() > self._paused_at + _LONGEST_PAUSE_S:
+                self._lets_go = True
+                self._resume()
             self.paho.loop_misc()
             await asyncio.wait([self._lost], timeout=1)
         raise OutageError(self._lost.result())
@@ -123,10 +139,16 @@ class MqttClient:
         if not reply.done():
             raise OutageError(self._lost.result() if self._lost.done() else "it does not answer")
 
+    def _resume(self) -> None:
+        if self._paused_at and self._fd >= 0:
+            self._paused_at = None
+            self._loop.add_reader(self._fd, self._read)
+            self._loop.call_soon(self._read)
+
     def _read(self) -> None:
         """paho reads a packet at a time, and TLS may hold some that the socket no longer shows."""
         for _ in range(_PACKETS_PER_STEP):
-            if self._is_paused or self._fd < 0:
+            if self._paused_at or self._fd < 0:
                 return
             before = self._packets
             try:
@@ -151,12 +173,22 @@ class MqttClient:
     def _on_message(self, _: object, __: object, message: paho.MQTTMessage) -> None:
         self._packets += 1
         if self._takes(message):
-            self.waiting.append(message)
-            self._waiting_bytes += len(message.payload)
-            self._arrived.set()
-            if len(self.waiting) >= _MOST_WAITING or self._waiting_bytes >= _MOST_WAITING_BYTES:
-                self._is_paused = True
-                self._loop.remove_reader(self._fd)
+            (self._let_go if self._lets_go else self._keep)(message)
+
+    def _keep(self, message: paho.MQTTMessage) -> None:
+        self.waiting.append(message)
+        self._waiting_bytes += len(message.payload)
+        self._arrived.set()
+        if len(self.waiting) >= _MOST_WAITING or self._waiting_bytes >= _MOST_WAITING_BYTES:
+            self._paused_at = self._loop.time()
+            self._loop.remove_reader(self._fd)
+
+    def _let_go(self, message: paho.MQTTMessage) -> None:
+        if message.qos:
+            self._is_owed = True
+        elif not self._has_lost:
+            self._has_lost = True
+            self._on_loss()
 
     def _on_reply(self, _: object, __: object, packet_id: int, reason: Any, ___: object) -> None:
         self._packets += 1

@@ -48,6 +48,11 @@ class Session:
             )
         self._save(_Record(self._record.filters, count))
 
+    def on_overflow(self) -> None:
+        self._reporter.lose(
+            "the bridge dropped messages at QoS 0 while the node took none. Publish at QoS 1"
+        )
+
     def _save(self, record: _Record) -> None:
         if record != self._record:
             self._record = record
