@@ -368,7 +368,7 @@ def test_broker_without_mqtt_5_is_spoken_to_in_3_1_1(start, server, bridge, port
 
 
 def test_passwords_and_tls(mqtt, broker, tmp_path):
-    (cert, key), secret, users = certificate(tmp_path), "p/w#1@é", tmp_path / "users"
+    (cert, key), secret, users = certificate(tmp_path), "p/w#1@é%41", tmp_path / "users"
     subprocess.run([program("mosquitto_passwd"), "-c", "-b", users, "u", secret], check=True)
     tls = f"cafile {cert}", f"certfile {cert}", f"keyfile {key}", "require_certificate true"
     broker.start(*tls, f"password_file {users}")
@@ -380,6 +380,8 @@ def test_passwords_and_tls(mqtt, broker, tmp_path):
     unproven.kill()
     error = mqtt(*proven, url=f"mqtts://u:mistaken@{place}").refusal()
     assert error.startswith("forbidden") and "mistaken" not in error
+
+    assert "not UTF-8" in mqtt(*proven, url=f"mqtts://u:\udcff@{place}").refusal()
 
     (file := tmp_path / "password").write_text(f"\ufeff{secret}\r\n")
     variable = os.environ | {"TIDELOG_BRIDGE_PASSWORD": secret}
@@ -404,6 +406,8 @@ def test_passwords_and_tls(mqtt, broker, tmp_path):
         (("--out", "c=site/#"), "does not end with a topic"),
         (("--out", "c"), "does not end with a topic"),
         (("--out", "a b=site"), "not a channel name or pattern"),
+        (("--out", "c=\udcff"), "not UTF-8"),
+        ((*ALL_IN, "--client-id", "\udcff"), "not UTF-8"),
         ((*ALL_IN, "--password-file", "absent"), "cannot read"),
         ((*ALL_IN, "--tls-ca", "absent"), "TLS file"),
     ],

@@ -10,7 +10,7 @@ import ssl
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import msgspec
 from paho.mqtt.client import MQTTMessage
@@ -66,6 +66,7 @@ def bridge_mqtt(
     **security: str | None,
 ) -> None:
     member = Member.of(directory, consumer)
+    _check_text("the client id or a route", client_id, *ins, *outs)
     routes, reporter = Routes.parse(SYNTAX, ins, map(_parse_out, outs)), Reporter(member, "mqtt")
     server, *others = parse_servers(url, _PORTS)
     if others or server.path:
@@ -73,6 +74,13 @@ def bridge_mqtt(
     system = _Mqtt(member, routes, reporter, server, Security(**security))
     system.client_id, system.protocol = client_id or member.identity, protocol
     run_bridge(member, system, reporter)
+
+
+def _check_text(what: str, *texts: str | None) -> None:
+    with suppress(UnicodeError):
+        if all(len(own.encode()) <= _MOST_TEXT_BYTES for own in texts if own):
+            return
+    raise InvalidConfigError(f"{what} is not UTF-8, or is over {_MOST_TEXT_BYTES:,} bytes.")
 
 
 def _parse_out(text: str) -> tuple[str, str]:
@@ -107,9 +115,11 @@ class _Mqtt:
         self.routes, self.address, self._server = routes, str(server), server
         self.identity, self.session = member.identity, Session(member, reporter)
         self._tls, self._has_connected = security.tls(server.scheme == "mqtts"), False
-        self._password = unquote(server.password) if server.password else security.password()
+        self._password = server.password or security.password()
         if self._password and not server.user:
             raise InvalidConfigError("a password needs a user, as in mqtt://USER@HOST.")
+        _check_text("the user or password", server.user, self._password)
+        self._decodes = True
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator["_Connection"]:
@@ -134,7 +144,8 @@ class _Mqtt:
     async def _log_in(self, connection: "_Connection") -> Welcome:
         client, server, options = connection.client, self._server, dict[str, Any]()
         if server.user:
-            client.paho.username_pw_set(unquote(server.user), self._password)
+            user, password = server.login(self._decodes)
+            client.paho.username_pw_set(user, password or self._password)
         if self._tls:
             client.paho.tls_set_context(self._tls)
         if connection.is_v5:
@@ -151,6 +162,9 @@ class _Mqtt:
             self.protocol = "3.1.1"
             raise OutageError("trying MQTT 3.1.1")
         if str(welcome.reason) in _REFUSED_LOGIN:
+            if self._decodes and server.may_be_encoded and not self._has_connected:
+                self._decodes = False
+                raise OutageError("trying the login without percent-decoding it")
             raise ForbiddenError(f"{server} refused the login: {str(welcome.reason).lower()}.")
         if welcome.reason.is_failure:
             raise OutageError(str(welcome.reason).lower())

@@ -17,7 +17,6 @@ from hashlib import blake2b
 from itertools import count
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 import nats.errors
@@ -131,14 +130,12 @@ class _Nats:
         try:
             return await self._log_in(server, decodes=True)
         except ForbiddenError:  # Release 1 took a `%` in a password as it stood.
-            if "%" not in f"{server.user}{server.password}":
+            if not server.may_be_encoded:
                 raise
             return await self._log_in(server, decodes=False)
 
     async def _log_in(self, server: Server, decodes: bool) -> NatsClient:
-        user, password = (
-            unquote(own) if own and decodes else own for own in (server.user, server.password)
-        )
+        user, password = server.login(decodes)
         password = self._password if password is None else password
         has_both = user is not None and password is not None
         login = {"user": user, "password": password} if has_both else {"token": user or password}

@@ -6,7 +6,7 @@ import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from ...model.errors import InvalidConfigError
 
@@ -24,6 +24,16 @@ class Server:
     user: str | None = field(default=None, repr=False)
     password: str | None = field(default=None, repr=False)
     """Both as they were written, which may be percent-encoded."""
+
+    @property
+    def may_be_encoded(self) -> bool:
+        return "%" in f"{self.user}{self.password}"
+
+    def login(self, decodes: bool) -> tuple[str | None, str | None]:
+        user, password = (
+            unquote(own) if own and decodes else own for own in (self.user, self.password)
+        )
+        return user, password
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
