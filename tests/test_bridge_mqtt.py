@@ -16,6 +16,7 @@ from tidelog.client import Event
 from tidelog.model.limits import MAX_BATCH_BYTES
 
 ALL_IN = "--in", "site/#=in"
+DROPPED = "$SYS/broker/publish/messages/dropped"
 OLD = "--protocol", "3.1.1"
 
 
@@ -310,6 +311,15 @@ def test_property_out_of_range_blocks_nothing(mqtt, broker, device):
     wait_for(lambda: mqtt.node.data("in") == [1, 2])
 
 
+def test_drops_are_reported_though_their_count_is_also_stored(mqtt, broker, device):
+    broker.start("max_queued_messages 10")
+    running = mqtt("--in", f"{DROPPED}=drops").connect()
+    wait_for(lambda: mqtt.node.data("drops"))
+    device(broker, "absent", "site/#").close()
+    device(broker, "sensor").send("site/a", *range(50))
+    running.wait_until_it_says("the broker dropped")
+
+
 def test_lost_session_and_drops_by_the_broker_are_reported(mqtt, broker, device):
     node = mqtt.node
     broker.start("max_queued_messages 10")
@@ -317,7 +327,9 @@ def test_lost_session_and_drops_by_the_broker_are_reported(mqtt, broker, device)
     record = node.dir / "bridges" / "site.json"
     wait_for(lambda: json.loads(record.read_text())["dropped"] == 0)
     running.stop()
-    device(broker, "sensor").send("site/a", *range(50))
+    sensor = device(broker, "sensor", DROPPED)
+    sensor.send("site/a", *range(50))
+    wait_for(lambda: (DROPPED, b"40") in sensor.heard())
     running.start().wait_until_it_says("the broker dropped 40 messages")
     wait_for(lambda: node.data("in") == list(range(10)))
     broker.kill()

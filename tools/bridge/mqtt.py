@@ -239,11 +239,11 @@ class _Connection:
         return len(self.client.waiting)
 
     def _takes(self, message: MQTTMessage) -> bool:
-        if message.qos or _topic_of(message) != _DROPPED:
+        if _topic_of(message) != _DROPPED:
             return True
         if self._is_open and message.payload.isdigit():
             self._system.session.on_dropped(int(message.payload[:18]))
-        return False
+        return bool(message.qos or self._system.routes.channels_for(_DROPPED))
 
     async def receive(self) -> list[Message]:
         self._handed_out = await self.client.take()
