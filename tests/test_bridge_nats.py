@@ -306,7 +306,8 @@ def test_two_hubs_behind_a_cluster_that_loses_servers_and_its_quorum(start, serv
     second.kill()
     gateways[0].bus.publish("readings.north1", "without a quorum")
     gateways[2].bus.publish("readings.south1", "without a quorum")
-    wait_for(lambda: all("quorum" in (own.status()["problem"] or "") for own in bridges), 120)
+    for own in bridges:  # Each tries the dead servers too, in its own time.
+        wait_for(lambda own=own: "quorum" in (own.status()["problem"] or ""), 120)
     first.start_with()
     second.start_with()
     command_and_wait(third)

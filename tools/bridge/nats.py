@@ -31,7 +31,7 @@ from ...model.event import Event
 from ...model.filter import is_name
 from ...transport.directory.layout import NodeDirectory
 from .member import Member
-from .nats_client import FAILURES, PATIENCE_S, NatsClient
+from .nats_client import FAILURES, PATIENCE_S, NatsClient, outage
 from .nats_pull import VIA_HEADER, Puller
 from .reporting import Reporter
 from .routes import Routes, Syntax
@@ -209,7 +209,7 @@ class _Connection:
             reply = await self._client.nats.request(f"{api}.STREAM.NAMES", question, PATIENCE_S)
             names = msgspec.json.decode(reply.data, type=_Names)
             if names.error:
-                raise OutageError(names.error.get("description"))
+                raise outage(names.error.get("err_code"), names.error.get("description"))
             if names.streams:
                 self._system.has_found_streams = True
                 return names.streams
@@ -255,8 +255,8 @@ class _Connection:
         if receipt.error is None:
             return None
         refusal = f"{self._server} refuses an event: {receipt.error.get('description')}"
-        if receipt.error.get("err_code") != _STREAM_IS_FULL:
-            return OutageError(refusal)
+        if (code := receipt.error.get("err_code")) != _STREAM_IS_FULL:
+            return outage(code, refusal)
         self._streams.clear()  # Whoever makes room may change their settings.
         return RefusedError(refusal)
 

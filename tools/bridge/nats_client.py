@@ -16,6 +16,14 @@ from .system import OutageError
 PATIENCE_S = 5.0
 FAILURES = (OSError, TimeoutError, nats.errors.Error)
 _NO_ANSWER = (nats.errors.NoRespondersError, nats.js.errors.NoStreamResponseError, TimeoutError)
+_NO_LEADER = 10008
+
+
+def outage(code: int | None, description: object) -> OutageError:
+    """For an error that JetStream has answered with."""
+    return OutageError(
+        f"{description}. It may lack a quorum" if code == _NO_LEADER else description
+    )
 
 
 class _LenientClient(Client):
@@ -78,6 +86,8 @@ class NatsClient:
                 "JetStream does not answer. It may lack a quorum, be turned off, "
                 "or have another --domain"
             )
+        if isinstance(error, nats.js.errors.APIError):
+            return outage(error.err_code, error.description or error)
         return OutageError(str(error) or type(error).__name__)
 
     @contextmanager
