@@ -1,11 +1,14 @@
 """The bridges' decisions, without a server."""
 
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tidelog.client import Event, InvalidConfigError
-from tidelog.tools.bridge import mqtt, nats
+from tidelog.tools.bridge import mqtt, nats, run
 from tidelog.tools.bridge.outbox import Outbox
 from tidelog.tools.bridge.routes import Routes
 from tidelog.tools.bridge.servers import parse_servers
@@ -55,6 +58,28 @@ def test_position_passes_nothing_unaccepted_and_after_a_failure_one_goes_at_a_ti
     assert (outbox.position, outbox.due(10)) == ("3", [fourth])
     outbox.settle([fourth], has_failed=False)
     assert (outbox.position, outbox.due(10)) == ("9", [])
+
+
+@pytest.mark.parametrize("counted", [None, 7])
+def test_slow_count_does_not_hide_that_the_bridge_is_level(monkeypatch, counted):
+    monkeypatch.setattr(run, "_REST_AFTER_COUNTING", 1e12)
+    monkeypatch.setattr(run, "_REPORT_S", 0.001)
+    outbound = SimpleNamespace(is_level=False)
+
+    async def lag():
+        outbound.is_level = True
+        return counted
+
+    async def main():
+        status = SimpleNamespace(status=SimpleNamespace(connected=True))
+        bridge = SimpleNamespace(_node=SimpleNamespace(lag=lag), _reporter=status, _unsent=None)
+        counting = asyncio.create_task(run._Bridge._count(bridge, outbound))
+        async with asyncio.timeout(30):
+            while bridge._unsent != 0:
+                await asyncio.sleep(0.001)
+        counting.cancel()
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_commands_leave_once_while_more_waits_than_the_bridge_holds(mqtt, broker
     sensor.send("site/large", *34 * [b"\xff" * 1_000_000])
     sensor.client.publish("site/lost", "at QoS 0")
     sensor.send("site/n", *range(50))
-    wait_for(lambda: running.status()["lag"] >= 35, 60)
+    wait_for(lambda: (running.status()["lag"] or 0) >= 35, 60)
     node.bus.publish("commands", "ON")
     running.wait_until_it_says("dropped messages at QoS 0")
     wait_for(lambda: running.lag() == 0)

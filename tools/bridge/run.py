@@ -103,15 +103,18 @@ class _Bridge:
             await asyncio.sleep(_REPORT_S)
 
     async def _count(self, outbound: Outbound) -> None:
+        due_at = 0.0
         while True:
-            began_at = time.monotonic()
-            try:
-                is_level = outbound.is_level and self._reporter.status.connected
-                self._unsent = 0 if is_level else await self._node.lag()
+            if outbound.is_level and self._reporter.status.connected:
+                self._unsent, due_at = 0, 0.0
+            elif (began_at := time.monotonic()) >= due_at:
+                try:
+                    self._unsent = await self._node.lag()
+                except TidelogError:
+                    self._unsent = None
                 rest_s = _REST_AFTER_COUNTING * (time.monotonic() - began_at)
-            except TidelogError:
-                self._unsent, rest_s = None, 0.0
-            await asyncio.sleep(min(max(2 * _REPORT_S, rest_s), 60.0))
+                due_at = time.monotonic() + min(rest_s, 60.0) if self._unsent else 0.0
+            await asyncio.sleep(2 * _REPORT_S)
 
 
 def _first(error: BaseException) -> BaseException:
