@@ -395,7 +395,7 @@ def test_passwords_and_tls(mqtt, broker, tmp_path):
 
     assert "not UTF-8" in mqtt(*proven, url=f"mqtts://u:\udcff@{place}").refusal()
 
-    (file := tmp_path / "password").write_text(f"\ufeff{secret}\r\n")
+    (file := tmp_path / "password").write_text(f"\ufeff{secret} \r\n\r\n")
     variable = os.environ | {"TIDELOG_BRIDGE_PASSWORD": secret}
     for running in (
         mqtt(*proven, url=f"mqtts://u:{secret}@{place}"),
@@ -421,6 +421,7 @@ def test_passwords_and_tls(mqtt, broker, tmp_path):
         (("--out", "c=\udcff"), "not UTF-8"),
         ((*ALL_IN, "--client-id", "\udcff"), "not UTF-8"),
         ((*ALL_IN, "--password-file", "absent"), "cannot read"),
+        ((*ALL_IN, "--password-file", os.devnull), "must hold one line"),
         ((*ALL_IN, "--tls-ca", "absent"), "TLS file"),
     ],
 )

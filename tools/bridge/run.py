@@ -50,10 +50,10 @@ class _Bridge:
             raise _first(errors) from None
 
     async def _come_to_rest(self, held: AsyncExitStack) -> None:
+        directions = filter(None, [self._outbound, *self._inbounds])
+        resting = asyncio.gather(*(held.enter_async_context(own.busy) for own in directions))
         with suppress(TimeoutError):
-            async with asyncio.timeout(_STOP_S):
-                for direction in filter(None, [self._outbound, *self._inbounds]):
-                    await held.enter_async_context(direction.busy)
+            await asyncio.wait_for(resting, _STOP_S)
 
     async def _work(self) -> None:
         if not self._notice.take():

@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ...model.errors import InvalidConfigError
+from ..terminal import say
 
 PASSWORD_VARIABLE = "TIDELOG_BRIDGE_PASSWORD"
 
@@ -79,16 +80,19 @@ class Security:
         if self.password_file is None:
             return os.environ.get(PASSWORD_VARIABLE) or None
         try:
-            return Path(self.password_file).read_text("utf-8-sig").rstrip("\r\n")
+            password = Path(self.password_file).read_text("utf-8-sig").strip()
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", "it is not UTF-8")
             raise InvalidConfigError(
                 f"password-file: cannot read {self.password_file}: {reason}."
             ) from None
+        if not password or "\n" in password:
+            raise InvalidConfigError(f"password-file: {self.password_file} must hold one line.")
+        return password
 
     def tls(self, is_asked_for: bool) -> ssl.SSLContext | None:
         if self.tls_key and not self.tls_cert:
-            raise InvalidConfigError("tls-key: give its certificate too, with --tls-cert.")
+            say("warning: --tls-key is not used without --tls-cert")
         if not (is_asked_for or self.tls_ca or self.tls_cert):
             return None
         try:
