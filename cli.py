@@ -486,7 +486,7 @@ def channel_unset(pattern: str, directory: NodeDirectory) -> None:
     "--processes",
     type=click.IntRange(0),
     metavar="N",
-    help="With 0, the handler runs in this process.  [default: one per core]",
+    help="With 0, a --handler runs in this process.  [default: one per core]",
 )
 @click.option("--batch", type=click.IntRange(1), metavar="N", help="Hand over up to N at a time.")
 @click.option("--drain", is_flag=True, help="End once no event waits.")

@@ -31,7 +31,7 @@ def conform(attributes: dict[str, Any]) -> dict[str, Any]:
     for name, value in () if _is_plain_text(attributes) else attributes.items():
         if type(value) is str:
             if not value.isprintable():
-                attributes[name] = re.sub(_NOT_IN_A_STRING, lambda found: quote(found[0]), value)
+                attributes[name] = as_string(value)
         elif type(value) is float or (type(value) is int and value not in _INTEGERS):
             attributes[name] = _text(value)
     if source := attributes["source"]:
@@ -41,6 +41,10 @@ def conform(attributes: dict[str, Any]) -> dict[str, Any]:
     if "datacontenttype" in attributes and not _is_media_type(attributes["datacontenttype"]):
         attributes.setdefault("givencontenttype", attributes.pop("datacontenttype"))
     return attributes
+
+
+def as_string(text: str) -> str:
+    return re.sub(_NOT_IN_A_STRING, lambda found: quote(found[0]), text)
 
 
 def _is_plain_text(attributes: dict[str, Any]) -> bool:

@@ -14,9 +14,13 @@ def expiring(extensions: Extensions | None, ttl_s: float, now: float) -> Extensi
     return {**(extensions or {}), EXPIRY: format_time(now + min(ttl_s, _LONGEST_S))}
 
 
-def has_expired(event: Event, now: float) -> bool:
-    """An `expirytime` that is no time never passes."""
+def expires_at(event: Event) -> float | None:
+    """An `expirytime` that is no time counts as none."""
     if isinstance(expiry := event.extensions.get(EXPIRY), str):
         with suppress(ValueError, OverflowError):
-            return datetime.fromisoformat(expiry.upper()).timestamp() <= now
-    return False
+            return datetime.fromisoformat(expiry.upper()).timestamp()
+    return None
+
+
+def has_expired(event: Event, now: float) -> bool:
+    return (expiry := expires_at(event)) is not None and expiry <= now

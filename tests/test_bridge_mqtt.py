@@ -243,6 +243,17 @@ def test_event_leaves_as_its_data_with_attributes_as_properties(mqtt, broker, de
     assert expected.items() <= dict(message.properties.UserProperty).items()
 
 
+def test_expired_event_is_not_sent_and_the_broker_learns_when_others_expire(mqtt, broker, device):
+    node, listener = mqtt.node, device(broker.start(), "listener", "#")
+    node.bus.publish("commands", "late", ttl=0)
+    node.bus.publish("commands", "in time", ttl="1h", source="my app")
+    mqtt("--out", "commands=down").connect()
+    (message,) = wait_for(lambda: listener.received)
+    assert message.payload == b"in time" and 3000 < message.properties.MessageExpiryInterval <= 3600
+    assert dict(message.properties.UserProperty)["source"] == "my%20app"
+    assert wait_for(lambda: node.data("dead.site")) == ["late"]
+
+
 def test_nothing_echoes_or_loops_where_routes_overlap(mqtt, broker, device):
     broker.start(*Mosquitto.KEEPS_ALL)
     node, sensor = mqtt.node, device(broker, "sensor", "site/#")

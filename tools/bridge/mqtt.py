@@ -7,6 +7,7 @@ QoS 2 would be less safe, since paho confirms it while the message is only in me
 import asyncio
 import re
 import ssl
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -20,8 +21,10 @@ from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from ...model.cloudevents import attributes_of, body_of
+from ...model.conformance import as_string
 from ...model.errors import ForbiddenError, InvalidConfigError, UnsupportedError
 from ...model.event import PLACEMENT, Event
+from ...model.expiry import EXPIRY, expires_at, has_expired
 from ...transport.directory.layout import NodeDirectory
 from ..terminal import say
 from .member import Member
@@ -48,9 +51,6 @@ _DROPPED = "$SYS/broker/publish/messages/dropped"
 _FOR_EVER = 0xFFFFFFFF
 _RECEIVE_MOST, _SEND_MOST, _SEND_MOST_V3 = 1000, 100, 10
 _MOST_LEVELS, _MOST_TEXT_BYTES = 200, 65_535
-_NONCHARACTERS = "".join(chr(p << 16 | c) for p in range(17) for c in (0xFFFE, 0xFFFF))
-_NOT_IN_TEXT = re.compile(f"[\x00-\x1f\x7f-\x9f\ufdd0-\ufdef\ufeff{_NONCHARACTERS}]")
-"""A broker hangs up on these."""
 _REFUSED_LOGIN = ("Not authorized", "Bad user name or password", "Banned")
 _NEVER_ACCEPTED = ("Topic name invalid", "Payload format invalid", "Packet too large")
 
@@ -94,7 +94,8 @@ def _parse_out(text: str) -> tuple[str, str]:
 
 
 def _text(text: str) -> str:
-    return _NOT_IN_TEXT.sub(lambda found: quote(found[0]), text)
+    """A broker hangs up on what CloudEvents forbids too, and some clients on a U+FEFF."""
+    return as_string(text).replace("\ufeff", quote("\ufeff"))
 
 
 def _topic(route: str, subject: str | None) -> str:
@@ -264,6 +265,8 @@ class _Connection:
     # Outbound
 
     async def send(self, event: Event, route: str) -> asyncio.Future[Answer]:
+        if has_expired(event, time.time()):
+            raise UnsendableError(f"it expired at {event.extensions[EXPIRY]}, before it was sent.")
         topic, (content_type, payload) = _topic(route, event.subject), body_of(event)
         properties = self._describe(event, content_type, topic) if self.is_v5 else None
         size = len(topic.encode()) + len(payload) + 9
@@ -290,6 +293,8 @@ class _Connection:
         if any(len(own.encode()) > _MOST_TEXT_BYTES for _, own in pairs):
             raise UnsendableError(f"an attribute is over MQTT's {_MOST_TEXT_BYTES:,} bytes.")
         values: dict[str, object] = {"UserProperty": pairs, "ContentType": _text(content_type)}
+        if (expiry := expires_at(event)) is not None:  # The broker may keep it for a device.
+            values["MessageExpiryInterval"] = min(max(int(expiry - time.time()), 1), _FOR_EVER)
         return _properties(PacketTypes.PUBLISH, values)
 
 
