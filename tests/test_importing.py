@@ -17,9 +17,8 @@ from support import TIDELOG, json_lines, only_error, tidelog, wait_for
 from tidelog.client import InvalidEventError, OutcomeUnknownError, TooLargeError, connect
 from tidelog.model.cloudevents import from_json
 from tidelog.tools.importing import Options, import_file
-from tidelog.tools.importing.content import Content
 from tidelog.tools.importing.events import read_events
-from tidelog.tools.importing.rows import BadRowError
+from tidelog.tools.importing.rows import BadRowError, Rejects
 from tidelog.tools.importing.times import TimeParser
 
 ENVELOPE = {"specversion": "1.0", "id": "1", "source": "shop", "type": "sold"}
@@ -30,7 +29,7 @@ TABLE = 'zip,name\n00123,Zoë\n4,"Lee, Al"\n'
 def events(content, name="file", chunk=1 << 16, **options):
     content = content.encode() if isinstance(content, str) else content
     chunks = (content[at : at + chunk] for at in range(0, len(content), chunk))
-    return [event for _, event in read_events(Content(chunks), name, Options(**options))]
+    return [event for _, event, _ in read_events(chunks, name, Options(**options), Rejects())]
 
 
 def texts(*arguments, **options):
@@ -125,7 +124,7 @@ def test_memory_does_not_grow_with_the_file(head, row, tail):
     chunks = iter([head.encode(), *[chunk] * 400, tail.encode()])
     tracemalloc.start()
     try:
-        assert sum(1 for _ in read_events(Content(chunks), "file", Options())) >= 3200
+        assert sum(1 for _ in read_events(chunks, "file", Options(), Rejects())) >= 3200
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()
@@ -286,7 +285,7 @@ def test_what_may_be_a_mistake_is_let_through_with_a_note(capsys):
         "no row has the field 'who' to take a subject from.",
         "rows with an empty time, which got that of the import: 1.",
         "line 2 is taken as the header. What is above it is skipped.",
-        "line 3 is not UTF-8, so the file is read as Windows-1252.",
+        "line 3 is not UTF-8, so Windows-1252 is assumed. See --encoding.",
     ]
 
 

@@ -12,10 +12,10 @@ import pytest
 from support import TIDELOG, tidelog
 from tidelog.client import TooLargeError
 from tidelog.model.limits import MIB
-from tidelog.tools.importing import Options, csv_text, import_file, run
+from tidelog.tools.importing import Options, csv_rows, import_file, run
 from tidelog.tools.importing.content import Content
 from tidelog.tools.importing.events import read_events
-from tidelog.tools.importing.rows import BadRowError
+from tidelog.tools.importing.rows import BadRowError, Rejects
 
 OVER = "the row is over 64 MiB"
 
@@ -31,8 +31,8 @@ def packed(head, unit, mebibytes, tail=b""):
 
 
 def rows(chunks, name="file", **options):
-    events = read_events(Content(iter(chunks)), name, Options(**options))
-    return [(line, json.loads(bytes(event.data))) for line, event in events]
+    events = read_events(iter(chunks), name, Options(**options), Rejects())
+    return [(line, json.loads(bytes(event.data))) for line, event, _ in events]
 
 
 @pytest.mark.parametrize(
@@ -70,8 +70,8 @@ def test_huge_row_is_refused_by_its_line_after_the_rows_before_it_are_stored(
     ids=["indented json", "jsonl", "csv"],
 )
 def test_row_that_fits_the_largest_event_is_read(name, content, size):
-    events = read_events(Content(iter([packed(*content)])), name, Options())
-    assert [len(event.data) for _, event in events] == [size]
+    events = read_events(iter([packed(*content)]), name, Options(), Rejects())
+    assert [len(event.data) for _, event, _ in events] == [size]
 
 
 def test_largest_row_is_stored_within_1_gib(start, tmp_path):
@@ -86,20 +86,21 @@ def test_row_of_many_values_takes_no_more_memory_than_a_few_copies_of_its_text(e
     chunk = element * ((1 << 16) // len(element))
     tracemalloc.start()
     try:
-        content = Content(chain([b'[{"a":['], repeat(chunk, 64), [b"0]}]"]))
-        assert len(list(read_events(content, "a.json", Options()))) == 1
+        content = chain([b'[{"a":['], repeat(chunk, 64), [b"0]}]"])
+        assert len(list(read_events(content, "a.json", Options(), Rejects()))) == 1
         assert tracemalloc.get_traced_memory()[1] < 4 * 4 * MIB
     finally:
         tracemalloc.stop()
 
 
 def test_long_first_line_that_trickles_in_is_not_judged_again_for_every_chunk():
-    previews = list(map(len, Content(repeat(b"x" * 4096)).previews()))
-    assert previews[-1] == MIB and sum(previews) < 3 * MIB
+    judged = []
+    assert len(Content(repeat(b"x" * 4096)).preview(lambda start: judged.append(len(start)))) == MIB
+    assert sum(judged) < 3 * MIB
 
 
 def test_cells_are_counted_across_the_lines_of_a_row_and_not_inside_quotes(monkeypatch):
-    monkeypatch.setattr(csv_text, "MAX_CELLS", 4)
+    monkeypatch.setattr(csv_rows, "MAX_CELLS", 4)
     table = b'a,b,c\n1,2,3\n"x,,,,\n,,,"",,",y"z,",,,,,"\n'
     assert rows([table], "a.csv")[1] == (3, {"a": 'x,,,,\n,,,",,', "b": 'y"z', "c": ",,,,,"})
     with pytest.raises(BadRowError, match="over 4 cells") as caught:

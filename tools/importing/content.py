@@ -1,159 +1,98 @@
-"""A file's bytes as they arrive: unpacked, with no byte-order mark, and never UTF-16 or UTF-32."""
+"""A file's text as it arrives: unpacked, as UTF-8, and without the lines that are skipped.
+
+Bytes that are not text pass through unchanged, so that the reader can name their row.
+"""
 
 import codecs
+import gzip
+import io
+import json
+import re
 import zlib
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 from .rows import MAX_ROW_BYTES, BadRowError
 
 CHUNK_BYTES = 1 << 16
 
 _PREVIEW_BYTES = 16 * CHUNK_BYTES
-_GZIP = b"\x1f\x8b"
-_OTHER_FILES = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
-    b"\xfd7zXZ": "compressed with xz. Unpack it first",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
-    b"BZh91AY": "compressed with bzip2. Unpack it first",
-    b"PAR1\x15": "Parquet. Export it as JSON Lines or CSV",
-}
-# The mark of UTF-32 begins with that of UTF-16, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_LINE_END = re.compile(rb"\r\n?|\n")
+_PACKED = b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\xfd7zXZ", b"(\xb5/\xfd", b"BZh91AY", b"PAR1\x15"
 
 
-class Content:
-    """Read once, by chunk or by line, after any amount of looking ahead."""
+class Content(io.RawIOBase):
+    """Chunks as a file, which is read once, after any amount of looking ahead."""
 
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._unread = _plain(chunks)
-        self._ahead: deque[bytes] = deque()
+    def __init__(self, chunks: Iterator[bytes], first_line: int = 1) -> None:
+        self.first_line = first_line
+        self._unread, self._ahead = filter(None, _after(first_line - 1, chunks)), b""
 
-    def previews(self) -> Iterator[bytes]:
-        """Ever more of the beginning. It waits for input only when asked for the next."""
-        if self._ahead:
-            yield b"".join(self._ahead)
-        size = shown = sum(map(len, self._ahead))
-        while size < _PREVIEW_BYTES and (chunk := next(self._unread, b"")):
-            self._ahead.append(chunk)
-            size += len(chunk)
-            # Each preview is judged from its start, so a long line is not shown at every step.
-            if size <= CHUNK_BYTES or size >= 2 * shown or chunk.endswith((b"\n", b"\r")):
-                shown = size
-                yield b"".join(self._ahead)
-        if shown < size:
-            yield b"".join(self._ahead)
+    def preview(self, is_enough: Callable[[bytes], bool]) -> bytes:
+        """The beginning. It waits for more, up to a bound, only while that is not enough."""
+        chunk = ahead = self._ahead
+        # Each is judged from its start, so a long line is not shown at every step.
+        while not ((len(ahead) < CHUNK_BYTES or _LINE_END.search(chunk)) and is_enough(ahead)):
+            if len(ahead) >= _PREVIEW_BYTES or not (chunk := next(self._unread, b"")):
+                break
+            self._ahead = ahead = ahead + chunk
+        return ahead
 
-    def chunks(self) -> Iterator[bytes]:
-        while self._ahead:
-            yield self._ahead.popleft()
-        yield from self._unread
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        ahead = self._ahead or next(self._unread, b"")
+        size = min(len(buffer), len(ahead))
+        buffer[:size], self._ahead = ahead[:size], ahead[size:]
+        return size
 
     def lines(self) -> Iterator[bytes]:
-        """Each with its ending, which is LF, CRLF or CR."""
-        for block in self.blocks():
-            yield from block.splitlines(keepends=True)
-
-    def blocks(self) -> Iterator[bytes]:
-        """Whole lines, as many as have arrived. A line that is too long is a `LongLineError`."""
-        partial = bytearray()
-        for chunk in self.chunks():
-            # A CR that ends a chunk may be half of a CRLF.
-            if cut := max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1:
-                block, partial = b"".join((partial, chunk[:cut])), bytearray()
-                yield block
-            partial += chunk[cut:]
-            if len(partial) > MAX_ROW_BYTES:
-                raise LongLineError
-        block, partial = bytes(partial), bytearray()
-        yield block
+        """Each with its LF, CRLF or CR. One of over `MAX_ROW_BYTES` is cut just past that."""
+        # Only a text file knows all three endings, and Latin-1 gives every byte back.
+        file = io.TextIOWrapper(io.BufferedReader(self), "latin-1", newline="")
+        return iter(lambda: file.readline(MAX_ROW_BYTES + 1).encode("latin-1"), b"")
 
 
-class LongLineError(Exception):
-    """Only the reader knows which row the line belongs to."""
-
-
-def count_lines(text: bytes) -> int:
-    return text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
-
-
-def _plain(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def as_utf8(chunks: Iterator[bytes], encoding: str | None) -> Iterator[bytes]:
     line = 1
     try:
-        head = _head(chunks)
-        chunks = _prepend(head, chunks)
-        for chunk in _as_utf8(_gunzip(chunks) if head.startswith(_GZIP) else chunks):
-            if chunk:
-                yield chunk
-                line += chunk.count(b"\n")
-    except zlib.error as error:
+        content = Content(chunks)
+        if content.preview(_holds_any_mark).startswith(b"\x1f\x8b"):
+            file = gzip.GzipFile(fileobj=io.BufferedReader(content))
+            content = Content(iter(partial(file.read1, CHUNK_BYTES), b""))
+        if (head := content.preview(_holds_any_mark)).startswith(_PACKED):
+            cause = "the file is a zip archive or the like, a spreadsheet or Parquet."
+            raise BadRowError(1, f"{cause} Unpack it, save it as CSV, or give --format bytes.")
+        # A byte-order mark outranks the flag. One stray NUL does not make a file UTF-16.
+        found = json.detect_encoding(head)
+        if found in ("utf-8-sig", "utf-16", "utf-32") or not encoding:
+            encoding = "utf-8" if found.endswith("e") and head[:4].count(0) < 2 else found
+        chunks = iter(partial(content.read, CHUNK_BYTES), b"")
+        for text in codecs.iterdecode(chunks, encoding, "surrogateescape"):
+            yield text.encode(errors="surrogateescape")
+            line += text.count("\n")
+    except (zlib.error, gzip.BadGzipFile, EOFError) as error:
         raise BadRowError(line, f"the gzip data is damaged ({error}). Fetch it again.") from None
-    except UnicodeDecodeError as error:
-        cause = f"the {error.encoding} text is damaged ({error.reason}). Save it as UTF-8."
+    except UnicodeError as error:
+        cause = f"the text is damaged here or below ({error}), or needs another --encoding."
         raise BadRowError(line, cause) from None
     except OSError as error:
         raise BadRowError(line, f"the file cannot be read: {error.strerror}.") from None
 
 
-def _head(chunks: Iterator[bytes]) -> bytes:
-    """Enough to hold any mark, unless a shorter line is waiting to be stored."""
-    head = b""
+def _holds_any_mark(head: bytes) -> bool:
+    return len(head) >= 8 or b"\n" in head
+
+
+def _after(lines: int, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    may_be_in_crlf = False
     for chunk in chunks:
-        head += chunk
-        if len(head) >= 8 or b"\n" in head:
-            break
-    return head
-
-
-def _prepend(head: bytes, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    yield head
-    yield from chunks
-
-
-def _gunzip(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    member = zlib.decompressobj(wbits=31)
-    for packed in chunks:
-        while packed:
-            if member.eof:
-                if not (packed := packed.lstrip(b"\0")):
-                    break
-                member = zlib.decompressobj(wbits=31)
-            yield member.decompress(packed, CHUNK_BYTES)
-            packed = member.unused_data if member.eof else member.unconsumed_tail
-    yield member.flush()
-    if not member.eof:
-        raise zlib.error("it ends too soon")
-
-
-def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    head = _head(chunks)
-    for magic, what in _OTHER_FILES.items():
-        if head.startswith(magic):
-            raise BadRowError(1, f"the file is {what}.")
-    encoding = _wide_encoding(head)
-    if encoding is None:
-        yield from _prepend(head.removeprefix(codecs.BOM_UTF8), chunks)
-        return
-    decoder = codecs.getincrementaldecoder(encoding)(errors="surrogatepass")
-    for chunk in _prepend(head, chunks):
-        # A lone surrogate is passed on, for the reader to refuse with the right line number.
-        yield decoder.decode(chunk).encode(errors="surrogatepass")
-    yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    match [byte == 0 for byte in head[:4]]:
-        case [False, True, False, True]:
-            return "utf-16-le"
-        case [True, False, True, False]:
-            return "utf-16-be"
-    return None
+        rest = chunk.removeprefix(b"\n") if may_be_in_crlf else chunk
+        if lines:
+            *skipped, rest = _LINE_END.split(rest, lines)
+            lines -= len(skipped)
+        may_be_in_crlf = chunk.endswith(b"\r") and not rest
+        if not lines:
+            yield rest

@@ -1,136 +1,85 @@
-"""The event that each row stands for."""
+"""The event that each row stands for, and which reader finds the rows."""
 
+import re
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import chain
+from io import BufferedReader
 
-import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from ...model.cloudevents import from_json
 from ...model.data import TOO_DEEP
 from ...model.errors import InvalidEventError
 from ...model.event import DEFAULT_TYPE, Event
-from ..terminal import say
-from .content import Content
-from .fields import Members, find, members, no_such_field
-from .formats import read_rows
+from ...model.limits import MAX_BATCH_BYTES
+from .content import Content, as_utf8
+from .csv_layout import find_layout
+from .csv_rows import read_csv
+from .fields import Fields, members
 from .ids import DerivedIds, GivenIds
+from .json_rows import is_json, read_json, read_json_lines
 from .options import Options
-from .rows import BadRowError, Rows
-from .times import TimeParser
+from .rows import BadRowError, Rejects, too_long
 
-Events = Iterator[tuple[int, Event]]
-"""Each with the line that its row starts on."""
-
-
-class _Envelope(Struct):
-    specversion: Raw
-    id: Raw
-    source: Raw
-    type: Raw
+_FILLED_LINE = re.compile(rb"(?<![^\r\n])[ \t]*+[^\r\n]++[\r\n]")
+_READERS = {"csv": read_csv, "jsonl": read_json_lines}
 
 
-def read_events(content: Content, name: str | None, options: Options) -> Events:
-    """With no `name`, this is a stream, where a row that comes again is a new event."""
-    rows = read_rows(content, name or "", options)
-    first = next(rows, None)
-    if first is None:
-        return iter(())
-    rows = chain([first], rows)
-    if options.format == "cloudevents" or (not options.format and _is_envelope(first[1])):
-        return _with_attributes(rows, options, None, is_enveloped=True)
-    ids = DerivedIds(name) if name and options.id_field is None else None
-    if options.fields():
-        return _with_attributes(rows, options, ids, is_enveloped=False)
-    source, type = options.source, options.type or DEFAULT_TYPE
-    return (
-        (line, Event(Raw(row), ids.next(row) if ids else None, source, type)) for line, row in rows
-    )
-
-
-def _is_envelope(row: bytes) -> bool:
-    try:
-        msgspec.json.decode(row, type=_Envelope)
-    except msgspec.DecodeError:
-        return False
-    return True
-
-
-def _with_attributes(
-    rows: Rows, options: Options, derived: DerivedIds | None, is_enveloped: bool
-) -> Events:
-    fields = _Fields(options)
+def read_events(
+    chunks: Iterator[bytes], name: str | None, options: Options, rejects: Rejects
+) -> Iterator[tuple[int, Event, bytes]]:
+    """With each row's line and text. With no `name`, a row that comes again is a new event."""
+    derived = DerivedIds(name) if name and options.id_field is None else None
+    if options.format == "bytes":
+        whole = BufferedReader(Content(chunks)).read(MAX_BATCH_BYTES + 1)
+        if len(whole) > MAX_BATCH_BYTES:
+            raise too_long(1)
+        id = derived.next(whole) if derived else None
+        yield 1, Event(whole, id, options.source, options.type or DEFAULT_TYPE), b""
+        return
+    fields = Fields(options)
+    content = Content(as_utf8(chunks, options.encoding), 1 + (options.skip_rows or 0))
+    format = options.format or _detect(content, (name or "").lower(), options)
+    is_enveloped = format == "cloudevents" if options.format else None
     with closing(GivenIds()) as given:
-        for line, row in rows:
+        for line, row, written in _READERS.get(format, read_json)(content, options, rejects):
+            if is_enveloped is None:
+                is_enveloped = members(row).keys() >= {"specversion", "id", "source", "type"}
+            # A row that is rejected below counts too, so a flag that lets it in changes no id.
+            id = derived.next(row) if derived and not is_enveloped else None
             try:
-                event = from_json(row) if is_enveloped else Event(Raw(row))
+                event = from_json(row) if is_enveloped else Event(Raw(row), id)
                 fields.apply(row, event)
-                if event.id is not None:
-                    given.claim(event.id, event.source or "", _substance(event), line)
-                elif derived:
-                    event.id = derived.next(row)
-            except (ValueError, InvalidEventError) as error:
-                raise BadRowError(line, str(error)) from None
-            except RecursionError:
-                raise BadRowError(line, TOO_DEEP) from None
-            yield line, event
+                if event.id and not id:
+                    given.claim(event, line)
+            except (ValueError, InvalidEventError, RecursionError) as error:
+                cause = TOO_DEEP if isinstance(error, RecursionError) else str(error)
+                rejects.add(BadRowError(line, cause), written)
+            else:
+                yield line, event, written
     fields.report()
 
 
-def _substance(event: Event) -> bytes:
-    """What two events with one id must share, to be the same event."""
-    about = event.type, event.subject, event.time, event.datacontenttype, event.extensions
-    return msgspec.json.format(msgspec.json.encode((about, event.data), order="sorted"), indent=-1)
+def _detect(content: Content, name: str, options: Options) -> str:
+    if options.delimiter or name.endswith((".csv", ".tsv", ".tab")):
+        return "csv"
+    first = _line(content, 0)
+    if name.endswith((".jsonl", ".ndjson")):
+        return "json" if first in (b"[", b"{") else "jsonl"
+    if is_json(first):
+        is_lone_array = first.startswith(b"[") and not _line(content, 1)
+        return "json" if is_lone_array else "jsonl"
+    if not first or first.startswith((b"[", b"{")) or name.endswith(".json"):
+        return "json"
+    if not is_json(_line(content, 1)) and find_layout(content, options).agreeing_rows:
+        return "csv"
+    cause = f"{first.decode(errors='replace')!r:.60} starts neither JSON nor a table."
+    remedy = "Give --skip-rows, --delimiter or --format: csv for one column, bytes for all of it."
+    raise BadRowError(content.first_line, f"{cause} {remedy}")
 
 
-class _Fields:
-    """Sets the attributes that the options ask for."""
-
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._has_fields = bool(options.fields())
-        self._times = TimeParser()
-        self._has_found_subject = False
-        self._untimed_rows = 0
-
-    def apply(self, text: bytes, event: Event) -> None:
-        options = self._options
-        row = members(text) if self._has_fields else {}
-        event.source = options.source or event.source
-        event.type = options.type or event.type
-        if options.id_field is not None:
-            event.id = _filled(row, options.id_field)
-        if options.type_field is not None:
-            type = find(row, options.type_field) or options.type
-            event.type = type or _filled(row, options.type_field)
-        if options.subject_field is not None:
-            subject = find(row, options.subject_field)
-            self._has_found_subject |= subject is not None
-            event.subject = subject if subject and subject.strip() else None
-        if options.time_field is not None:
-            if time := _present(row, options.time_field).strip():
-                event.time = self._times.parse(time)
-            else:
-                self._untimed_rows += 1
-
-    def report(self) -> None:
-        """Says what was let through, but may be a mistake."""
-        if self._options.subject_field is not None and not self._has_found_subject:
-            say(f"no row has the field {self._options.subject_field!r} to take a subject from.")
-        if self._untimed_rows:
-            say(f"rows with an empty time, which got that of the import: {self._untimed_rows:,}.")
-
-
-def _present(row: Members, field: str) -> str:
-    value = find(row, field)
-    if value is None:
-        raise ValueError(no_such_field(field, row))
-    return value
-
-
-def _filled(row: Members, field: str) -> str:
-    value = _present(row, field)
-    if not value.strip():
-        raise ValueError(f"field {field!r} is empty. Fill it in, or name another field.")
-    return value
+def _line(content: Content, index: int) -> bytes:
+    """Among the lines that are not blank. One that is very long is cut short."""
+    start = content.preview(lambda start: len(_FILLED_LINE.findall(start)) > index)
+    lines: list[bytes] = _FILLED_LINE.findall(start + b"\n")
+    return lines[index].strip() if index < len(lines) else b""

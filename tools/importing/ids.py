@@ -3,6 +3,10 @@
 import sqlite3
 from hashlib import blake2b
 
+import msgspec
+
+from ...model.event import Event
+
 
 class DerivedIds:
     """Each id is a digest of the file's name and of every row up to this one.
@@ -31,10 +35,12 @@ class GivenIds:
             "CREATE TABLE ids (id, source, digest, line, PRIMARY KEY (id, source)) WITHOUT ROWID"
         )
 
-    def claim(self, id: str, source: str, content: bytes, line: int) -> None:
+    def claim(self, event: Event, line: int) -> None:
         """A `ValueError` if a different row has the id: the node would drop this as a duplicate."""
-        digest = blake2b(content, digest_size=8).digest()
-        execute = self._database.execute
+        about = event.type, event.subject, event.time, event.datacontenttype, event.extensions
+        substance = msgspec.json.encode((about, event.data), order="sorted")
+        digest = blake2b(msgspec.json.format(substance, indent=-1), digest_size=8).digest()
+        execute, id, source = self._database.execute, event.id, event.source or ""
         try:
             claim = id, source, digest, line
             if execute("INSERT OR IGNORE INTO ids VALUES (?, ?, ?, ?)", claim).rowcount:

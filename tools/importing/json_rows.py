@@ -1,175 +1,109 @@
-"""Rows from JSON Lines, and from JSON of any layout. Numbers keep the spelling that they had."""
+"""Rows from JSON Lines, and from JSON of any layout. Numbers keep the spelling that they had.
+
+A value is never built, because as objects it can take thirty times the memory of its text.
+msgspec skips over it, and says where it ends by complaining of what follows.
+"""
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Iterator
 
 import msgspec
 
 from ...model.data import TOO_DEEP
-from .content import CHUNK_BYTES, Content, LongLineError
-from .rows import MAX_ROW_BYTES, BadRowError, Rows, not_utf8, too_long
+from .content import CHUNK_BYTES, Content
+from .options import Options
+from .rows import MAX_ROW_BYTES, BadRowError, Rejects, Rows, not_text, too_long
 
-_check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
-_TOKEN = re.compile(rb"[^ \t\r\n]")
-_COMPLAINT = re.compile(r"JSON is malformed: (.*) \(byte (\d+)\)")
-_TRAILING = "trailing characters"
-_NON_FINITE = re.compile(rb"[:,\[]\s*-?(NaN|Infinity)\s*[,\]}]")
-_NON_FINITE_WORD = re.compile(rb"NaN|Infinity")
+_skip = msgspec.json.Decoder(msgspec.Raw).decode
+_SPACE = re.compile(rb"[ \t\r\n]+")
+_NON_FINITE = re.compile(rb"NaN|Infinity")
+_PLACE = re.compile(r"\(byte (\d+)\)")
+# What was last seen of the array whose elements are the rows, and what a mark makes of that.
+_MOVES = {("", "["): "[", ("[", "]"): "", ("row", ","): ",", ("row", "]"): ""}
 
 
 def is_json(text: bytes) -> bool:
-    try:
-        _check_syntax(text)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
+    """Or would be, but for a NaN inside it."""
+    return not _scan(text[:1] + _NON_FINITE.sub(b"0", text[1:]))[0]
 
 
-def read_json_lines(content: Content) -> Rows:
-    line = 0
-    try:
-        for line, text in enumerate(content.lines(), 1):
-            text = text.strip()
-            if not text.isascii():
-                # Files that were joined together keep their marks.
-                text = text.removeprefix(BOM_UTF8)
-            if text:
-                yield line, _checked(line, text)
-    except LongLineError:
-        raise too_long(line + 1) from None
+def read_json_lines(content: Content, options: Options, rejects: Rejects) -> Rows:
+    for line, written in enumerate(content.lines(), content.first_line):
+        if len(written) > MAX_ROW_BYTES:
+            raise too_long(line)
+        # Files that were joined together keep their marks.
+        if text := written.strip().removeprefix(BOM_UTF8):
+            if fault := not_text(text) or _scan(text)[0]:
+                rejects.add(BadRowError(line, fault), text)
+            else:
+                yield line, text, text
 
 
-def read_json(content: Content) -> Rows:
+def read_json(content: Content, options: Options, rejects: Rejects) -> Rows:
     """Each value is a row, except that an array gives a row for each of its elements."""
-    scanner = _Scanner(content.chunks())
-    while scanner.peek():
-        if not scanner.take("["):
-            yield scanner.row()
-        elif not scanner.take("]"):
-            yield scanner.row()
-            while scanner.take(","):
-                if scanner.peek() == "]":
-                    raise BadRowError(scanner.line, "not JSON: trailing comma in array.")
-                yield scanner.row()
-            if not scanner.take("]"):
-                found = f"{scanner.peek()!a} follows" if scanner.peek() else "the file ends"
-                raise BadRowError(scanner.line, f"not JSON: {found} where , or ] should be.")
-
-
-def _checked(line: int, text: bytes) -> bytes:
-    try:
-        if not text.isascii():
-            text.decode()
-        _check_syntax(text)
-    except UnicodeDecodeError as error:
-        raise not_utf8(line, error) from None
-    except RecursionError:
-        raise BadRowError(line, TOO_DEEP) from None
-    except msgspec.DecodeError as error:
-        if match := _NON_FINITE.search(text):
-            cause = _no_such_number(match[1])
+    buffer, line, seen = bytearray(), content.first_line, ""
+    while buffer or _read_more(buffer, content, line):
+        mark = chr(buffer[0])
+        if space := _SPACE.match(buffer):
+            size = space.end()
+        elif (seen, mark) in _MOVES:
+            size, seen = 1, _MOVES[seen, mark]
+        elif seen == "row":
+            raise BadRowError(line, f"not JSON: {mark!a} follows where , or ] should be.")
+        elif (seen, mark) == (",", "]"):
+            raise BadRowError(line, "not JSON: trailing comma in array.")
         else:
-            reason = str(error).removeprefix("JSON is malformed: ")
-            cause = f"not JSON: {reason}, in {text[:240].decode(errors='replace')!r:.60}."
-        raise BadRowError(line, cause) from None
-    return text
+            size, seen = _end_of_value(buffer, content, line), "row" if seen else ""
+            text = bytes(memoryview(buffer)[:size]).rstrip()
+            if b"\n" in text or b"\r" in text:
+                text = msgspec.json.format(text, indent=-1)
+            if fault := not_text(text):
+                rejects.add(BadRowError(line, fault), text)
+            else:
+                yield line, text, text
+        line += buffer.count(b"\n", 0, size)
+        del buffer[:size]
+    if seen:
+        raise BadRowError(line, "not JSON: the file ends before its array does.")
 
 
-def _no_such_number(word: bytes) -> str:
-    return f"JSON has no {word.decode()}. Write null or a string."
+def _end_of_value(buffer: bytearray, content: Content, line: int) -> int:
+    fault, at = _scan(buffer)
+    while at == len(buffer) and (fault or buffer[-1:].isdigit()):
+        if not _read_more(buffer, content, line):
+            break
+        fault, at = _scan(buffer)
+    if not fault or fault.startswith("not JSON: trailing characters"):
+        return at
+    if at == len(buffer):
+        raise BadRowError(line, "not JSON: the file ends before this row does.")
+    cause = f"{fault} Mend it, or see --skip-rows, and --format jsonl with --rejects."
+    raise BadRowError(line + buffer.count(b"\n", 0, at), not_text(buffer[:at]) or cause)
 
 
-class _Scanner:
-    """Cuts values out of a stream, holding little more than one at a time.
+def _read_more(buffer: bytearray, content: Content, line: int) -> bool:
+    if (held := len(buffer)) > MAX_ROW_BYTES:
+        raise too_long(line)
+    # A value is scanned again after each read, so reads must grow with it.
+    goal = min(2 * held, MAX_ROW_BYTES) if held > 4 * CHUNK_BYTES else held
+    while len(buffer) <= goal and (chunk := content.read(CHUNK_BYTES)):
+        buffer += chunk
+    return len(buffer) > held
 
-    A value is never built, because as objects it can take thirty times the memory of its text.
-    msgspec skips over it, and says where it ends by complaining of what follows.
-    """
 
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self.line = 1
-        self._chunks = chunks
-        self._buffer = bytearray()
-        self._at = 0
-
-    def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
-        while not (token := _TOKEN.search(self._buffer, self._at)):
-            self._advance(len(self._buffer))
-            if not self._read_more():
-                return ""
-        self._advance(token.start())
-        return chr(self._buffer[self._at])
-
-    def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self._at += found
-        return found
-
-    def row(self) -> tuple[int, bytes]:
-        """The value that `peek` or `take` has just looked at."""
-        line, end = self.line, self._end_of_value()
-        text = _checked(line, bytes(memoryview(self._buffer)[self._at : end]).rstrip())
-        self._advance(end)
-        if len(text) > CHUNK_BYTES:
-            self._drop_what_was_read()
-        spans_lines = b"\n" in text or b"\r" in text
-        return line, msgspec.json.format(text, indent=-1) if spans_lines else text
-
-    def _end_of_value(self) -> int:
-        """Or of the white space after it."""
-        while True:
-            complaint, at = self._skip()
-            if at < len(self._buffer):
-                if complaint != _TRAILING:
-                    raise self._malformed(complaint, at)
-                return at
-            may_go_on = complaint or self._buffer[-1:].isdigit()
-            if not (may_go_on and self._read_more()):
-                if complaint:
-                    raise BadRowError(self.line, "not JSON: the file ends before this row does.")
-                return at
-
-    def _skip(self) -> tuple[str, int]:
-        """What keeps the rest of the buffer from being one value, if anything does, and where."""
-        try:
-            _check_syntax(memoryview(self._buffer)[self._at :])
-        except RecursionError:
-            raise BadRowError(self.line, TOO_DEEP) from None
-        except msgspec.DecodeError as error:
-            if not (found := _COMPLAINT.match(str(error))):
-                return str(error), len(self._buffer)
-            # For this one complaint, the byte that is named is the one after.
-            return found[1], self._at + int(found[2]) - (found[1] == _TRAILING)
-        return "", len(self._buffer)
-
-    def _malformed(self, complaint: str, at: int) -> BadRowError:
-        line = self.line + self._buffer.count(b"\n", self._at, at)
-        if word := _NON_FINITE_WORD.match(self._buffer, at):
-            return BadRowError(line, _no_such_number(bytes(word[0])))
-        found = self._buffer[at : at + 30].decode(errors="replace")
-        start = f", in the row that starts on line {self.line}" if line != self.line else ""
-        return BadRowError(line, f"not JSON: {complaint} at {found!r}{start}.")
-
-    def _advance(self, to: int) -> None:
-        self.line += self._buffer.count(b"\n", self._at, to)
-        self._at = to
-
-    def _drop_what_was_read(self) -> None:
-        del self._buffer[: self._at]
-        self._at = 0
-
-    def _read_more(self) -> bool:
-        held = len(self._buffer) - self._at
-        if held > MAX_ROW_BYTES:
-            raise too_long(self.line)
-        # A value is scanned again after each read, so reads must grow with it.
-        goal = min(2 * held, MAX_ROW_BYTES) if held > 4 * CHUNK_BYTES else held
-        if not (chunk := next(self._chunks, b"")):
-            return False
-        self._drop_what_was_read()
-        self._buffer += chunk
-        while len(self._buffer) < goal and (chunk := next(self._chunks, b"")):
-            self._buffer += chunk
-        return True
+def _scan(text: bytes | bytearray) -> tuple[str, int]:
+    """What keeps `text` from being one value, if anything does, and where."""
+    try:
+        _skip(text)
+    except RecursionError:
+        return TOO_DEEP, 0
+    except msgspec.DecodeError as error:
+        reason, *place = _PLACE.split(str(error).removeprefix("JSON is malformed: "))
+        if not place:
+            return "not JSON: the line ends before its value does.", len(text)
+        # For this one complaint, the byte that is named is the one after.
+        at = int(place[0]) - reason.startswith("trailing characters")
+        if reason.startswith("invalid") and (word := _NON_FINITE.match(text, at)):
+            return f"JSON has no {word[0].decode()}. Write null or a string.", at
+        return f"not JSON: {reason}at {text[at : at + 30].decode(errors='replace')!r}.", at
+    return "", len(text)

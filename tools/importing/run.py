@@ -1,128 +1,152 @@
 """One import, from opening the file to saying how far it got.
 
 Invariant: rows are stored in order. After a failure, every row before the one that is named has
-been stored, and none after it, unless the outcome is unknown.
+been stored or rejected, and none after it has been stored, unless the outcome is unknown.
 """
 
 import os
-import stat
-import sys
-from collections import deque
+import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from io import FileIO
-from typing import TYPE_CHECKING
+from select import select
 
 from msgspec import Struct
 
+from ...client import Bus
 from ...model.errors import InvalidConfigError, OutcomeUnknownError, TidelogError, TooLargeError
+from ...model.event import Event
+from ...model.expiry import expiring
 from ...model.filter import check_channel
+from ...model.limits import MIB
 from ...model.settings import Settings
 from ..terminal import progress_bar, say
-from .content import CHUNK_BYTES, Content
+from .content import CHUNK_BYTES
 from .events import read_events
 from .options import Options
-from .rows import BadRowError
+from .rows import BadRowError, Rejects
 
-if TYPE_CHECKING:
-    from ...client import Bus, Publisher
+_REFUSALS = "invalid_event", "too_large", "unregistered_event_type", "lifecycle_violation"
+"""What a node says of one event, while it would take the next."""
+_MOST_WAITING_BYTES = 8 * MIB
 
-Show = Callable[[float, float | None, str], None]
 
-
-class Summary(Struct, frozen=True):
+class Summary(Struct, omit_defaults=True):
     published: int
     duplicates: int
     cursor: str | None
+    rejected: int | None = None
 
 
-def import_file(bus: "Bus", channel: str, path: str, options: Options) -> Summary:
+def import_file(bus: Bus, channel: str, path: str, options: Options) -> Summary:
     """Publishes the rows of the file at `path`, or of standard input if that is `-`."""
     check_channel(channel)
-    with _open(path) as file:
-        status = os.fstat(file.fileno())
-        size = status.st_size if stat.S_ISREG(status.st_mode) else None
-        is_stream = size is None or path == "-" or path.startswith(("/dev/std", "/dev/fd/"))
-        name = None if is_stream else os.path.basename(path).removesuffix(".gz")
-        return _Import(bus.publisher(channel)).run(file, size, name, options)
+    is_stream = path == "-" or path.startswith(("/dev/std", "/dev/fd/")) or not os.path.isfile(path)
+    name = None if is_stream else os.path.basename(path).removesuffix(".gz")
+    with (
+        _open(0 if path == "-" else path, "rb") as file,
+        _open(options.rejects, "ab") if options.rejects else nullcontext() as aside,
+    ):
+        if aside and os.path.sameopenfile(file.fileno(), aside.fileno()):
+            raise InvalidConfigError("--rejects is the file to import. Name another.")
+        # A file still has the rows that an earlier run rejected, but a stream does not.
+        if aside and name and os.path.isfile(aside.name):
+            aside.truncate(0)
+        return _Import(bus, channel, options, Rejects(aside)).run(file, name)
 
 
-def _open(path: str) -> FileIO:
+def _open(path: str | int, mode: str) -> FileIO:
     try:
-        return FileIO(sys.stdin.fileno(), closefd=False) if path == "-" else FileIO(path)
+        return FileIO(path, mode, closefd=path != 0)
     except OSError as error:
-        raise InvalidConfigError(f"--file: cannot read {path}: {error.strerror}.") from None
+        raise InvalidConfigError(f"cannot open {path}: {error.strerror}.") from None
 
 
 class _Import:
-    def __init__(self, out: "Publisher") -> None:
-        self._out = out
-        self._lines: deque[int] = deque()
-        """The lines of the events that were sent, from event number `_forgotten` on."""
-        self._forgotten = 0
-        self._last_line = 0
-        self._has_ids = True
+    def __init__(self, bus: Bus, channel: str, options: Options, rejects: Rejects) -> None:
+        self._bus, self._channel, self._options, self._rejects = bus, channel, options, rejects
+        self._summary = Summary(0, 0, None)
+        self._waiting: list[tuple[int, Event, bytes]] = []
+        self._has_ids, self._line = True, 1
+        """The first line that is not known to be stored."""
 
-    def run(self, file: FileIO, size: int | None, name: str | None, options: Options) -> Summary:
-        out = self._out
+    def run(self, file: FileIO, name: str | None) -> Summary:
         try:
-            with progress_bar("importing") as show, out:
-                content = Content(self._chunks(file, size, show))
-                for line, event in read_events(content, name, options):
-                    self._has_ids = event.id is not None
-                    self._lines.append(line)
-                    out.send(event)
+            with progress_bar("importing") as show:
+                self._read(self._chunks(file, show), name)
         except BadRowError as error:
             raise error.kind(f"line {error.line}: {error} {self._account()}") from None
         except TidelogError as error:
             is_unknown = isinstance(error, OutcomeUnknownError)
-            error.args = (f"line {self._next_line()}: {error} {self._account(is_unknown)}",)
+            error.args = (f"line {self._line}: {error} {self._account(is_unknown)}",)
             raise
         except MemoryError:
             cause = "the row needs more memory than this process may have. Split it, or allow more."
-            raise TooLargeError(f"line {self._next_line()}: {cause} {self._account()}") from None
+            raise TooLargeError(f"line {self._line}: {cause} {self._account()}") from None
         except KeyboardInterrupt:
-            say(f"interrupted at line {self._next_line()}. {self._account(is_unknown=True)}")
+            say(f"interrupted at line {self._line}. {self._account(is_unknown=True)}")
             raise
-        return Summary(out.published, out.duplicates, out.cursor)
+        self._summary.rejected = self._rejects.count if self._rejects.file else None
+        return self._summary
 
-    def _chunks(self, file: FileIO, size: int | None, show: Show) -> Iterator[bytes]:
-        done = 0
+    def _chunks(self, file: FileIO, show: Callable[..., None]) -> Iterator[bytes]:
+        done, size = 0, os.fstat(file.fileno()).st_size
         while chunk := os.read(file.fileno(), CHUNK_BYTES):
             done += len(chunk)
-            self._forget_stored_lines()
-            show(done, size, f"{self._forgotten:,} events")
+            show(done, size or None, f"{self._summary.published:,} events")
             yield chunk
+            if not select([file], [], [], 0)[0]:
+                self._store()
 
-    def _forget_stored_lines(self) -> None:
-        stored = self._out.published + self._out.duplicates
-        for _ in range(stored - self._forgotten):
-            self._last_line = self._lines.popleft()
-        self._forgotten = stored
+    def _read(self, chunks: Iterator[bytes], name: str | None) -> None:
+        # Each row that the node refuses has those after it sent again, so then few may wait.
+        most_rows, size = 500 if self._rejects.file else 20_000, 0
+        try:
+            for line, event, written in read_events(chunks, name, self._options, self._rejects):
+                if self._options.ttl is not None:
+                    event.extensions = expiring(event.extensions, self._options.ttl, time.time())
+                self._waiting.append((line, event, written))
+                size += len(event.data or "") + len(written)
+                if size > _MOST_WAITING_BYTES or len(self._waiting) >= most_rows:
+                    self._store()
+                    size = 0
+        except Exception:
+            self._store()
+            raise
+        self._store()
 
-    def _next_line(self) -> int:
-        """The line of the first event that is not known to be stored."""
-        self._forget_stored_lines()
-        return self._lines[0] if self._lines else self._last_line + 1
+    def _store(self) -> None:
+        rows, self._waiting = self._waiting, []
+        while rows:
+            out, self._has_ids = self._bus.publisher(self._channel), rows[0][1].id is not None
+            try:
+                with out:
+                    for _, event, _ in rows:
+                        out.send(event)
+            except TidelogError as error:
+                if error.code not in _REFUSALS:
+                    raise
+                line, _, written = rows.pop(out.published + out.duplicates)
+                self._rejects.add(BadRowError(line, str(error), type(error)), written)
+            finally:
+                self._summary.published += out.published
+                self._summary.duplicates += out.duplicates
+                self._summary.cursor = out.cursor or self._summary.cursor
+                if rows:
+                    after, rows = rows[-1][0] + 1, rows[out.published + out.duplicates :]
+                    self._line = rows[0][0] if rows else after
 
     def _account(self, is_unknown: bool = False) -> str:
-        published, duplicates = self._out.published, self._out.duplicates
+        published, duplicates = self._summary.published, self._summary.duplicates
         stored = "1 event was" if published == 1 else f"{published:,} events were"
         besides = f" ({duplicates:,} more already had been)" if duplicates else ""
         after = ", and some from there on may have been" if is_unknown else ""
-        advice = self._advice(published + duplicates, is_unknown)
-        return f"{stored} stored before it{besides}{after}. {advice}"
-
-    def _advice(self, stored: int, is_unknown: bool) -> str:
-        if not (stored or is_unknown):
-            return "Running the import again is safe."
-        if not self._has_ids:
-            return (
-                "Running the import again is not safe: rows from a stream have no ids, so they "
-                "would be stored twice. Leave out those that were stored."
-            )
-        if stored > Settings().dedup_ids:
-            return f"Running the import again is safe only if dedup_ids is over {stored:,}."
-        return (
-            "Running the import again, with the same file name and options, is safe while the "
-            "node remembers their ids (dedup_ids)."
-        )
+        if not (published or duplicates or is_unknown):
+            advice = "safe"
+        elif not self._has_ids:
+            advice = "not safe: rows from a stream have no ids. Leave out those that were stored"
+        elif published + duplicates > Settings().dedup_ids:
+            advice = f"safe only if dedup_ids is over {published + duplicates:,}"
+        else:
+            advice = "safe with the same name and options, while the node has its ids (dedup_ids)"
+        return f"{stored} stored before it{besides}{after}. Running the import again is {advice}."
