@@ -82,7 +82,7 @@ def _bridged() -> float:
             try:
                 assert bridge.stderr.readline().startswith(b"connected")
                 began = time.perf_counter()
-                while bus.latest("events", "site/last") is None:
+                while [own.subject for own in bus.read("events", last=1)] != ["site/last"]:
                     time.sleep(0.05)
                 took_s = time.perf_counter() - began
             finally:
