@@ -14,7 +14,6 @@ from typing import Any
 from urllib.parse import quote
 
 import msgspec
-from paho.mqtt.client import MQTTMessage
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
@@ -29,7 +28,7 @@ from ...transport.directory.layout import NodeDirectory
 from ..terminal import say
 from .member import Member
 from .messages import VIA, Message
-from .mqtt_client import MqttClient, Welcome
+from .mqtt_client import Delivery, MqttClient, Welcome
 from .mqtt_session import Session
 from .reporting import Reporter
 from .routes import Routes, Syntax
@@ -196,7 +195,7 @@ class _Connection:
         self.client = MqttClient(system.client_id, is_v5, self._takes, system.session.on_overflow)
         self.sources, self.watch = [self], self.client.watch
         self.window, self._largest_packet = _SEND_MOST_V3, 1 << 28
-        self._handed_out: list[MQTTMessage] = []
+        self._handed_out: list[Delivery] = []
 
     async def begin(self, welcome: Welcome) -> None:
         limits, address = welcome.properties, self._system.address
@@ -239,28 +238,20 @@ class _Connection:
     def backlog(self) -> int:
         return len(self.client.waiting)
 
-    def _takes(self, message: MQTTMessage) -> bool:
-        if _topic_of(message) != _DROPPED:
+    def _takes(self, delivery: Delivery) -> bool:
+        if delivery.message.topic != _DROPPED:
             return True
-        if self._is_open and message.payload.isdigit():
-            self._system.session.on_dropped(int(message.payload[:18]))
-        return bool(message.qos or self._system.routes.channels_for(_DROPPED))
+        if self._is_open and (count := delivery.message.payload).isdigit():
+            self._system.session.on_dropped(int(count[:18]))
+        return bool(delivery.qos or self._system.routes.channels_for(_DROPPED))
 
     async def receive(self) -> list[Message]:
         self._handed_out = await self.client.take()
-        return [
-            Message(
-                _topic_of(own),
-                bytes(own.payload),
-                getattr(own.properties, "ContentType", ""),
-                dict(getattr(own.properties, "UserProperty", ())),
-            )
-            for own in self._handed_out
-        ]
+        return [own.message for own in self._handed_out]
 
     async def acknowledge(self) -> None:
-        for message in self._handed_out:
-            self.client.paho.ack(message.mid, message.qos)
+        for delivery in self._handed_out:
+            self.client.paho.ack(delivery.packet_id, delivery.qos)
 
     # Outbound
 
@@ -296,13 +287,6 @@ class _Connection:
         if (expiry := expires_at(event)) is not None:  # The broker may keep it for a device.
             values["MessageExpiryInterval"] = min(max(int(expiry - time.time()), 1), _FOR_EVER)
         return _properties(PacketTypes.PUBLISH, values)
-
-
-def _topic_of(message: MQTTMessage) -> str:
-    try:
-        return message.topic
-    except UnicodeDecodeError as error:
-        return error.object.decode(errors="replace")
 
 
 def _answer(topic: str, reason: ReasonCode) -> Answer:

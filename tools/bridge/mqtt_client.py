@@ -5,14 +5,16 @@ import socket
 import ssl
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import paho.mqtt.client as paho
+from msgspec import Struct
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
 from ...model.limits import MIB
+from .messages import Message
 from .mqtt_decoding import mend_decoders
 from .system import OutageError
 
@@ -34,12 +36,31 @@ class Welcome(NamedTuple):
     properties: Properties | None
 
 
+class Delivery(Struct, gc=False):
+    """paho's own message holds some hundred objects, which would keep the collector busy."""
+
+    message: Message
+    packet_id: int
+    qos: int
+
+    @classmethod
+    def of(cls, given: paho.MQTTMessage) -> Self:
+        try:
+            topic = given.topic
+        except UnicodeDecodeError as error:
+            topic = error.object.decode(errors="replace")
+        content_type = getattr(given.properties, "ContentType", "")
+        attributes = dict(getattr(given.properties, "UserProperty", ()))
+        message = Message(topic, bytes(given.payload), content_type, attributes)
+        return cls(message, given.mid, given.qos)
+
+
 class MqttClient:
     def __init__(
         self,
         client_id: str,
         is_v5: bool,
-        takes: Callable[[paho.MQTTMessage], bool],
+        takes: Callable[[Delivery], bool],
         on_loss: Callable[[], None],
     ) -> None:
         """A message that `takes` returns False for is left out of `waiting`.
@@ -56,7 +77,7 @@ class MqttClient:
         )
         self.paho.max_inflight_messages = 0
         self._takes, self._on_loss, self._loop = takes, on_loss, asyncio.get_running_loop()
-        self.waiting: deque[paho.MQTTMessage] = deque()
+        self.waiting: deque[Delivery] = deque()
         self._waiting_bytes = self._packets = 0
         self._arrived = asyncio.Event()
         self._paused_at: float | None = None
@@ -105,7 +126,7 @@ class MqttClient:
         await self._await(reply)
         return reply.result()
 
-    async def take(self) -> list[paho.MQTTMessage]:
+    async def take(self) -> list[Delivery]:
         if self._is_owed and not self.waiting:
             raise OutageError("asking again for the messages that there was no room for")
         await self._arrived.wait()
@@ -172,19 +193,19 @@ class MqttClient:
 
     def _on_message(self, _: object, __: object, message: paho.MQTTMessage) -> None:
         self._packets += 1
-        if self._takes(message):
-            (self._let_go if self._lets_go else self._keep)(message)
+        if self._takes(delivery := Delivery.of(message)):
+            (self._let_go if self._lets_go else self._keep)(delivery)
 
-    def _keep(self, message: paho.MQTTMessage) -> None:
-        self.waiting.append(message)
-        self._waiting_bytes += len(message.payload)
+    def _keep(self, delivery: Delivery) -> None:
+        self.waiting.append(delivery)
+        self._waiting_bytes += len(delivery.message.payload)
         self._arrived.set()
         if len(self.waiting) >= _MOST_WAITING or self._waiting_bytes >= _MOST_WAITING_BYTES:
             self._paused_at = self._loop.time()
             self._loop.remove_reader(self._fd)
 
-    def _let_go(self, message: paho.MQTTMessage) -> None:
-        if message.qos:
+    def _let_go(self, delivery: Delivery) -> None:
+        if delivery.qos:
             self._is_owed = True
         elif not self._has_lost:
             self._has_lost = True
