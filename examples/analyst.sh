@@ -7,5 +7,6 @@ set -eu
 tidelog start
 trap 'tidelog stop' EXIT
 
-tidelog publish orders --file "$(dirname "$0")/orders.csv" --subject-field customer --time-field placed
+tidelog publish orders --file "$(dirname "$0")/orders.csv" --subject-field customer --time-field placed \
+    --timezone UTC
 tidelog read orders --subject alice --format csv
