@@ -15,20 +15,15 @@ from msgspec import Struct
 
 from ...client import Bus
 from ...model.errors import InvalidConfigError, OutcomeUnknownError, TidelogError, TooLargeError
-from ...model.event import Event
 from ...model.expiry import expiring
 from ...model.filter import check_channel
-from ...model.limits import MIB
 from ...model.settings import Settings
 from ..terminal import progress_bar, say
 from .content import CHUNK_BYTES
 from .events import read_events
 from .options import Options
 from .rows import BadRowError, Rejects
-
-_REFUSALS = "invalid_event", "too_large", "unregistered_event_type", "lifecycle_violation"
-"""What a node says of one event, while it would take the next."""
-_MOST_WAITING_BYTES = 8 * MIB
+from .storing import Storing
 
 
 class Summary(Struct, omit_defaults=True):
@@ -64,80 +59,47 @@ def _open(path: str | int, mode: str) -> FileIO:
 
 class _Import:
     def __init__(self, bus: Bus, channel: str, options: Options, rejects: Rejects) -> None:
-        self._bus, self._channel, self._options, self._rejects = bus, channel, options, rejects
-        self._summary = Summary(0, 0, None)
-        self._waiting: list[tuple[int, Event, bytes]] = []
-        self._has_ids, self._line = True, 1
-        """The first line that is not known to be stored."""
+        self._options, self._rejects = options, rejects
+        self._storing, self._has_ids = Storing(bus, channel, rejects), True
 
     def run(self, file: FileIO, name: str | None) -> Summary:
+        storing = self._storing
         try:
-            with progress_bar("importing") as show:
+            with progress_bar("importing") as show, storing:
                 self._read(self._chunks(file, show), name)
         except BadRowError as error:
             raise error.kind(f"line {error.line}: {error} {self._account()}") from None
         except TidelogError as error:
             is_unknown = isinstance(error, OutcomeUnknownError)
-            error.args = (f"line {self._line}: {error} {self._account(is_unknown)}",)
+            error.args = (f"line {storing.line}: {error} {self._account(is_unknown)}",)
             raise
         except MemoryError:
             cause = "the row needs more memory than this process may have. Split it, or allow more."
-            raise TooLargeError(f"line {self._line}: {cause} {self._account()}") from None
+            raise TooLargeError(f"line {storing.line}: {cause} {self._account()}") from None
         except KeyboardInterrupt:
-            say(f"interrupted at line {self._line}. {self._account(is_unknown=True)}")
+            say(f"interrupted at line {storing.line}. {self._account(is_unknown=True)}")
             raise
-        self._summary.rejected = self._rejects.count if self._rejects.file else None
-        return self._summary
+        rejected = self._rejects.count if self._rejects.file else None
+        return Summary(storing.published, storing.duplicates, storing.cursor, rejected)
 
     def _chunks(self, file: FileIO, show: Callable[..., None]) -> Iterator[bytes]:
         done, size = 0, os.fstat(file.fileno()).st_size
         while chunk := os.read(file.fileno(), CHUNK_BYTES):
             done += len(chunk)
-            show(done, size or None, f"{self._summary.published:,} events")
+            show(done, size or None, f"{self._storing.published:,} events")
             yield chunk
             if not select([file], [], [], 0)[0]:
-                self._store()
+                self._storing.flush()
 
     def _read(self, chunks: Iterator[bytes], name: str | None) -> None:
-        # Each row that the node refuses has those after it sent again, so then few may wait.
-        most_rows, size = 500 if self._rejects.file else 20_000, 0
-        try:
-            for line, event, written in read_events(chunks, name, self._options, self._rejects):
-                if self._options.ttl is not None:
-                    event.extensions = expiring(event.extensions, self._options.ttl, time.time())
-                self._waiting.append((line, event, written))
-                size += len(event.data or "") + len(written)
-                if size > _MOST_WAITING_BYTES or len(self._waiting) >= most_rows:
-                    self._store()
-                    size = 0
-        except Exception:
-            self._store()
-            raise
-        self._store()
-
-    def _store(self) -> None:
-        rows, self._waiting = self._waiting, []
-        while rows:
-            out, self._has_ids = self._bus.publisher(self._channel), rows[0][1].id is not None
-            try:
-                with out:
-                    for _, event, _ in rows:
-                        out.send(event)
-            except TidelogError as error:
-                if error.code not in _REFUSALS:
-                    raise
-                line, _, written = rows.pop(out.published + out.duplicates)
-                self._rejects.add(BadRowError(line, str(error), type(error)), written)
-            finally:
-                self._summary.published += out.published
-                self._summary.duplicates += out.duplicates
-                self._summary.cursor = out.cursor or self._summary.cursor
-                if rows:
-                    after, rows = rows[-1][0] + 1, rows[out.published + out.duplicates :]
-                    self._line = rows[0][0] if rows else after
+        for line, event, written in read_events(chunks, name, self._options, self._rejects):
+            if self._options.ttl is not None:
+                event.extensions = expiring(event.extensions, self._options.ttl, time.time())
+            self._has_ids = event.id is not None
+            self._storing.add(line, event, written)
 
     def _account(self, is_unknown: bool = False) -> str:
-        published, duplicates = self._summary.published, self._summary.duplicates
+        published, duplicates = self._storing.published, self._storing.duplicates
         stored = "1 event was" if published == 1 else f"{published:,} events were"
         besides = f" ({duplicates:,} more already had been)" if duplicates else ""
         after = ", and some from there on may have been" if is_unknown else ""
