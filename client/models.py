@@ -10,7 +10,7 @@ from msgspec import Raw
 from ..model.data import decode_data
 from ..model.errors import InvalidConfigError, InvalidEventError
 from ..model.event import Data, Event
-from ..model.foreign import is_pydantic, pydantic_decoder
+from ..model.foreign import is_pydantic
 
 Model: TypeAlias = type[Data] | Mapping[str, type[Any]] | None
 """A class for every event, or one for each event type."""
@@ -61,10 +61,17 @@ def converter_for(model: Model[Any], raw: bool) -> Converter | None:
 @lru_cache(1024)
 def _decoder(model: Any) -> _Decode:
     if is_pydantic(model):
-        return pydantic_decoder(model)
+        from ..model.pydantic_json import decoder
+
+        return decoder(model)
     if isinstance(msgspec.inspect.type_info(model), msgspec.inspect.CustomType):
         raise TypeError("it has no fields")
-    return msgspec.json.Decoder(model, dec_hook=_decode_nested).decode
+    decode = msgspec.json.Decoder(model, dec_hook=_decode_nested).decode
+    if hasattr(model, "__pydantic_validator__"):
+        from ..model.pydantic_json import validated
+
+        return lambda text: validated(decode(text))
+    return decode
 
 
 def _decode_nested(model: Any, value: object) -> object:

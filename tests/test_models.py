@@ -9,6 +9,7 @@ import sys
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
+from typing import Annotated, Any, Generic, Literal, TypeVar
 from uuid import UUID
 
 import msgspec
@@ -28,6 +29,7 @@ from tidelog.client import (
     connect_async,
 )
 
+T = TypeVar("T")
 FIELDS = {
     "total": Decimal("12345678901234567.89"),
     "at": datetime(2026, 3, 1, 9, 0, 0, 5, UTC),
@@ -80,6 +82,56 @@ class Count:
     n: int
 
 
+class Image(pydantic.BaseModel):
+    kind: Literal["image"] = "image"
+    body: bytes
+
+
+class Note(pydantic.BaseModel):
+    kind: Literal["note"] = "note"
+    body: str
+
+
+class Unions(pydantic.BaseModel):
+    tagged: list[Annotated[Image | Note, pydantic.Field(discriminator="kind")]]
+    parts: list[Image | Note]
+    numbers: list[bytes | int]
+    either: str | bytes = "AAAA"
+
+
+class Renamed(pydantic.BaseModel, extra="forbid"):
+    written: int = pydantic.Field(0, serialization_alias="Written")
+    read: int = pydantic.Field(0, validation_alias=pydantic.AliasPath("in", 0))
+
+
+class OwnWays(pydantic.BaseModel):
+    keys: dict[bytes, int]
+    encoded: pydantic.Base64Bytes
+    hexed: Annotated[
+        bytes,
+        pydantic.PlainSerializer(bytes.hex),
+        pydantic.BeforeValidator(lambda own: bytes.fromhex(own) if isinstance(own, str) else own),
+    ]
+    declared: Image
+    inferred: pydantic.SerializeAsAny[Image]
+
+
+class Box(pydantic.BaseModel, Generic[T]):
+    content: T
+
+
+@pydantic.dataclasses.dataclass
+class Positive:
+    total: Decimal
+    scan: bytes = b"\xff"
+    n: int = pydantic.Field(1, gt=0)
+
+
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr
+
+
+PARTS = [Image(body=b"\xff"), Note(body="abcd"), Note(body="hi")]
 NAMED = Named(unitPrice=FIELDS["total"], page="https://shop.example/a")
 
 
@@ -90,6 +142,18 @@ NAMED = Named(unitPrice=FIELDS["total"], page="https://shop.example/a")
         NAMED,
         Nested(orders={"a": [Checked(**FIELDS), None]}, pair=("AAAA", b"\xff"), named=NAMED),
         Mixed([Checked(**FIELDS)]),
+        Unions(tagged=PARTS, parts=PARTS, numbers=[b"\xff", 3]),
+        Renamed(written=1, **{"in": [2]}),
+        OwnWays(
+            keys={b"abc": 1},
+            encoded=b"/w==",
+            hexed=b"\xff\x00",
+            declared=PARTS[0],
+            inferred=Image(body=b"abcd"),
+        ),
+        Box[bytes](content=b"\xff"),
+        pydantic.RootModel[list[bytes]]([b"\xff"]),
+        Positive(FIELDS["total"]),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -108,6 +172,18 @@ def test_one_kind_of_class_reads_what_another_wrote(shared, channel):
     shared.bus.publish(channel, Checked(**FIELDS))
     assert shared.data(channel, model=Plain) == [Plain(**FIELDS)]
     assert shared.data(channel)[0]["scan"] == "AP/+Pj8="
+
+
+def test_pydantic_dataclass_is_validated(shared, channel):
+    shared.bus.publish(channel, {"total": 1, "n": -1})
+    with pytest.raises(InvalidEventError, match="greater than 0"):
+        shared.data(channel, model=Positive)
+
+
+def test_reading_and_writing_leave_a_models_own_json_as_it_was(shared, channel):
+    shared.bus.publish(channel, image := Image(body=b"abcd"))
+    assert shared.data(channel, model=Image) == [image]
+    assert Box[Image](content=image).model_dump_json().endswith('"body":"abcd"}}')
 
 
 def test_models_by_type_leave_other_types_plain(shared, channel):
@@ -147,7 +223,13 @@ def test_event_that_does_not_fit_is_named_and_reading_goes_on(shared, channel, m
         runner.run(other.close())
 
 
-@pytest.mark.parametrize("how", [{"model": Path}, {"model": 3}, {"model": Count, "raw": True}])
+class Unfinished(pydantic.BaseModel):
+    part: "Undefined"  # noqa: F821
+
+
+@pytest.mark.parametrize(
+    "how", [{"model": Path}, {"model": 3}, {"model": Unfinished}, {"model": Count, "raw": True}]
+)
 def test_model_that_cannot_work_is_refused_at_once(shared, how):
     with pytest.raises(InvalidConfigError, match="model"):
         shared.bus.read("c", **how)
@@ -185,6 +267,9 @@ def test_scalars_of_numpy_and_pandas_are_plain_json(shared, channel):
         ({"rows": pandas.DataFrame({"a": [1]})}, "its .to_dict()"),
         (Path("a"), "a PosixPath is not JSON. Send text, a dict"),
         (numpy.float32("nan"), "Use None or a string"),
+        (Login(password="open"), "reveal it with a field_serializer"),
+        (Unions(tagged=[], parts=[], numbers=[], either=b"a"), "Give them their own"),
+        (Box[Any](content=b"\xff"), "Declare bytes as `bytes`"),
         (Decimal("NaN"), "Use None or a string"),
         (NAMED.model_copy(update={"weight": float("inf")}), "Use None or a string"),
     ],
