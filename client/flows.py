@@ -12,16 +12,16 @@ from ..model.cursor import OLDEST
 from ..model.errors import InvalidConfigError, InvalidEventError, NodeUnavailableError
 from ..model.event import DEFAULT_TYPE, Data, Event, Extensions, Receipt
 from ..model.expiry import expiring
-from ..model.filter import Filter, check_channel
+from ..model.filter import check_channel
 from ..model.payload import Payload, own_extensions
 from ..model.units import format_time, parse_duration
 from ..transport.directory.keys import load_keys
 from ..transport.directory.layout import NodeDirectory
-from ..transport.messages.client import Locate, Sync, Synced
+from ..transport.messages.client import Sync, Synced
 from ..transport.sockets.targets import URL_SCHEME, Local, Remote, Target
-from .asking import REPLY_TYPE, as_reply, as_request, await_reply
+from .asking import PATIENCE_S, REPLY_TYPE, as_reply, as_request, await_reply, ending_by
 from .listings import list_consumers
-from .models import Model, converter_for
+from .models import Converter, Model
 from .period import Clock, Moment, Period
 from .protocol import Conversation, Flow, receipts
 from .reading import Channels, Reading, Types, make_filter, make_start
@@ -145,15 +145,16 @@ class Flows:
 
         At the timeout it raises `NoReplyError`, and the request has expired.
         """
-        converter_for(model, raw=False)  # A bad one is refused before anything is stored.
+        convert = Converter(model)  # A bad one is refused before anything is stored.
         event = unwrap(Event(data, id, None, type, subject, extensions=extensions or {}))
         timeout_s = seconds("timeout", timeout)
         event = with_ttl(as_request(event, self.conversation.token()), timeout_s)
-        deadline = self.conversation.clock() + timeout_s
-        receipt = yield from self.publish(channel, event)
-        start = Locate(Filter(channel), receipt.cursor)
-        reading = Reading(self.conversation, start, raw=False, model=model)
-        return (yield from await_reply(reading, event, receipt, deadline))
+        now = self.conversation.clock
+        deadline = now() + timeout_s
+        storing = self.publish(channel, event)
+        receipt = yield from ending_by(max(deadline, now() + PATIENCE_S), now, storing)
+        waiting = await_reply(self.conversation, channel, event, receipt, deadline)
+        return convert((yield from ending_by(deadline, now, waiting, PATIENCE_S)))
 
     def reply(
         self,
@@ -165,7 +166,9 @@ class Flows:
         extensions: Extensions | None = None,
     ) -> Flow[Receipt]:
         """Answers `event` on its channel, and with its subject. Pools skip replies."""
-        type = DEFAULT_TYPE if isinstance(data, Event) and type == REPLY_TYPE else type
+        if isinstance(data, Event) and type == REPLY_TYPE:
+            own = REPLY_TYPE if data.type == DEFAULT_TYPE else data.type
+            data, type = msgspec.structs.replace(data, type=own), DEFAULT_TYPE
         reply = as_reply(unwrap(Event(data, id, None, type, extensions=extensions or {})), event)
         return (yield from self.publish(event.channel, reply))
 

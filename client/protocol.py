@@ -68,8 +68,12 @@ class Call(Struct, gc=False):
 
 
 class Pause(Struct, gc=False):
+    """It may be answered with `GIVE_UP`."""
+
     seconds: float
 
+
+GIVE_UP = object()
 
 Flow = Generator[Call | Pause, Any, T]
 
@@ -94,9 +98,8 @@ class Conversation:
     def pause(self, attempt: int, deadline: float) -> Flow[bool]:
         """Waits before another attempt. Returns False if there is no time for one."""
         left_s = deadline - self.clock()
-        if left_s > 0:
-            yield Pause(min(_FIRST_PAUSE_S * attempt, _LONGEST_PAUSE_S, left_s))
-        return self.clock() < deadline
+        pause = Pause(min(_FIRST_PAUSE_S * attempt, _LONGEST_PAUSE_S, left_s))
+        return left_s > 0 and (yield pause) is not GIVE_UP and self.clock() < deadline
 
     def offers(self, feature: str) -> Flow[bool]:
         """Asks anew each time, because a node can be upgraded while its clients run."""

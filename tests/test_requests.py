@@ -1,7 +1,10 @@
 """Requests and replies, and events that expire."""
 
 import asyncio
+import os
+import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from threading import Thread
 
@@ -9,7 +12,14 @@ import pytest
 
 from support import json_lines, tidelog, wait_for
 from support.nodes import link
-from tidelog.client import Event, InvalidEventError, NoReplyError, connect, connect_async
+from tidelog.client import (
+    Event,
+    InvalidEventError,
+    NodeUnavailableError,
+    NoReplyError,
+    connect,
+    connect_async,
+)
 from tidelog.model.expiry import has_expired
 
 
@@ -98,3 +108,60 @@ def test_ttl_sets_expirytime_however_the_event_is_published(shared, channel):
     verdicts = [(has_expired(own, before + 599), has_expired(own, after + 601)) for own in events]
     assert verdicts == [(False, True)] * 4
     assert not has_expired(Event(extensions={"expirytime": "soon"}), after)
+
+
+def test_repeated_request_does_not_get_the_reply_to_another_senders_with_its_id(start):
+    node = start()
+    node.bus.publish("ask", "before a restart")
+    bus = node.restart().bus  # The first request is then the first event of an epoch.
+    for id in "first", "later":
+        for source in "ours", "theirs":
+            with pytest.raises(NoReplyError):
+                bus.request("ask", Event(id=id, source=source), timeout=0)
+        ours, theirs = bus.read("ask", last=2)
+        bus.reply(theirs, "for them")
+        bus.reply(ours, Event("for us"))
+        reply = bus.request("ask", Event(id=id, source="ours"))
+        assert (reply.data, reply.type) == ("for us", "reply")
+
+
+@pytest.mark.parametrize("trouble", ["killed", "frozen"])
+def test_request_ends_at_its_own_timeout_and_not_the_clients(start, trouble):
+    node = start()
+    with connect(node.dir, "1h") as patient, ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(patient.request, "ask", timeout=2)
+        wait_for(lambda: asking.done() or node.bus.status()["waits"])
+        node.kill() if trouble == "killed" else os.kill(node.pid("broker"), signal.SIGSTOP)
+        try:
+            assert isinstance(asking.exception(60), NoReplyError)
+        finally:
+            patient.close()
+            if node.process:
+                node.kill()
+
+
+def test_request_with_no_node_is_rejected_at_its_own_timeout(start):
+    node = start()
+    node.kill()
+    with connect(node.dir, "1h") as patient, pytest.raises(NodeUnavailableError):
+        patient.request("ask", timeout=0.2)
+
+
+def test_request_waits_on_when_other_events_are_dropped_before_it_has_read_them(start):
+    node = start()
+
+    async def ask():
+        async with connect_async(node.dir, 60) as bus:
+            asking = asyncio.create_task(bus.request("ask", timeout=120))
+            while not (await bus.status())["waits"]:
+                await asyncio.sleep(0.01)
+            (request,) = node.bus.read("ask")  # From here on the loop is busy, and it lags.
+            node.bus.publish("ask", "ends its poll")
+            node.bus.publish("ask", "dropped unread")
+            node.set_channel("ask", age="1ms")
+            wait_for(lambda: not node.count("ask"))
+            node.set_channel("ask", age="1d")
+            node.bus.reply(request, "here")
+            return await asking
+
+    assert asyncio.run(ask()).data == "here"
