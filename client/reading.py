@@ -36,9 +36,13 @@ LONGEST_POLL_S = 10.0
 
 
 def make_filter(channel: Channels, type: Types, subject: str | None) -> Filter:
-    if isinstance(channel, Iterable):
-        text = channel if isinstance(channel, str) else ",".join(map(str, channel))
-        channel = ",".join(sorted({*re.split(", *", text)}))  # A consumer's order is no change.
+    is_several = isinstance(channel, Iterable) and not isinstance(channel, str | bytes)
+    names = [*channel] if is_several else [channel]
+    for name in names:
+        if not isinstance(name, str):
+            raise InvalidEventError(f"{name!r:.220} is not a channel name or pattern. Use text.")
+    # A consumer's order is no change.
+    channel = ",".join(sorted({*re.split(", *", ",".join(names))}))  # type: ignore[arg-type]
     types = tuple(type) if isinstance(type, Iterable) and not isinstance(type, str) else (type,)
     filter = Filter(channel, () if type is None else types, subject)  # type: ignore[arg-type]
     filter.check()
@@ -58,6 +62,13 @@ def make_start(
         raise InvalidConfigError(f"last: {last!r} is not a count of events.")
     since_ms = None if since is None else milliseconds(timestamp("since", since))
     return Locate(filter, after, since_ms, last)
+
+
+def make_commit(consumer: str, cursor: str) -> Commit:
+    if cursor == OLDEST:
+        raise InvalidCursorError("a commit never moves back. See `tidelog consumer reset`.")
+    Cursor.parse(cursor)
+    return Commit(consumer, cursor)
 
 
 def _slices_of(page: Events) -> bytes:
@@ -219,8 +230,7 @@ class Reading(Generic[Data]):
         if self._consumer is None:
             raise InvalidConfigError("consumer: only a subscription that names one can commit.")
         cursor = self.cursor if cursor is None else cursor
-        Cursor.parse(cursor)
-        yield from self.conversation.request(Commit(self._consumer, cursor), Done)
+        yield from self.conversation.request(make_commit(self._consumer, cursor), Done)
 
     def poll(self, max_events: int, timeout_s: float) -> Flow[Page[Data]]:
         self._check_open()

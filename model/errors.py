@@ -49,10 +49,12 @@ class InvalidEventError(TidelogError):
     """
 
     code = "invalid_event"
+    cursor: str | None = None
 
     def __init__(self, message: str, cursor: str | None = None) -> None:
         super().__init__(message)
-        self.cursor = cursor
+        if cursor is not None:  # Or every such error over HTTP would carry a null.
+            self.cursor = cursor
 
 
 class TooLargeError(TidelogError):

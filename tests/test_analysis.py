@@ -6,6 +6,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta
+from enum import Enum
 from itertools import islice
 
 import pytest
@@ -20,11 +21,14 @@ from tidelog.client import (
     Event,
     ForbiddenError,
     InvalidConfigError,
+    InvalidCursorError,
     InvalidEventError,
+    NodeUnavailableError,
     UnsupportedError,
     connect,
 )
 from tidelog.model.cloudevents import to_json
+from tidelog.tools.reading.printers import DataPrinter, TablePrinter
 
 
 def read(node, *arguments, **options):
@@ -58,6 +62,20 @@ def test_several_channels_are_read_in_order_live_and_from_packs(start):
     for bad in ([], ["orders", "a b"], "orders,", [str(n) for n in range(257)]):
         with pytest.raises(InvalidEventError):
             node.data(bad)
+
+
+def test_channels_may_be_an_enums_members_and_must_be_text(shared, channel):
+    names = Enum("Names", {"ORDERS": channel}, type=str)
+    shared.bus.publish(channel, 1)
+    assert shared.data([names.ORDERS]) == [1]
+    for bad in channel.encode(), [None], None:
+        with pytest.raises(InvalidEventError, match="not a channel name"):
+            shared.data(bad)
+
+
+def test_commit_of_the_oldest_says_how_to_move_a_consumer_back(shared, channel):
+    with pytest.raises(InvalidCursorError, match="consumer reset"):
+        shared.bus.subscribe(channel, consumer="rewound").commit("0")
 
 
 def test_waiting_poll_of_several_channels_is_woken_by_each(shared, channel):
@@ -135,7 +153,7 @@ def test_read_by_the_events_own_times_whatever_order_they_came_in(shared, channe
 
 
 def test_csv_has_a_column_for_each_key_and_no_text_becomes_a_formula(shared, channel):
-    risky = ["=1+1", "+49 30", "-x", "@SUM(A1)", "\t=1", " =1"]
+    risky = ["=1+1", "+49 30", "-x", "@SUM(A1)", "\t=1", " =1", "\0=1"]
     sent = [
         *(Event({"note": text, "n": -4.5}, subject=text) for text in risky),
         Event({"=key": 'a,"b"\né', "n": 12345678901234567890, "type": [1], "none": None}),
@@ -150,6 +168,34 @@ def test_csv_has_a_column_for_each_key_and_no_text_becomes_a_formula(shared, cha
     expected = {"'=key": 'a,"b"\né', "n": "12345678901234567890", "data.type": "[1]", "none": ""}
     assert (expected | {"type": "event", "note": ""}).items() <= wide.items()
     assert (scalar["data"], scalar["offset"], binary["data_base64"]) == ("-7", "-1", "'+w==")
+
+
+def test_csv_gives_no_formula_to_a_spreadsheet_that_splits_at_more_than_commas(shared, channel):
+    shared.bus.publish(channel, {"a": "x;=1+1", "b": "x\t=1+1", "n": 1})
+    assert read(shared, channel, "--format", "csv").stdout.endswith(',"x;=1+1","x\t=1+1",1\n')
+
+
+def stored(data):
+    return Event(data, time="2026-03-01T09:00:00Z", channel="c")
+
+
+@pytest.mark.parametrize("printer", [DataPrinter, TablePrinter])
+def test_event_that_came_before_a_failure_is_printed(printer, capsys):
+    def events():
+        yield stored("first")
+        raise NodeUnavailableError("gone")
+
+    with pytest.raises(NodeUnavailableError):
+        printer().print_all(events())
+    assert '"first"' in capsys.readouterr().out
+
+
+def test_table_holds_few_large_events_back(capsys):
+    def events():
+        yield from [stored("x" * 300_000)] * 10
+        assert capsys.readouterr().out
+
+    TablePrinter().print_all(events())
 
 
 def test_csv_for_a_consumer_is_committed_only_once_it_is_printed(shared, channel):

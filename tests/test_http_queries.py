@@ -66,6 +66,10 @@ def test_ttl_and_extensions_are_set_from_the_query(shared, web, channel):
     assert [event.extensions for event in events] == [{"trace": "a b", "try": "1"}, {}]
 
 
+def test_refused_event_has_no_cursor_in_its_error(web):
+    assert [*web.post("/channels/c?ext.Big=1", "1")[1]] == ["code", "message", "retryable"]
+
+
 def test_until_and_since_split_a_channel_by_arrival(shared, web, channel):
     shared.fill(channel, 3, time="2999-01-01T00:00:00Z")
     split, path = moment(), f"/channels/{channel}"

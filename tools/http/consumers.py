@@ -5,10 +5,9 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ...client.reading import make_commit
 from ...model.consumers import check_consumer_name
-from ...model.cursor import OLDEST, Cursor
-from ...model.errors import InvalidConfigError, InvalidCursorError
-from ...transport.messages.consumers import Commit
+from ...model.errors import InvalidConfigError
 from .bodies import read_body
 from .feed import Pages
 from .limits import PIECE_BYTES
@@ -31,8 +30,5 @@ class Committing:
         except (msgspec.DecodeError, UnicodeError) as error:
             remedy = 'Send {"cursor": "..."}, with the cursor of a page or an event.'
             raise InvalidConfigError(f"body: {error!s:.200}. {remedy}") from None
-        if cursor == OLDEST:
-            raise InvalidCursorError("a commit never moves back. See `tidelog consumer reset`.")
-        Cursor.parse(cursor)
-        await self._pages.commit(Commit(name, cursor))
+        await self._pages.commit(make_commit(name, cursor))
         return Response(status_code=204)

@@ -8,6 +8,7 @@ from itertools import chain, islice
 
 from ...model.cloudevents import json_line, to_json
 from ...model.event import Event
+from ...model.limits import MIB
 from ...model.units import counted
 from ..terminal import printable
 
@@ -46,12 +47,15 @@ class DataPrinter(Printer):
     def print_all(self, events: Iterable[Event]) -> None:
         """Bytes that are all there is to print are a file, and get no line end."""
         rest = iter(events)
-        first = list(islice(rest, 2))
-        if len(first) == 1 and isinstance(data := first[0].data, bytes) and not sys.stdout.isatty():
-            sys.stdout.buffer.write(data)
-            self.count += len(first)
-            first = []
-        self.print(chain(first, rest))
+        for first in islice(rest, 1):
+            if isinstance(first.data, bytes) and not sys.stdout.isatty():
+                sys.stdout.buffer.write(first.data)
+                self.count += 1
+                second = list(islice(rest, 1))
+                sys.stdout.buffer.write(b"\n" * len(second))
+                self.print(chain(second, rest))
+            else:
+                self.print(chain([first], rest))
 
     def _line(self, event: Event) -> bytes:
         if not isinstance(event.data, bytes):
@@ -68,12 +72,24 @@ class TablePrinter(Printer):
 
     def print(self, events: Iterable[Event]) -> None:
         rest = iter(events)
-        first = list(islice(rest, _MEASURED_ROWS))
-        if first and self._widths is None:
-            columns = zip(_HEADINGS, *map(_cells, first))
-            self._widths = [min(max(map(len, own)), _WIDEST_COLUMN) for own in columns]
-            sys.stdout.buffer.write(self._row(_HEADINGS))
-        super().print(chain(first, rest))
+        if self._widths is None:
+            self._begin(rest)
+        super().print(rest)
+
+    def _begin(self, events: Iterable[Event]) -> None:
+        rows, size = [], 0
+        try:
+            for cells in map(_cells, events):
+                rows.append(cells)
+                size += sum(map(len, cells))
+                if len(rows) == _MEASURED_ROWS or size > MIB:
+                    break
+        finally:  # What came before a failure is printed.
+            if rows:
+                columns = zip(_HEADINGS, *rows)
+                self._widths = [min(max(map(len, own)), _WIDEST_COLUMN) for own in columns]
+                sys.stdout.buffer.writelines(map(self._row, [_HEADINGS, *rows]))
+                self.count += len(rows)
 
     def _line(self, event: Event) -> bytes:
         return self._row(_cells(event))

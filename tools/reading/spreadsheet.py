@@ -4,8 +4,8 @@ The heading needs every event's keys, so rows wait in a temporary file until all
 """
 
 import base64
-import csv
 import pickle
+import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -25,7 +25,8 @@ from .printers import Printer
 _ATTRIBUTES = "time", "channel", "type", "subject", "id", "source", "origin", "cursor"
 _MOST_COLUMNS = 16_384
 _ROWS_AT_ONCE = 100
-_FORMULA_STARTS = "=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20"
+_FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_SEPARATOR = re.compile(r'[",;\t\r\n]')
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 _Row = tuple[dict[str, str], dict[str, str]]
@@ -56,9 +57,10 @@ class CsvPrinter(Printer):
 
     def finish(self) -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")  # type: ignore[union-attr]
-        writer, is_shown = csv.writer(sys.stdout), sys.stdout.isatty()
+        is_shown = sys.stdout.isatty()
         for cells in self._lines():
-            writer.writerow(map(printable, cells) if is_shown else cells)
+            quoted = map(_quoted, map(printable, cells) if is_shown else cells)
+            sys.stdout.write(",".join(quoted) + "\r\n")
         sys.stdout.flush()
 
     def _lines(self) -> Iterator[list[str]]:
@@ -101,5 +103,9 @@ def _cell(value: Raw) -> str:
 
 def _as_text(text: str) -> str:
     """A spreadsheet would run it as a formula."""
-    is_risky = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r"))
-    return f"'{text}" if is_risky else text
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _quoted(cell: str) -> str:
+    """`csv` would leave `a;=1` bare, and a spreadsheet may also split at `;` and at a tab."""
+    return '"{}"'.format(cell.replace('"', '""')) if _SEPARATOR.search(cell) else cell
