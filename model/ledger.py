@@ -9,11 +9,16 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from .cursor import Cursor
 from .limits import MAX_NAME_LENGTH, MAX_NUMBER
 from .ranges import RangeSet
 
 MAX_RUNNING = 32
 """So many jobs of one pool are listed: those that have run for longest."""
+
+LONGEST_JOB_S = 1e12
+
+_NOWHERE = Cursor(0, 0)
 
 _Number = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
 _Count = Annotated[int, Meta(ge=0, le=1 << 32)]
@@ -41,8 +46,11 @@ class Stretch(Struct, array_like=True, gc=False):
 
 
 class Ledger(Struct, array_like=True):
-    reached: _Number = 0
-    """Every event up to this sequence number is finished, unless it is in `unfinished`."""
+    reached: Cursor = _NOWHERE
+    """Every event up to here is finished, unless it is in `unfinished`.
+
+    Its epoch tells whose numbers the ledger has: a restore gives them to other events.
+    """
     unfinished: list[Stretch] = []
     retried: list[Stretch] = []
     """The dead letters that have been tried again, and are not finished."""
@@ -62,7 +70,7 @@ class Letters(Struct, array_like=True):
     asked: RangeSet = field(default_factory=RangeSet)
     """Its pool is to run these again."""
     resolved: RangeSet = field(default_factory=RangeSet)
-    """These were run again. One that failed again has a newer letter."""
+    """These were run again, or given up. One that failed again has a newer letter."""
 
     def ask(self, ranges: RangeSet) -> None:
         for start, stop in ranges:
@@ -89,6 +97,6 @@ class Running(Struct):
     cursor: _Text
     events: _Count
     attempt: _Count
-    seconds: Annotated[float, Meta(ge=0, le=1e12)]
+    seconds: Annotated[float, Meta(ge=0, le=LONGEST_JOB_S)]
     is_stuck: bool = False
     """Whether it has run for long, and no `job_timeout` will end it."""

@@ -11,10 +11,11 @@ import pytest
 from msgspec.structs import replace
 
 from support import only_error, tidelog, wait_for
-from support.pools import dead_list, drain, lag, lines, pool_process, work_command
+from support.pools import dead_list, drain, lag, lines, listed, pool_process, work_command
 from tidelog.client import ConflictError, Event, InvalidCursorError, TooLargeError, connect
+from tidelog.model.cursor import Cursor
 from tidelog.model.expiry import has_expired
-from tidelog.model.ledger import Ledger, Stage, Stretch
+from tidelog.model.ledger import Ledger, Running, Stage, Stretch
 from tidelog.model.ranges import RangeSet
 from tidelog.tools.access import ask
 from tidelog.tools.bridge.member import Member
@@ -168,6 +169,18 @@ def test_event_that_expires_between_tries_is_set_aside_and_not_run_again(shared,
     assert "2 dead letters cannot be run again" in only_error(retry(shared, channel, status=1))
 
 
+def test_retry_takes_expired_letters_off_the_list_and_leaves_them_in_the_channel(shared, channel):
+    for id, ttl in (("a", 0), ("b", None), ("c", 0), ("d", 0)):
+        shared.bus.publish(channel, id=id, ttl=ttl)
+    drain(shared, channel, fail, attempts=1)
+    assert "off the list" in only_error(retry(shared, channel, "--id", "c", status=1))
+    assert states(shared, channel) == [("a", "expired"), ("b", "failed"), ("d", "expired")]
+    retry(shared, channel)
+    drain(shared, channel, (seen := []).append)
+    assert ([event.id for event in seen], states(shared, channel)) == (["b"], [])
+    assert shared.ids(f"dead.{channel}") == [*"abcd"]
+
+
 def test_letters_of_a_bridge_are_listed_and_said_to_be_beyond_a_retry(shared, channel):
     async def set_aside():
         member = Member.of(NodeDirectory(shared.dir), channel)
@@ -216,9 +229,20 @@ def test_node_refuses_a_ledger_that_is_late_or_too_large_or_from_another_pool(sh
     for error, arguments in (
         (ConflictError, ("us", Ledger(serial=1))),
         (ConflictError, ("them", Ledger(serial=3))),
-        (TooLargeError, ("us", Ledger(0, large, serial=3))),
-        (InvalidCursorError, ("us", Ledger(10**9, serial=3))),
+        (TooLargeError, ("us", Ledger(unfinished=large, serial=3))),
+        (InvalidCursorError, ("us", Ledger(Cursor(10**9, 1), serial=3))),
         (InvalidCursorError, ("us", Ledger(serial=3), (1, 10**9))),
     ):
         with pytest.raises(error):
             save(*arguments)
+
+
+def test_longest_job_that_a_pool_can_report_does_not_break_the_list(shared, channel):
+    shared.bus.subscribe(channel, consumer=channel)
+    job = Running("a", "0", 1, 1, 1e12, True)
+
+    def running():
+        ask(NodeDirectory(shared.dir), Hold(channel, "us", running=[job]), Held)
+        return listed(shared, channel)["running"]
+
+    assert [own["id"] for own in wait_for(running)] == ["a"]

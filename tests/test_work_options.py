@@ -14,6 +14,7 @@ import pytest
 from support import only_error, tidelog
 from support.pools import dead_list, drain, lag
 from tidelog.client import Event, InvalidConfigError, connect_async
+from tidelog.client.pool.in_caller import _LoopWorker
 
 
 @pytest.mark.parametrize("processes", [0, 2])
@@ -205,6 +206,30 @@ def test_async_client_runs_its_handler_on_its_own_loop(shared, channel):
     shared.bus.publish_many(channel, [Event(600), Event(0)])
     asyncio.run(main())
     assert (shared.data(f"{channel}.ended"), shared.data(f"dead.{channel}")) == ([600, 0], [600])
+
+
+def test_job_whose_time_was_up_before_its_loop_began_it_is_ended(shared, channel, monkeypatch):
+    async def main():
+        async with connect_async(shared.dir) as bus:
+            options = {"processes": 0, "drain": True, "attempts": 1, "job_timeout": 0.01}
+            async with asyncio.timeout(30):
+                await bus.work(channel, hang, consumer=channel, grace=0, **options)
+
+    async def hang(event):
+        await asyncio.sleep(40)
+
+    async def call_late(worker, order):
+        was_interrupted.wait()  # As if another task held up the loop.
+        return await call(worker, order)
+
+    was_interrupted, call, interrupt = threading.Event(), _LoopWorker._call, _LoopWorker.interrupt
+    monkeypatch.setattr(_LoopWorker, "_call", call_late)
+    monkeypatch.setattr(_LoopWorker, "interrupt", lambda w: (interrupt(w), was_interrupted.set()))
+    monkeypatch.setattr("tidelog.client.pool.dispatcher._CLEANUP_S", 0.1)
+    monkeypatch.setattr("tidelog.client.pool.dispatcher._STUCK_S", 0.1)
+    shared.bus.publish(channel)
+    asyncio.run(main())
+    assert "job_timeout" in dead_list(shared, channel)[0]["error"]
 
 
 @pytest.mark.parametrize(("grace", "left"), [("1m", 0), (0, 1)])

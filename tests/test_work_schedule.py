@@ -162,6 +162,13 @@ def test_every_event_finishes_once_and_in_order_through_failures_and_deaths(seed
     assert sorted(ended) == list(range(1, 61))
 
 
+def test_end_of_a_retry_is_saved_before_the_next_call_however_busy_the_pool():
+    saves(pace := Pace(False), 30, 0)
+    for was_retry in (False, True):
+        pace.on_call_ended(was_retry)
+        assert pace.must_save_before(1, False, 0) == was_retry
+
+
 def saves(pace, calls, each_s, is_retry=False):
     saved = []
     for call in range(calls):

@@ -215,6 +215,37 @@ def test_event_that_kills_a_busy_pool_gets_at_most_one_try_more(shared, channel,
     assert shared.data(f"dead.{channel}") == ["kills"]
 
 
+KILLS_SLOWLY = """
+import itertools, multiprocessing
+calls = itertools.count()
+def handle(event):
+    pool = multiprocessing.parent_process().pid
+    if event.data == "kills":
+        note(event.data)
+        wait_for_file(f"busy-{pool}")
+        os.killpg(os.getpgid(pool), signal.SIGKILL)
+        time.sleep(600)
+    if next(calls) == 600:
+        open(f"busy-{pool}", "w").close()
+        time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("attempts", [1, 2])
+def test_event_that_kills_its_pool_long_after_it_began_is_set_aside(
+    shared, channel, tmp_path, attempts
+):
+    shared.bus.publish(channel, "kills")
+    shared.fill(channel, 2000)
+    flags = "--processes", 2, "--attempts", attempts
+    work = work_command(shared, channel, tmp_path, KILLS_SLOWLY, *flags)
+    for _ in range(2):
+        with pool_process(*work, cwd=tmp_path) as pool:
+            assert pool.wait(120) == -signal.SIGKILL
+    drain(shared, channel, lambda event: None, attempts=attempts)
+    assert (shared.data(f"dead.{channel}"), lines(tmp_path / "log")) == (["kills"], ["kills"] * 2)
+
+
 def test_failed_tries_outlive_a_stop(shared, channel, tmp_path):
     shared.bus.publish(channel)
     flags = "--consumer", channel, "--backoff", "1h", "--processes", 1, "--dir", shared.dir

@@ -26,7 +26,7 @@ from .terminal import open_bus, say
 _COLUMNS = "id", "channel", "type", "subject", "attempts", "state", "error"
 _WHY_NOT = {
     "bridge": "set aside by a bridge, which cannot run anything again",
-    "expired": "past `expirytime`",
+    "expired": "past `expirytime`, and now off the list",
     "foreign": "not from what this consumer reads",
 }
 
@@ -95,7 +95,7 @@ def print_dead_letters(directory: NodeDirectory, name: str, as_json: bool) -> No
 
 
 def retry_dead_letters(directory: NodeDirectory, name: str, id: str | None) -> None:
-    ranges, states = RangeSet(), Counter[str]()
+    ranges, given_up, states = RangeSet(), RangeSet(), Counter[str]()
     with open_bus(directory) as bus:
         channel = _DeadChannel(bus, directory, name)
         for letter, state, covers in channel.unresolved():
@@ -103,6 +103,14 @@ def retry_dead_letters(directory: NodeDirectory, name: str, id: str | None) -> N
                 states[state] += 1
                 if state not in _WHY_NOT:
                     ranges.add(*covers)
+                elif state == "expired":
+                    given_up.add(*covers)
+    if ranges.bounds or given_up.bounds:
+        if channel.why_no_books:
+            raise channel.why_no_books
+        if channel.oldest > 1:
+            given_up.add(1, channel.oldest)
+        ask(directory, RetryLetters(name, ranges, given_up), Done)
     left_out = [
         f"{counted(states[state], 'dead letter')} cannot be run again: {why}."
         for state, why in _WHY_NOT.items()
@@ -111,10 +119,7 @@ def retry_dead_letters(directory: NodeDirectory, name: str, id: str | None) -> N
     if left_out:
         left_out.append(f"`tidelog read {channel.name}` gives the events, to be published anew.")
     if ranges.bounds:
-        if channel.why_no_books:
-            raise channel.why_no_books
         assert channel.books
-        ask(directory, RetryLetters(name, ranges, channel.oldest), Done)
         when = "now" if channel.books.is_held else "when it next works. None is working now"
         count = counted(states["failed"] + states["retrying"], "event")
         say(" ".join([f"the pool of {name} will run {count} again {when}.", *left_out]))

@@ -18,7 +18,7 @@ from ...model.errors import (
 )
 from ...model.filter import Filter
 from ...model.grants import RemoteClient
-from ...model.ledger import Ledger, Letters, Running
+from ...model.ledger import LONGEST_JOB_S, Ledger, Letters, Running
 from ...model.limits import KIB, MIB
 from ...model.ranges import RangeSet
 from ...model.state import JournalState
@@ -90,10 +90,13 @@ class NamedConsumers:
                 ledger, letters = consumer.ledger or Ledger(), consumer.letters or Letters()
                 return Books(consumer.filter, ledger, letters, bool(self._lease(name, consumer)))
             case SaveLedger():
-                self._check_past(request.cursor, request.ledger.reached, request.resolved)
+                self._state.resolve(request.cursor)
+                if request.ledger.reached.seq:
+                    self._state.resolve(str(request.ledger.reached))
+                self._check_past(request.resolved)
                 return ControlWrite(lambda draft: self._save(draft, name, request), size)
             case RetryLetters():
-                self._check_past(None, request.oldest, request.ranges)
+                self._check_past(request.ranges, request.given_up)
                 return ControlWrite(lambda draft: self._retry(draft, name, request), size)
             case _:
                 assert_never(request)
@@ -102,7 +105,10 @@ class NamedConsumers:
         running, told_at = self._running.get(name, ([], 0.0))
         if (age_s := self._clock() - told_at) >= LEASE_S:
             return []
-        return [replace(own, seconds=round(own.seconds + age_s, 3)) for own in running]
+        return [
+            replace(own, seconds=min(round(own.seconds + age_s, 3), LONGEST_JOB_S))
+            for own in running
+        ]
 
     def on_commit(self, changes: list[Change]) -> None:
         """Call it before the state has them."""
@@ -136,12 +142,10 @@ class NamedConsumers:
         yield
         return Done()
 
-    def _check_past(self, cursor: str | None, seq: int, ranges: RangeSet) -> None:
-        if cursor is not None:
-            self._state.resolve(cursor)
-        if max([seq + 1, *ranges.bounds[-1:]]) > self._state.head + 1:
+    def _check_past(self, *sets: RangeSet) -> None:
+        if any(own.bounds and own.bounds[-1] > self._state.head + 1 for own in sets):
             raise InvalidCursorError("a pool has named an event that this node has yet to store.")
-        _check_ranges(ranges)
+        _check_ranges(*sets)
 
     def _save(self, draft: Draft, name: str, request: SaveLedger) -> Steps[Body]:
         consumer = _existing(name, draft.control(CONSUMERS, name))
@@ -159,8 +163,7 @@ class NamedConsumers:
     def _retry(self, draft: Draft, name: str, request: RetryLetters) -> Steps[Body]:
         consumer = _existing(name, draft.control(CONSUMERS, name))
         letters = consumer.letters or Letters()
-        if request.oldest > 1:
-            letters.resolve(RangeSet([1, request.oldest]))
+        letters.resolve(request.given_up)
         letters.ask(request.ranges)
         _check_ranges(letters.asked, letters.resolved)
         self._grow(draft, name, replace(consumer, letters=letters))
@@ -184,7 +187,8 @@ class NamedConsumers:
 
     def _hold(self, name: str, request: Hold) -> ControlWrite | Body:
         recorded = _existing(name, self._records.get(name))
-        if self._lease(name, recorded) not in (None, request.holder):
+        is_lost = request.renews and recorded.holder != request.holder
+        if is_lost or self._lease(name, recorded) not in (None, request.holder):
             return Held(False)
         self._leases[name] = request.holder, self._clock() + (0 if request.release else LEASE_S)
         self._running[name] = request.running, self._clock()

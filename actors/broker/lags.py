@@ -48,7 +48,7 @@ def list_consumers(
                 status.backlog = start.events
             elif ledger := consumer.ledger:
                 status.lag = status.backlog = sum(own.events for own in ledger.unfinished)
-                start.seq = max(start.seq, ledger.reached)
+                start.seq = max(start.seq, ledger.reached.seq)
             if (yield from delivery.has_news(consumer.filter, start.seq)):
                 behind.append(status)
                 readers.append((consumer.filter, start.seq))

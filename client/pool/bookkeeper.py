@@ -42,8 +42,8 @@ class Bookkeeper:
             calls, is_retry, time.monotonic()
         )
 
-    def on_call_ended(self) -> None:
-        self._pace.on_call_ended()
+    def on_call_ended(self, was_retry: bool) -> None:
+        self._pace.on_call_ended(was_retry)
 
     def save(self, schedule: Schedule, running: list[Running], is_final: bool = False) -> None:
         """Raises `ConflictError` if another pool has had the consumer meanwhile."""

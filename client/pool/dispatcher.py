@@ -70,7 +70,7 @@ class Dispatcher:
         self._calls: dict[Worker, _Call | None] = {}
         self._load_deaths = 0
         self._last_ended_at = time.monotonic()
-        self._is_deposed = False
+        self._is_deposed = self._has_failed = False
 
     def run(self) -> bool:
         """Returns True once drained, and False at a stop or when another pool has taken over."""
@@ -79,15 +79,25 @@ class Dispatcher:
                 stack.enter_context(closing(part))
             stack.callback(self._leave)
             self._letters.begin(self._books.letters.asked)
-            while not self._host.is_stopping() and self._holds_consumer():
-                self._take_in()
-                if self._job.drain and self._is_drained():
-                    with for_now():
-                        self._save(is_final=True)
-                        return not self._is_deposed
-                self._hand_out()
-                self._attend(_NEVER)
+            try:
+                if self._work():
+                    return not self._is_deposed
+            except TidelogError:
+                self._wind_down_after_failure()
+                raise
             self._wind_down()
+        return False
+
+    def _work(self) -> bool:
+        """Whether it ended for being drained."""
+        while not self._host.is_stopping() and self._holds_consumer():
+            self._take_in()
+            if self._job.drain and self._is_drained():
+                with for_now():
+                    self._save(is_final=True)
+                    return True
+            self._hand_out()
+            self._attend(_NEVER)
         return False
 
     def _wind_down(self) -> None:
@@ -101,6 +111,15 @@ class Dispatcher:
         while self._holds_consumer() and self._set_aside():
             pass
 
+    def _wind_down_after_failure(self) -> None:
+        """Running jobs have their grace, so what may have failed is not done again meanwhile."""
+        self._has_failed = True
+        for worker in [worker for worker, call in self._calls.items() if not call]:
+            worker.kill()
+            del self._calls[worker]
+        with suppress(TidelogError):
+            self._wind_down()
+
     def _leave(self) -> None:
         for worker, call in self._calls.items():
             worker.kill()
@@ -112,6 +131,10 @@ class Dispatcher:
     def _holds_consumer(self) -> bool:
         self._is_deposed = self._is_deposed or not self._lease.keep(self._running)
         return not self._is_deposed
+
+    @property
+    def _may_write(self) -> bool:
+        return not (self._is_deposed or self._has_failed)
 
     def _is_drained(self) -> bool:
         if not self._schedule.is_empty or self._letters.is_reading:
@@ -142,16 +165,19 @@ class Dispatcher:
         self._calls |= begun
         is_retry = any(call.tasks[0].tries > 1 for call in begun.values())
         must_save = bool(begun) and self._books.must_save_before(len(begun), is_retry)
-        if must_save or self._books.is_due(self._schedule):
-            self._save()
-        for worker, call in begun.items():
-            if self._is_deposed or not self._lease.is_certain():  # The save may have taken long.
+        try:
+            if must_save or self._books.is_due(self._schedule):
+                self._save()
+            # The save may have taken long.
+            while begun and not self._is_deposed and self._lease.is_certain():
+                call = begun.pop(worker := next(iter(begun)))
+                call.began_at = time.monotonic()
+                with suppress(OSError):  # `receive` will find it dead.
+                    worker.pipe.send_bytes(encode_order([task.event for task in call.tasks]))
+        finally:
+            for worker, call in begun.items():
                 self._schedule.put_back(call.tasks)
                 self._calls[worker] = None
-                continue
-            call.began_at = time.monotonic()
-            with suppress(OSError):  # `receive` will find it dead.
-                worker.pipe.send_bytes(encode_order([task.event for task in call.tasks]))
 
     def _save(self, is_final: bool = False) -> None:
         try:
@@ -176,7 +202,7 @@ class Dispatcher:
     # Waiting for handlers
 
     def _attend(self, cut_at: float) -> None:
-        has_set_aside = not self._is_deposed and self._set_aside()
+        has_set_aside = self._may_write and self._set_aside()
         retry_s = self._schedule.next_retry_at() - time.monotonic()
         ready = self._wait(0 if has_set_aside else retry_s if 0 < retry_s < TICK_S else TICK_S)
         for worker in list(self._calls):
@@ -186,7 +212,7 @@ class Dispatcher:
             elif call := self._calls[worker]:
                 self._keep_time(worker, call, cut_at)
         self._host.tidy()
-        if cut_at != _NEVER and not self._is_deposed and self._books.is_due(self._schedule):
+        if cut_at != _NEVER and self._may_write and self._books.is_due(self._schedule):
             self._save()
 
     def _wait(self, timeout_s: float) -> set[int]:
@@ -212,6 +238,7 @@ class Dispatcher:
             else:
                 log.warning("%s goes on, though its time is up. Waiting for it", call)
                 call.interrupted_at = now + _STUCK_S
+                worker.interrupt()  # The first may have come before the handler had begun.
         if limit_s is None and not call.is_stuck and now - call.began_at >= _STUCK_S:
             call.is_stuck = True
             log.warning("%s has run for %s, with no job_timeout", call, format_duration(_STUCK_S))
@@ -221,8 +248,8 @@ class Dispatcher:
         if call:
             if call.interrupted_at != _NEVER:
                 worker.kill()  # What the handler started must not run beside the next try.
+            self._books.on_call_ended(was_retry=call.tasks[0].tries > 1)
             self._settle(call, outcome)
-            self._books.on_call_ended()
             self._last_ended_at = time.monotonic()
         if worker.pipe.closed:
             del self._calls[worker]
@@ -239,7 +266,7 @@ class Dispatcher:
                 f"it ran past its job_timeout of {format_duration(self._job.job_timeout_s or 0)}"
             )
         elif is_ended or (outcome.was_signalled and self._host.is_stopping()):
-            why = "another pool has the consumer" if self._is_deposed else "the pool is stopping"
+            why = "the pool has lost its consumer" if self._is_deposed else "the pool is stopping"
             if is_ended and not self._is_deposed:
                 why += f", and its grace of {format_duration(self._job.grace_s)} is over"
             log.warning("%s was cut short, and will run again: %s%s", call, why, trace)

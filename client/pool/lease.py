@@ -39,10 +39,12 @@ class Lease:
         if (now := time.monotonic()) >= self._ask_at:
             self._ask_at = now + _TRY_S
             with for_now():
-                held = self._ask(Hold(self.consumer, self.holder, False, running()))
-                self._is_ours, self._has_retries = held.granted, held.has_retries
-                if self._is_ours:
+                held = self._ask(Hold(self.consumer, self.holder, False, running(), self._is_ours))
+                if held.granted:
                     self._granted_at, self._ask_at = now, now + _RENEW_S
+                elif self._is_ours:
+                    self._ask_at = now  # It may be free, for a pool that starts afresh.
+                self._is_ours, self._has_retries = held.granted, held.has_retries
         return self._is_ours
 
     def is_certain(self) -> bool:

@@ -35,9 +35,9 @@ class Pace:
             is_careful or is_retry or self._unsaved_calls > _MOST_UNSAVED or self.is_due(now)
         )
 
-    def on_call_ended(self) -> None:
-        """An exact ledger must not go on blaming it."""
-        if self.is_exact:
+    def on_call_ended(self, was_retry: bool) -> None:
+        """The next pool takes the ledger's word for these, so it must not go on blaming them."""
+        if self.is_exact or was_retry:
             self._due_at = self._resume_at
 
     def on_saved(self, began_at: float, now: float) -> None:

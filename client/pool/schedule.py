@@ -8,7 +8,8 @@ Only an event that runs alone can fail. A batch that fails counts against none o
 each of them runs alone from then on.
 
 A try that was running when its pool died counts. It may have been a bystander's, so the last tries
-of such events do not run beside each other, and a death is final only for one event at a time.
+of such events do not run beside each other, and a death is final only for an event that has spent
+its tries, and more of them than any that ran beside it.
 """
 
 import heapq
@@ -131,13 +132,14 @@ class Schedule:
             self._read += 1
             task = Task(event, Cursor.parse(event.cursor).seq, None, self._read_to, self._read)
             self._read_to = event.cursor
-            if task.seq > self._reached:
+            if task.seq > self._reached.seq:
                 self._line_up(task, None)
             elif stretch := self._inherit(task.seq):
                 self._line_up(task, stretch)
-        self._read_to, seq = page.cursor, Cursor.parse(page.cursor).seq
-        self._forget_before(seq + 1)
-        self._reached = max(self._reached, seq)
+        self._read_to, end = page.cursor, Cursor.parse(page.cursor)
+        self._forget_before(end.seq + 1)
+        if end.seq > self._reached.seq:
+            self._reached = end
 
     def add_letter(self, event: Event, covers: tuple[int, int]) -> None:
         task = Task(event, covers[1] - 1, covers)
@@ -274,12 +276,15 @@ class Schedule:
 def _after_a_stop(ledger: Ledger, attempts: int) -> tuple[list[Stretch], list[Stretch]]:
     """What is running there is what its pool died in, or else what it ran shortly before."""
     running = [own for own in (*ledger.unfinished, *ledger.retried) if own.stage is Stage.RUNNING]
-    spent = sum(own.events for own in running if own.tries >= attempts)
+    most = max([attempts, *(own.tries for own in running)])
+    # A pool saves between the end of a retry and its next call, however busy it is.
+    is_sure = ledger.is_exact or most > 1
+    has_culprit = is_sure and sum(own.events for own in running if own.tries == most) == 1
 
     def judge(stretch: Stretch) -> Stretch:
         if stretch.stage is not Stage.RUNNING:
             return stretch
-        is_fatal = ledger.is_exact and spent == 1 and stretch.tries >= attempts
+        is_fatal = has_culprit and stretch.tries == most
         return replace(stretch, stage=Stage.FATAL if is_fatal else Stage.ORPHANED)
 
     return list(map(judge, ledger.unfinished)), list(map(judge, ledger.retried))

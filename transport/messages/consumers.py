@@ -41,6 +41,8 @@ class Hold(Message, tag=21):
     release: bool = False
     running: _AllRunning = []
     """A hint, for the list of consumers."""
+    renews: bool = False
+    """A hint that it should be refused if the consumer was reset, or another pool's, meanwhile."""
 
 
 class Held(Message, tag=22):
@@ -81,8 +83,8 @@ class RetryLetters(Message, tag=153):
 
     name: str
     ranges: RangeSet
-    oldest: Count
-    """The number of the oldest letter kept. The fates of earlier ones are forgotten."""
+    given_up: RangeSet
+    """The letters that can never be run again, having expired or gone. They count as resolved."""
 
 
 class ResetConsumer(Message, tag=23):
