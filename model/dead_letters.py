@@ -15,11 +15,14 @@ _AGAIN = re.compile(r";again=[0-9]+$")
 _LONGEST_AGAIN = 32
 
 
-def make_letter(event: Event, filter: Filter, error: str, attempts: int) -> Event:
-    """It keeps the event's id, so setting that aside twice is a duplicate."""
+def make_letter(event: Event, error: str, attempts: int, names_channel: bool) -> Event:
+    """It keeps the event's id, so setting that aside twice is a duplicate.
+
+    Ids are unique only within a channel, so where several meet, its source `names_channel`.
+    """
     why: Extensions = {ERROR: error, ATTEMPTS: attempts, FROM_CHANNEL: event.channel}
     letter = replace(event, extensions=event.extensions | why)
-    if not filter.is_one_channel:  # Ids are unique only within a channel.
+    if names_channel:
         letter.source = f"{event.channel}/{event.source}"[:MAX_ATTRIBUTE_LENGTH]
     return letter
 

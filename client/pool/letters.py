@@ -34,7 +34,7 @@ class DeadChannel:
         self.name = DEAD_PREFIX + job.consumer
 
     def set_aside(self, task: Task, letters: Letters) -> None:
-        first = make_letter(task.event, self._filter, task.error, task.tries)
+        first = make_letter(task.event, task.error, task.tries, not self._filter.is_one_channel)
         letter = following(first, task.seq) if task.covers else first
         while original := self._publish(letter):
             if not letters.is_resolved(original.seq) and self._holds(original, letter):

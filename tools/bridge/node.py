@@ -11,11 +11,10 @@ from ...client.listings import list_consumers
 from ...client.protocol import Conversation
 from ...client.reading import Reading
 from ...model.cursor import OLDEST
-from ...model.dead_letters import ATTEMPTS, ERROR, FROM_BRIDGE, FROM_CHANNEL
+from ...model.dead_letters import FROM_BRIDGE, make_letter
 from ...model.errors import OutcomeUnknownError
-from ...model.event import Event, Extensions
+from ...model.event import Event
 from ...model.filter import Filter
-from ...model.limits import MAX_ATTRIBUTE_LENGTH
 from ...model.payload import Payload
 from ...model.units import format_time
 from ...transport.messages.client import Locate
@@ -71,11 +70,7 @@ class Node:
             await asyncio.sleep(RETRY_S)
 
     async def set_aside(self, event: Event, channel: str, error: str) -> None:
-        """As a pool does. Ids are unique only within a channel, so the source gains its name."""
-        why: Extensions = {ERROR: error, ATTEMPTS: 1, FROM_CHANNEL: channel}
-        why[FROM_BRIDGE] = self._member.name
-        dead = replace(event, extensions=event.extensions | why)
-        if event.id:
-            dead.source = f"{channel}/{event.source}"[:MAX_ATTRIBUTE_LENGTH]
+        dead = make_letter(replace(event, channel=channel), error, 1, names_channel=bool(event.id))
+        dead.extensions[FROM_BRIDGE] = self._member.name
         await self.publish(self.dead_channel, [dead], is_dead=True)
         self._reporter.set_aside(self.dead_channel, error)

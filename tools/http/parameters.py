@@ -1,12 +1,11 @@
 """A request's query."""
 
-import time
 from collections.abc import Collection
 
 from starlette.datastructures import QueryParams
 
+from ...client.period import milliseconds, timestamp
 from ...model.errors import InvalidConfigError
-from ...model.units import parse_moment
 
 EXTENSION = "ext."
 ANY_EXTENSION = f"{EXTENSION}NAME"
@@ -36,9 +35,5 @@ def is_set(query: QueryParams, name: str) -> bool:
 
 
 def moment_ms(query: QueryParams, name: str) -> int | None:
-    if (text := query.get(name)) is None:
-        return None
-    try:
-        return int(max(0, parse_moment(text, time.time())) * 1000)
-    except ValueError as error:
-        raise InvalidConfigError(f"{name}: {error}.") from None
+    text = query.get(name)
+    return None if text is None else milliseconds(timestamp(name, text))
