@@ -28,6 +28,12 @@ simulate: .venv/core
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 50)) --scenario mesh
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 5)) --scenario policy_node
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 50)) --scenario policy_mesh
+	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 50)) --scenario upgrade
+	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 100)) --scenario copies
+	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 5000 + 1)) --scenario crash_points
+	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 5000 + 2)) --scenario large_mesh
+	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 500)) --scenario short_year
+	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 10000 + 1)) --scenario fleet
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py --chart build/performance.svg

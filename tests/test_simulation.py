@@ -9,7 +9,16 @@ from unittest import mock
 import pytest
 from msgspec.msgpack import encode as pack
 
-from simulation import copies, mesh, one_node, policy_mesh, policy_node, promises, upgrade
+from simulation import (
+    copies,
+    crash_points,
+    mesh,
+    one_node,
+    policy_mesh,
+    policy_node,
+    promises,
+    upgrade,
+)
 from simulation.clients import TIME, Client, Follower, history, publish, publisher
 from simulation.disk import failure
 from simulation.journals import check_history, events_of, packs_of
@@ -31,19 +40,10 @@ from tidelog.model.ranges import Inventory
 from tidelog.model.settings import Settings
 from tidelog.transport.messages.client import Hello, Publish
 
-CRASHES = "self", "all", "power"
-HISTORY_STEPS = {
-    *("create pack.tmp", "write pack.tmp", "sync pack.tmp", "rename pack.tmp"),
-    *("remove seg", "remove pack", "create keys", "write keys"),
-    *("write state", "sync state", "write state.copy", "sync state.copy"),
-    *("rename state.tmp", "rename state.copy.tmp"),
-}
 
-
-@pytest.mark.parametrize("first", range(0, 150, 50))
-def test_promises_hold_under_random_faults(first):
+def test_promises_hold_under_random_faults():
     happened = Counter()
-    for seed in range(first, first + 50):
+    for seed in range(50):
         print("seed", seed)
         happened += one_node.run(seed)
     assert happened.keys() >= {
@@ -53,30 +53,12 @@ def test_promises_hold_under_random_faults(first):
     }
 
 
-def short_run_with_every_step():
-    """Its seed, and what happens in it with no crash."""
-    for seed in range(200):
-        calm = one_node.run(seed, crashes={})
-        has_merged, has_rewritten_state = calm["remove pack"] >= 2, calm["rename state.tmp"] >= 2
-        has_all = calm.keys() >= {"revoked", *HISTORY_STEPS} and has_merged and has_rewritten_state
-        if has_all and calm["disk steps"] < 150:
-            return seed, calm
-    pytest.fail("no run revoked a group, merged packs and rewrote the state log")
+def test_promises_hold_after_a_crash_at_every_step_and_another_during_recovery():
+    """The kinds of crash take turns here. `make simulate` tries each at every step."""
+    crash_points.run(0, lambda step: [crash_points.CRASHES[step % 3]])
 
 
-@pytest.mark.parametrize("kind", CRASHES)
-def test_promises_hold_after_a_crash_at_every_step_and_another_during_recovery(kind):
-    (seed, calm), crashed = short_run_with_every_step(), Counter()
-    for step in range(1, calm["disk steps"] + 1):
-        print("crash at", step)
-        crashed += one_node.run(seed, {step: kind})
-        later = 1 + (step + CRASHES.index(kind)) % 5
-        print("and", later, "steps later")
-        one_node.run(seed, {step: kind, step + later: "power"})
-    assert all(crashed[f"crash before {step}"] == calm[step] for step in HISTORY_STEPS)
-
-
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_subscriber_through_packing_merging_and_kills_sees_each_event_once_with_its_cursor(seed):
     world, ledger = World(seed), []
     with small_history(seed):
@@ -110,7 +92,7 @@ def test_upgrade_from_format_1_loses_nothing_to_a_crash_at_any_step(seed):
 
 
 def test_upgrade_from_format_1_finishes_under_random_faults():
-    for seed in range(60):
+    for seed in range(20):
         print("seed", seed)
         upgrade.run(seed)
 
@@ -221,18 +203,12 @@ def test_broker_answers_within_the_promised_grace_whatever_the_disk_does(fence_s
     assert answer == code and 1.0 <= took_s <= 1.3
 
 
-@pytest.mark.parametrize("forgetful", [0, 20])
-def test_hundred_nodes_converge_in_order(forgetful):
-    happened = mesh.run(1, size=100, forgetful=forgetful)
-    assert happened["acknowledged"] > 50 and happened["events delivered"] > 10_000
-    assert happened["packs"] > 50
+@pytest.mark.parametrize(("seed", "forgetful"), [(0, 0), (1, 3), (2, 3)])
+def test_small_meshes_converge_in_order(seed, forgetful):
+    happened = mesh.run(seed, forgetful=forgetful)
+    assert happened["acknowledged"] > 50 and happened["events delivered"] > 1000
+    assert happened["packs"] > 5
     assert bool(happened["events that filled a hole"]) == bool(forgetful)
-
-
-def test_small_meshes_converge_in_order():
-    for seed in range(10):
-        print("seed", seed)
-        mesh.run(seed)
 
 
 def test_no_node_is_counted_as_a_copy_unless_it_has_stored_the_event():

@@ -23,7 +23,9 @@ def main():
     options = parser.parse_args()
     jobs = [(options.scenario, options.first + n) for n in range(options.seeds)]
     with Pool(options.processes) as pool:
-        happened = sum(pool.imap_unordered(attempt, jobs, chunksize=4), Counter())
+        happened = sum(
+            pool.imap_unordered(attempt, jobs, chunksize=1 + len(jobs) // 1000), Counter()
+        )
     print(f"{options.seeds:,} seeds kept every promise, through:")
     for kind, count in happened.most_common():
         print(f"{count:>12,} {kind}")

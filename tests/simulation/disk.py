@@ -38,6 +38,9 @@ class SimulatedDisk:
     def __init__(self, random, step=lambda operation, name: None):
         """`step` is called before each change, and may raise to fail it or end the process."""
         self.random, self.step = random, step
+        self.capacity = 1 << 40
+        self.moved = 0
+        """Bytes read and written."""
         self.files = {}
         self.durable_files = {}
         self.removed = {}
@@ -76,7 +79,7 @@ class SimulatedDisk:
         self.unsynced = [change for change in self.unsynced if change[0] != folder]
 
     def free_bytes(self):
-        return 1 << 40
+        return self.capacity - sum(len(inode.cache) for inode in self.files.values())
 
     def describe(self, name):
         return name
@@ -114,16 +117,28 @@ class SimulatedFile:
     inode: Inode
 
     def read(self, offset, size):
-        return bytes(self.inode.cache[offset : offset + size])
+        data = bytes(self.inode.cache[offset : offset + size])
+        self.disk.moved += len(data)
+        return data
 
     def write(self, offset, data):
         try:
             self.disk.step("write", self.name)
+            self._check_room(offset + len(data))
         except BaseException:
             if len(data) > 2 * SECTOR or self.name.endswith(".seg"):
-                self._store(offset, data[: self.disk.random.randint(0, len(data))])
+                written = min(self.disk.random.randint(0, len(data)), self._reach() - offset)
+                self._store(offset, data[: max(0, written)])
             raise
         self._store(offset, data)
+        self.disk.moved += len(data)
+
+    def _reach(self):
+        return self.size() + max(0, self.disk.free_bytes())
+
+    def _check_room(self, size):
+        if size > self.size() and size > self._reach():
+            raise failure(errno.ENOSPC)
 
     def _store(self, offset, data):
         inode = self.inode
@@ -141,6 +156,7 @@ class SimulatedFile:
 
     def allocate(self, offset, size):
         self.disk.step("allocate", self.name)
+        self._check_room(offset + size)
         self.inode.resize(self.inode.cache, max(self.size(), offset + size))
 
     def sync(self):

@@ -62,11 +62,12 @@ def check_history(node):
             runs = [OpenRun(pack.run(listed, number)) for number in range(len(listed.offsets))]
         changes = [change for n in range(name.first, name.last + 1) for change in segments[n]]
         packed = [entry for run in runs for entry in run.entries()]
+        seqs = {entry.seq for entry in packed}
         due = [
             change
             for change in changes
             if isinstance(change, Entry)
-            and (change in packed or not node.witness.gone.has_any(*change.batch.span))
+            and (change.seq in seqs or not node.witness.gone.has_any(*change.batch.span))
         ]
         assert packed == due, "a pack is not its segments"
 

@@ -40,6 +40,7 @@ class Line:
     """When each frame left, and its bytes with the estimate for headers."""
     wires: list = field(default_factory=list)
     dials: int = 0
+    opened_at: list = field(default_factory=list)
 
     def cut(self):
         """Both ends hear of it, and all that was on its way is lost."""
@@ -207,6 +208,7 @@ class LinkShell(Member):
             near_end, far_end = Wire(self, line, other), Wire(far, line, self.node)
             near_end.other, far_end.other = far_end, near_end
             self._dialled[other.name] = near_end
+            line.opened_at.append(self.world.now)
             far.core.opened(far_end.number, self.node.name, dialled=False)
             self.core.opened(near_end.number, other.name, dialled=True)
         else:

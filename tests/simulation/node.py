@@ -15,11 +15,14 @@ from tidelog.actors.reader import Reader
 from tidelog.actors.writer import Writer
 from tidelog.journal.clock import Uptime
 from tidelog.journal.journal import Journal
+from tidelog.model.batch import Entry
 from tidelog.model.grants import Roster
+from tidelog.model.payload import decode_payload
 from tidelog.transport.messages.envelope import PROTOCOL, Envelope
 from tidelog.transport.messages.internal import Append, Fenced, Join
 
 LOCAL_LATENCY = 0.001
+WRITER_TICK_S = 0.2
 _NOTICED_S = 1.0
 
 
@@ -73,10 +76,13 @@ class BrokerShell(Actor):
         self._plan_tick()
 
     def _plan_tick(self):
-        at = self.world.now + self.core.tick_s(self.world.now)
+        at = self.world.now + self._tick_s()
         if at < self._tick_at:
             self._tick_at = at
             self.world.at(at, self.run, self._tick, at)
+
+    def _tick_s(self):
+        return self.core.tick_s(self.world.now)
 
     def _tick(self, at):
         if at == self._tick_at:
@@ -157,7 +163,7 @@ class WriterShell(Member):
 
         self.core = Writer(open_journal, self.send, node.audit.append, self._look)
         self._roster = None
-        self.after(0.2, self._tick)
+        self._plan_tick()
 
     def _look(self, is_retry_due):
         if (roster := self.node.roster()) != self._roster:
@@ -175,8 +181,11 @@ class WriterShell(Member):
             self.node.witness.on_append(envelope.body.changes)
         self.core.handle(envelope.id, envelope.body)
 
+    def _plan_tick(self):
+        self.after(WRITER_TICK_S, self._tick)
+
     def _tick(self):
-        self.after(0.2, self._tick)
+        self._plan_tick()
         self.core.tick()
 
 
@@ -274,6 +283,11 @@ class Node:
         self.unsynced_fence = None
         self.boots += 1
         self.disk.cut_power()
+
+    def excused(self):
+        """The tokens of the publishes that a power cut put beyond P3."""
+        entries = (change for change in self.beyond_promise if isinstance(change, Entry))
+        return {decode_payload(entry.batch.payload).token for entry in entries}
 
     def crash(self, kind):
         """A kind is `power`, `all`, or one role."""

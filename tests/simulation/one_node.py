@@ -18,10 +18,8 @@ from simulation.journals import check_history, events_of
 from simulation.node import Node
 from simulation.scale import small_history
 from simulation.world import World
-from tidelog.model.batch import Entry
 from tidelog.model.errors import JournalCorruptError
 from tidelog.model.event import Event
-from tidelog.model.payload import decode_payload
 from tidelog.model.settings import Settings
 
 MESSAGE_BYTES, PAGE_BYTES = 15_000, 6000
@@ -135,17 +133,13 @@ class Scenario:
         self.node.cut_power()
         self.ask(self.consumer.open)
 
-    def excused(self):
-        entries = (change for change in self.node.beyond_promise if isinstance(change, Entry))
-        return {decode_payload(entry.batch.payload).token for entry in entries}
-
     def check(self):
         """Returns counts of what it found."""
         filters = any_filter(self.world.random), self.followers[1].filter, EVERYTHING
         replays = [(filter, self.ask(history, filter)) for filter in filters]
         node, (_, replay), head = self.node, replays[-1], self.ledger[-1].receipts[0].cursor
         stored, retains = events_of(node), node.settings.retention_size is not None
-        promises.check_publishes(self.ledger, stored, retains, self.excused())
+        promises.check_publishes(self.ledger, stored, retains, node.excused())
         for filter, events in replays:
             promises.check_replay(filter, events, stored, replay, retains)
         promises.check_expectations(self.ledger, stored, replay)

@@ -212,24 +212,24 @@ def labels_of(latest):
     return {subject: event.data[0] for subject, event in latest.items()}
 
 
-def check_writes_win(fates, winners):
+def check_writes_win(fates, winners, channel=STATE):
     """It goes by the order in the writer's own journal, and not by stamps."""
     seen = set()
-    for event in (event for fate in fates.by_channel[STATE] for event in fate.events):
+    for event in (event for fate in fates.by_channel[channel] for event in fate.events):
         assert event.subject in winners, "a subject lost its latest"
         is_own = event.origin == fates.node.name
         assert not (is_own and winners[event.subject] in seen), "a write lost to what it had seen"
         seen.add(event.data[0])
 
 
-def check_link(fates, their_fates, their_state):
+def check_link(fates, their_fates, their_state, carries=lambda channel: True):
     """The peer has had all that this node keeps, and can name what has expired. With no alarm
     removed before the parent had it, every alarm has thus come to the root."""
-    kept = Inventory.of(fate.entry.batch.span for fate in fates.kept())
+    kept = Inventory.of(fate.entry.batch.span for fate in fates.kept()).on(carries)
     lacking = kept.minus(their_state.held)
     if their_fates.policy(STATE).latest:
         lacking.subtract(their_state.superseded)
     assert not lacking, f"a node lacks what its peer keeps: {list(lacking)}"
     expired = Inventory.of(fate.entry.batch.span for fate in fates.all if fate.expired_at < inf)
-    silent = expired.minus(their_state.held).minus(their_state.holes)
+    silent = expired.on(carries).minus(their_state.held).minus(their_state.holes)
     assert not silent.minus(their_state.superseded), "an event is missing, and not named"

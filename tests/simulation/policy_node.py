@@ -116,7 +116,7 @@ class Scenario(one_node.Scenario):
         fates, node = self.fates(), self.node
         stored = [event for fate in fates.all for event in fate.events]
         policy_promises.check_refusals(self.ledger, fates)
-        promises.check_publishes(self.ledger, stored, retains=True, excused=self.excused())
+        promises.check_publishes(self.ledger, stored, retains=True, excused=node.excused())
         fates.check_removals()
         for filter in (any_filter(self.world.random), EVERYTHING):
             policy_promises.check_kept(filter, self.ask(history, filter), fates)

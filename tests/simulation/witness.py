@@ -4,6 +4,7 @@ It looks into the writer after each of its steps. What it sees is judged after t
 consumers and peers had really done by then.
 """
 
+from copy import copy
 from dataclasses import dataclass
 
 from tidelog.model.batch import Stored
@@ -29,6 +30,13 @@ class Witness:
         self.proposed_at, self.written_at = {}, {}
         """For each sequence number: when the broker sent its event, and when the writer got it."""
         self._seen, self._looked_at = None, 0.0
+
+    def fork(self):
+        """For a backup, whose story goes another way from here."""
+        fork = copy(self)
+        for name in ("removals", "gone", "returned", "proposed_at", "written_at"):
+            setattr(fork, name, getattr(self, name).copy())
+        return fork
 
     def on_proposed(self, changes):
         self.proposed_at |= self._now_for(changes)

@@ -20,6 +20,8 @@ class World:
         """The kind of each message that cost a connection for its size."""
         self.now = 0.0
         self.lag_chance = 0.0
+        self.running = None
+        """The process that ran last."""
         self._events = []
         self._order = itertools.count()
 
@@ -60,6 +62,7 @@ class Process:
         if self.alive and self.is_paused:
             self._backlog.append((action, arguments))
         elif self.alive:
+            self.world.running = self
             try:
                 action(*arguments)
             except Killed:
