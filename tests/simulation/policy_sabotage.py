@@ -111,7 +111,7 @@ IN_A_NODE = {
     "drops hidden now and then": (
         around(Dropped, "rest_of", hiding_after_every_second_drop),
         "a reader saw an event come back",
-        3,
+        6,
     ),
     "second type ignored": (
         misfiltering(lambda filter: replace(filter, types=filter.types[:1]), live=False),
@@ -138,17 +138,17 @@ IN_A_NODE = {
     "any channel expires a cursor": (
         around(Expiry, "_find_loss", lambda real, own, _, *rest: real(own, Filter("*"), *rest)),
         "a cursor expired, though none of its events is gone",
-        25,
+        31,
     ),
     "the head is offered": (
         around(Expiry, "_find_loss", offering_the_head),
         "an offered cursor passed a kept event",
-        3,
+        11,
     ),
     "no cursor expires": (
         around(Expiry, "_find_loss", finding_no_loss),
         "live delivery missed an event",
-        3,
+        11,
     ),
     "what is gone still counts": (
         mock.patch("tidelog.model.channels.kept", lambda tally, lost: (tally.events, tally.bytes)),

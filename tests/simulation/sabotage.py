@@ -138,3 +138,6 @@ SABOTAGE = {
         "a message was over the limit",
     ),
 }
+
+FIRST_SEEDS = {"retries forgotten": 107, "pages without a bound": 7}
+"""Where few seeds show a break, the one to try first. It only saves time."""

@@ -1,4 +1,4 @@
-"""P9: what a node holds, and what its operations cost, at several ages. All is counted, not timed."""
+"""P9: what a node holds and what its operations cost, at several ages. Nothing is timed."""
 
 import gc
 import sys

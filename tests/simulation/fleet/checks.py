@@ -13,7 +13,8 @@ from simulation.mesh import Kept, check_order
 from tidelog.model.terms import Terms
 
 _GRACE_S = 0.3
-_GREETING_BYTES, _ALARM_BYTES = 1500, 1200
+_GREETING_BYTES, _ALARM_BYTES = 3600, 1200
+"""With their frames' headers. A greeting brings the offers and asks of the high lane."""
 
 
 class Life:
@@ -38,7 +39,7 @@ class Life:
 
 
 class Arrivals:
-    """When the hub first had each batch, in any of its lives. It stands in for the hub's `Fates`."""
+    """When the hub first had each batch, in any of its lives. It stands in for its `Fates`."""
 
     def __init__(self, lives):
         fates = [fate for life in reversed(lives) for fate in life.fates.all]

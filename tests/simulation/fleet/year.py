@@ -6,7 +6,7 @@ are quiet, so that all which waits can cross.
 """
 
 from base64 import b85encode
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import count
 from unittest import mock
@@ -42,6 +42,7 @@ _CONNECTION_S, _FLAPS = 20, 6
 """No connection lasts for a whole image."""
 _QUIET_SHIFTS = 7
 _PROBES = 6
+_FILLER_BYTES = 5000
 _RESTING_STEPS = 2500
 
 
@@ -59,6 +60,14 @@ def run(seed, gateways=6, shifts=358, days=365, weather=None):
         return year.check()
 
 
+def forecast(random):
+    """Every weather, for a dozen shifts at most."""
+    outage = ["outage"] * random.randint(2, 5)
+    spells = [["clear"], ["clear"] * 2, ["flapping"], ["crashes"], ["crashes"], ["stall"], outage]
+    random.shuffle(spells)
+    return [weather for spell in spells for weather in spell]
+
+
 class Year:
     def __init__(self, world, gateways, shifts, shift_s, weather):
         self.world, self.shifts, self.shift_s, self.weather = world, shifts, shift_s, weather
@@ -69,8 +78,7 @@ class Year:
         self.starts = Ageing(fleet.remote)
         self.hub_lives, self.deadlines, self.happened = [], [], Counter()
         self._numbers, self._parcel = count(), None
-        self._outages = Counter()
-        """How many more shifts each lasts."""
+        self._forecasts = defaultdict(list)
 
     def ask(self, node, flow, *arguments):
         client = Client(node, timeout_s=10)
@@ -96,6 +104,8 @@ class Year:
         world, fleet, random = self.world, self.fleet, self.world.random
         for node in (self.hub, fleet.remote, *fleet.gateways):
             node.switch_on()
+        for ageing in (*self.ageings, self.starts):
+            self.fill(ageing.node)
         world.run(60)
         backup_at = random.randrange(self.shifts // 4, self.shifts // 2)
         restore_at = backup_at + random.randint(1, max(1, min(self.shifts // 4, 14)))
@@ -112,6 +122,11 @@ class Year:
                 self.restore(backup)
             self.rest(ends_at - world.now)
         self.settle()
+
+    def fill(self, node):
+        """A disk that is still filling up would look like ageing."""
+        for _ in range(node.settings.retention_size // _FILLER_BYTES):
+            self.ask(node, self.publish, "filler", _FILLER_BYTES)
 
     def work(self):
         world, fleet = self.world, self.fleet
@@ -196,12 +211,9 @@ class Year:
 
     def begin_weather(self, gateway, line):
         world, random = self.world, self.world.random
-        weather = self.weather or random.choices(WEATHERS, (5, 1, 1, 2, 1))[0]
-        if self._outages[gateway]:
-            weather = "outage"
-            self._outages[gateway] -= 1
-        elif weather == "outage":
-            self._outages[gateway] = random.randint(1, 5)
+        if not self._forecasts[gateway]:
+            self._forecasts[gateway] = forecast(random)
+        weather = self.weather or self._forecasts[gateway].pop()
         line.is_up = weather != "outage"
         match weather:
             case "outage":
