@@ -28,14 +28,17 @@ _PER_RANGE = {
 each may add, and it adds nothing to what is not listed."""
 
 _SLACK = {
-    "files": 4,
+    "files": 10,
+    "lines run by a publish": 700,
+    "lines run by a read": 700,
     "memory": 10_000,
     "bytes on disk": 20_000,
     "bytes moved by a start": 20_000,
     "bytes moved by a read": 20_000,
     "bytes moved by a publish": 2000,
 }
-"""What comes and goes with a segment."""
+"""What comes and goes with a segment, or with upkeep that falls in a probe. Emptied packs stay
+behind one that holds a latest event, until they are old enough to merge."""
 
 
 def memory_of(node):

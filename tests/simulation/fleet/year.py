@@ -104,17 +104,17 @@ class Year:
         world, fleet, random = self.world, self.fleet, self.world.random
         for node in (self.hub, fleet.remote, *fleet.gateways):
             node.switch_on()
-        for ageing in (*self.ageings, self.starts):
+        probes = self.probed_shifts()
+        for ageing in (*self.ageings, self.starts) if probes else ():
             self.fill(ageing.node)
         world.run(60)
         backup_at = random.randrange(self.shifts // 4, self.shifts // 2)
         restore_at = backup_at + random.randint(1, max(1, min(self.shifts // 4, 14)))
-        probes = {self.shifts - 1 - n * self.shifts // (_PROBES + 2) for n in range(_PROBES)}
         for shift in range(self.shifts):
             ends_at = world.now + self.shift_s
             self.work()
             self.carry(is_safe=False)
-            if shift in probes and self.shifts >= 2 * _PROBES:
+            if shift in probes:
                 self.probe()
             if shift == backup_at:
                 backup = self.hub.back_up()
@@ -122,6 +122,11 @@ class Year:
                 self.restore(backup)
             self.rest(ends_at - world.now)
         self.settle()
+
+    def probed_shifts(self):
+        """None is in the first quarter, in which caches fill."""
+        step = self.shifts / (_PROBES + 2)
+        return {self.shifts - 1 - int(n * step) for n in range(_PROBES) if step >= 1}
 
     def fill(self, node):
         """A disk that is still filling up would look like ageing."""
