@@ -19,9 +19,13 @@ def segment_file(number: int) -> FileName:
     return FileName(number, number)
 
 
+def parse_name(text: str) -> FileName | None:
+    m = _NAME.fullmatch(text)
+    return FileName(int(m[1]), int(m[2] or m[1]), bool(m[2]), int(m[3] or 0)) if m else None
+
+
 def list_all(disk: Disk) -> list[FileName]:
-    matches = filter(None, map(_NAME.fullmatch, disk.list(FOLDER)))
-    return [FileName(int(m[1]), int(m[2] or m[1]), bool(m[2]), int(m[3] or 0)) for m in matches]
+    return [name for name in map(parse_name, disk.list(FOLDER)) if name]
 
 
 def without_leftovers(names: Sequence[FileName]) -> list[FileName]:

@@ -1,17 +1,22 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import tempfile
+import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from msgspec.structs import astuple, replace
 
-from support import TIDELOG, tidelog, wait_for
+from support import TIDELOG, noise, tidelog, wait_for
 from tidelog.client import Node
+from tidelog.journal.disk import LocalDisk
 from tidelog.model.files import FileName
+from tidelog.model.settings import split_address
 from tidelog.tools.chaos import run_chaos
 from tidelog.tools.chaos.checker import check
 from tidelog.tools.chaos.history import (
@@ -23,9 +28,11 @@ from tidelog.tools.chaos.history import (
     Publish,
     Sent,
 )
+from tidelog.tools.chaos.injector import Injector, Survived
 from tidelog.tools.chaos.policy_checker import check_policies
 from tidelog.tools.chaos.report import count_policies, make_report, print_report
-from tidelog.tools.chaos.schedule import KILLS, FaultKind, make_schedule
+from tidelog.tools.chaos.rewrites import Rewrite, rewrites_under_way
+from tidelog.tools.chaos.schedule import KILLS, Actor, Fault, FaultKind, Flap, Link, make_schedule
 
 
 def publish(serial, outcome="acknowledged", *, by="p", attempt=1, count=1, **fields):
@@ -218,6 +225,81 @@ def test_report_counts_packs_and_knows_a_merge_by_what_it_covers(capsys):
     packs = [{FileName(*span, is_pack=True) for span in own} for own in seen]
     print_report(make_report(1, 3, 1.0, [], [FIRST], packs, count_policies([], [], []), []))
     assert "7 segments went into 6 packs; 2 of those merged" in capsys.readouterr().out
+
+
+def test_report_counts_each_kind_of_fault_and_what_the_kills_interrupted(capsys):
+    link = Link("a", "b")
+    survived = [
+        Survived(Fault(0, FaultKind.KILL_ACTOR, Actor("a", "writer"), 0), 1, {Rewrite.MERGING}),
+        Survived(Fault(0, FaultKind.KILL_NODE, "a", 0), 1, {Rewrite.MERGING, Rewrite.PACKING}),
+        Survived(Fault(0, FaultKind.SLOW_LINK, link, 0), 1),
+        *[Survived(Fault(0, FaultKind.FLAP_LINK, link, 0), 1)] * 2,
+    ]
+    report = make_report(1, 2, 1.0, survived, [FIRST], [], count_policies([], [], []), [])
+    assert [faults.survived for faults in report.faults.values()] == [1, 1, 0, 0, 0, 1, 2]
+    print_report(report)
+    printed = capsys.readouterr().out
+    assert "0 broker, 1 writer, 0 reader" in printed
+    assert "1 packing, 2 merging, 0 thinning" in printed
+
+
+def pack(first, last, edition=0):
+    return FileName(first, last, True, edition).path
+
+
+SEGMENT, TAIL = FileName(3, 3).path, FileName(4, 4).path
+
+
+@pytest.mark.parametrize(
+    ("paths", "rewrites"),
+    [
+        ([pack(1, 2), SEGMENT, TAIL + ".tmp"], []),
+        ([pack(1, 2), SEGMENT, pack(3, 3) + ".tmp"], ["packing"]),
+        ([pack(1, 2), SEGMENT, pack(3, 3)], ["packing"]),
+        ([pack(1, 1), pack(2, 2), pack(1, 2) + ".tmp"], ["merging"]),
+        ([pack(2, 2), pack(1, 2, edition=5)], ["merging"]),
+        ([pack(1, 2, edition=3), pack(1, 2) + ".tmp"], ["thinning"]),
+        ([pack(1, 2, edition=3), pack(1, 2, edition=5)], ["thinning"]),
+    ],
+)
+def test_rewrite_is_known_by_its_files_until_the_old_ones_are_gone(tmp_path, paths, rewrites):
+    (tmp_path / "journal").mkdir()
+    for path in [*paths, TAIL]:
+        (tmp_path / path).touch()
+    assert rewrites_under_way(LocalDisk(tmp_path)) == set(rewrites)
+
+
+@pytest.fixture
+def line(proxy):
+    """A relay, and the two ends of a connection through it."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        relay = proxy(SimpleNamespace(address=f"127.0.0.1:{server.getsockname()[1]}"))
+        near = socket.create_connection(split_address(relay.address), 60)
+        with near, server.accept()[0] as far:
+            far.settimeout(60)
+            yield relay, near, far
+
+
+def test_slow_link_holds_bytes_back_and_loses_none_when_it_heals(line):
+    relay, near, far = line
+    sent, began_at = noise(60_000), time.monotonic()
+    with far.makefile("rb") as arriving:
+        with relay.slow(10_000):
+            near.sendall(sent)
+            first = arriving.read(3_000)
+            assert time.monotonic() - began_at >= 0.3
+        assert first + arriving.read(57_000) == sent
+
+
+def test_flapping_link_ends_its_connection_and_counts_once(line):
+    relay, near, far = line
+    near.sendall(b"x")
+    assert far.recv(1) == b"x"
+    link, member = Link("a", "b"), SimpleNamespace(bus=SimpleNamespace(sync=lambda *_: None))
+    injector = Injector(SimpleNamespace(members={"a": member}, proxies={link: relay}), [])
+    injector.inject(fault := Fault(0, FaultKind.FLAP_LINK, link, 0, 1_200, (Flap(0, 0),) * 2))
+    assert far.recv(1) == b""
+    assert [it.fault for it in injector.survived] == [fault]
 
 
 def test_one_seed_gives_one_schedule():

@@ -4,7 +4,8 @@ Every node removes events after a few seconds. So whatever a run finds at its en
 consumer that came late, was spared by a policy.
 """
 
-from ...client import Node
+from collections.abc import Callable
+
 from ...model.limits import KIB
 
 RETENTION_AGE_S = 2.0
@@ -33,9 +34,9 @@ def alarms_of(node: str) -> str:
     return ALARMS.replace("*", node)
 
 
-def set_policies(node: Node, name: str, has_peers: bool) -> None:
-    node.set_channel(KEPT, until_consumer="nobody")
-    node.set_channel(ALARMS, size=_LIMIT_BYTES, until_consumer=PAGER)
-    node.set_channel(alarms_of(name), size=_OWN_ALARMS_BYTES, until_peer="*" if has_peers else None)
-    node.set_channel(STATE, latest=True)
-    node.set_channel(LOGS, size=_LIMIT_BYTES, age=RETENTION_AGE_S / 2)
+def set_policies(set_channel: Callable[..., None], name: str, has_peers: bool) -> None:
+    set_channel(KEPT, until_consumer="nobody")
+    set_channel(ALARMS, size=_LIMIT_BYTES, until_consumer=PAGER)
+    set_channel(alarms_of(name), size=_OWN_ALARMS_BYTES, until_peer="*" if has_peers else None)
+    set_channel(STATE, latest=True)
+    set_channel(LOGS, size=_LIMIT_BYTES, age=RETENTION_AGE_S / 2)

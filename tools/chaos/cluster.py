@@ -29,7 +29,7 @@ class Cluster:
             self.members[link.listener].peers.append(link.dialler)
             self.members[link.dialler].peers.append(link.listener)
         for name, node in nodes.items():
-            set_policies(node, name, has_peers=bool(self.proxies))
+            set_policies(node.set_channel, name, has_peers=bool(self.proxies))
 
     def stop(self) -> None:
         for member in self.members.values():

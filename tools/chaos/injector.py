@@ -7,7 +7,7 @@ therefore includes any other fault that got in its way.
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
@@ -18,6 +18,7 @@ from .channels import ALARMS
 from .cluster import Cluster
 from .history import Violation, ViolationKind
 from .member import PATIENCE_S, Member
+from .rewrites import Rewrite
 from .schedule import Actor, Fault, FaultKind, Link
 
 _POLL_S = 0.05
@@ -26,12 +27,14 @@ _SYNC_S = 1.0
 
 @dataclass(frozen=True, slots=True)
 class Survived:
-    kind: FaultKind
+    fault: Fault
     recovery_s: float | None
     """From an actor's kill until its successor runs, from a node's restart until it is ready, or
     from a link's healing until its ends are level, or one has declined a full channel. None for a
     pause, which rebuilds nothing.
     """
+    during: Collection[Rewrite] = ()
+    """Of a kill: what its node was rewriting."""
 
 
 class Injector:
@@ -64,9 +67,11 @@ class Injector:
             case FaultKind.KILL_NODE, str(name):
                 self._kill_node(fault, self._cluster.members[name])
             case FaultKind.CLOSE_LINK, Link() as link:
-                self._cut_link(fault, link, self._cluster.proxies[link].closed())
+                self._impair_link(fault, link, self._cluster.proxies[link].closed())
             case FaultKind.SILENCE_LINK, Link() as link:
-                self._cut_link(fault, link, self._cluster.proxies[link].silent())
+                self._impair_link(fault, link, self._cluster.proxies[link].silent())
+            case FaultKind.SLOW_LINK | FaultKind.FLAP_LINK, Link() as link if fault.bytes_per_s:
+                self._impair_link(fault, link, self._cluster.proxies[link].slow(fault.bytes_per_s))
             case _:
                 raise AssertionError(fault)
 
@@ -74,6 +79,7 @@ class Injector:
         member = self._cluster.members[actor.node]
         if (process := member.find(actor.role)) is None:
             return
+        during = member.rewrites()
         try:
             process.kill()
         except psutil.NoSuchProcess:
@@ -85,7 +91,8 @@ class Injector:
             successor = status.actors[actor.role]
             return successor.pid != process.pid and successor.state == "running"
 
-        self._await_recovery(fault, member, is_replaced, f"its {actor.role} was not replaced")
+        otherwise = f"its {actor.role} was not replaced"
+        self._await_recovery(fault, member, is_replaced, otherwise, during)
 
     def _pause_actor(self, fault: Fault, actor: Actor) -> None:
         if (process := self._cluster.members[actor.node].find(actor.role)) is None:
@@ -97,12 +104,13 @@ class Injector:
         self._healing.wait(fault.length_s)
         with suppress(psutil.NoSuchProcess):
             process.resume()
-        self.survived.append(Survived(fault.kind, None))
+        self.survived.append(Survived(fault, None))
 
     def _kill_node(self, fault: Fault, member: Member) -> None:
         # A restart would hide that the node had stopped by itself.
         if member.has_quit() or not member.kill():
             return
+        during = member.rewrites()
         self._healing.wait(fault.length_s)
         restarted_at = time.monotonic()
         try:
@@ -110,12 +118,17 @@ class Injector:
         except TidelogError as error:
             self._give_up(member, f"it did not start again: {error.code}: {error}")
         else:
-            self.survived.append(Survived(fault.kind, time.monotonic() - restarted_at))
+            self.survived.append(Survived(fault, time.monotonic() - restarted_at, during))
 
-    def _cut_link(self, fault: Fault, link: Link, cut: AbstractContextManager[None]) -> None:
+    def _impair_link(
+        self, fault: Fault, link: Link, impaired: AbstractContextManager[None]
+    ) -> None:
         member = self._cluster.members[link.dialler]
-        with cut:
-            self._healing.wait(fault.length_s)
+        with impaired:
+            if fault.flaps:
+                self._flap(fault, link)
+            else:
+                self._healing.wait(fault.length_s)
 
         def is_level() -> bool:
             try:
@@ -126,13 +139,25 @@ class Injector:
 
         self._await_recovery(fault, member, is_level, f"it never caught up with {link.listener}")
 
+    def _flap(self, fault: Fault, link: Link) -> None:
+        for flap in fault.flaps:
+            if self._healing.wait(flap.up_s):
+                return
+            with self._cluster.proxies[link].closed():
+                self._healing.wait(flap.down_s)
+
     def _await_recovery(
-        self, fault: Fault, member: Member, has_recovered: Callable[[], bool], otherwise: str
+        self,
+        fault: Fault,
+        member: Member,
+        has_recovered: Callable[[], bool],
+        otherwise: str,
+        during: Collection[Rewrite] = (),
     ) -> None:
         began_at = time.monotonic()
         while not self._is_abandoned:
             if has_recovered():
-                self.survived.append(Survived(fault.kind, time.monotonic() - began_at))
+                self.survived.append(Survived(fault, time.monotonic() - began_at, during))
                 return
             if time.monotonic() > self._deadline:
                 self._give_up(member, otherwise)

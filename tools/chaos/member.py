@@ -19,17 +19,19 @@ from ...model.settings import Settings
 from ...model.status import NodeStatus
 from ...transport.messages.internal import Role
 from .channels import RETENTION_AGE_S
+from .rewrites import Rewrite, rewrites_under_way
 
 PATIENCE_S = 60.0
 """What has not come back after this long is taken never to."""
 _CLIENT_TIMEOUT_S = 1.5
 """Shorter than many faults, so that some outcomes stay unknown."""
 
-# Tight enough that timeouts, rolls, packing, merging and the reader are part of every run.
+# Tight enough that timeouts, rolls, every kind of rewrite and the reader are part of every run.
 _SETTINGS = Settings(
     listen="127.0.0.1:0",
     write_timeout=0.4,
     segment_size=32 * KIB,
+    segment_age=1.0,
     cache_size=32 * KIB,
     retention_age=RETENTION_AGE_S,
 )
@@ -91,6 +93,9 @@ class Member:
 
     def note_packs(self) -> None:
         self.packs.update(name for name in list_all(LocalDisk(self._dir)) if name.is_pack)
+
+    def rewrites(self) -> set[Rewrite]:
+        return rewrites_under_way(LocalDisk(self._dir))
 
     def has_quit(self) -> bool:
         """Whether the supervisor ended without being told to."""

@@ -1,13 +1,15 @@
-"""A TCP relay on loopback that stands for one link, and can fail in both ways that a link does."""
+"""A TCP relay on loopback that stands for one link, and can be closed, silent or slow."""
 
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from ...model.settings import join_address, split_address
 
 _CHUNK_BYTES = 1 << 16
+_PACKET_BYTES = 1400
 _TICK_S = 0.2
 
 
@@ -24,6 +26,7 @@ class Proxy:
         self._lock = threading.Lock()
         self._ends: set[socket.socket] = set()
         self._is_refusing = self._is_stopped = False
+        self._bytes_per_s: float | None = None
         self._flowing = threading.Event()
         self._flowing.set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -45,6 +48,15 @@ class Proxy:
             yield
         finally:
             self._flowing.set()
+
+    @contextmanager
+    def slow(self, bytes_per_s: float) -> Iterator[None]:
+        """Each way. What waits piles up in the sockets' buffers, as it does in a modem's."""
+        self._bytes_per_s = bytes_per_s
+        try:
+            yield
+        finally:
+            self._bytes_per_s = None
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -85,10 +97,19 @@ class Proxy:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             while chunk := source.recv(_CHUNK_BYTES):
                 self._tap(chunk)
-                self._flowing.wait()
-                sink.sendall(chunk)
+                for packet in self._paced(chunk):
+                    self._flowing.wait()
+                    sink.sendall(packet)
         self._flowing.wait()
         _hang_up(source, sink)
+
+    def _paced(self, chunk: bytes) -> Iterator[bytes]:
+        while chunk and (bytes_per_s := self._bytes_per_s):
+            packet, chunk = chunk[:_PACKET_BYTES], chunk[_PACKET_BYTES:]
+            time.sleep(len(packet) / bytes_per_s)
+            yield packet
+        if chunk:
+            yield chunk
 
 
 def _hang_up(*ends: socket.socket) -> None:

@@ -26,9 +26,11 @@ class Publisher:
         """`heard` has, for each channel, the label of the last event from another node."""
         self._name, self._member, self._heard, self._ledger = name, member, heard, ledger
         self._random = Random(f"{seed}/{name}")
+        self._serials = itertools.count(1)
 
     def run(self, stop: threading.Event) -> None:
-        for serial in itertools.count(1):
+        """It may be run again, and carries on."""
+        for serial in self._serials:
             if stop.wait(self._random.expovariate(1 / _MEAN_PAUSE_S)):
                 return
             self._take_turn(serial, stop)

@@ -12,7 +12,8 @@ from ..tables import print_table
 from ..terminal import printable
 from .history import NodeHistory, Outcome, PolicyHistory, Publish, Violation, ViolationKind
 from .injector import Survived
-from .schedule import KILLS, FaultKind
+from .rewrites import Rewrite
+from .schedule import KILLS, ROLES, Actor, FaultKind
 
 _EXAMPLES_PER_KIND = 5
 
@@ -52,6 +53,10 @@ class Report(Struct):
     duration_s: float
     kills: Faults
     """Of actors and of whole nodes together."""
+    kills_by_role: dict[str, int]
+    """Of single actors."""
+    kills_during: dict[Rewrite, int]
+    """Those that struck a node while it was rewriting its history."""
     faults: dict[FaultKind, Faults]
     publishes: dict[Outcome, int]
     republishes: int
@@ -84,6 +89,8 @@ def make_report(
         for publish in ledger
         if publish.outcome is Outcome.ACKNOWLEDGED
     }
+    killed = [it.fault.target for it in survived if it.fault.kind in KILLS]
+    roles = Counter(target.role for target in killed if isinstance(target, Actor))
     counts: Counter[ViolationKind] = Counter()
     examples = []
     for violation in violations:
@@ -96,6 +103,8 @@ def make_report(
         nodes=nodes,
         duration_s=round(duration_s, 1),
         kills=_summarise(survived, KILLS),
+        kills_by_role={role: roles[role] for role in ROLES},
+        kills_during={own: sum(own in it.during for it in survived) for own in Rewrite},
         faults={kind: _summarise(survived, [kind]) for kind in FaultKind},
         publishes={outcome: outcomes[outcome] for outcome in Outcome},
         republishes=len(ledger) - len({(it.publisher, it.serial) for it in ledger}),
@@ -143,8 +152,8 @@ def _count_merges(packs: Iterable[FileName]) -> int:
 
 
 def _summarise(survived: Iterable[Survived], kinds: Sequence[FaultKind]) -> Faults:
-    chosen = [fault for fault in survived if fault.kind in kinds]
-    if times := [fault.recovery_s for fault in chosen if fault.recovery_s is not None]:
+    chosen = [it for it in survived if it.fault.kind in kinds]
+    if times := [it.recovery_s for it in chosen if it.recovery_s is not None]:
         return Faults(len(chosen), round(median(times), 3), round(max(times), 3))
     return Faults(len(chosen), None, None)
 
@@ -159,7 +168,10 @@ def print_report(report: Report) -> None:
         ],
     )
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in report.publishes.items())
-    print(f"\npublishes  {outcomes}; {report.republishes:,} repeated an earlier one")
+    roles = ", ".join(f"{count:,} {role}" for role, count in report.kills_by_role.items())
+    during = ", ".join(f"{count:,} {rewrite}" for rewrite, count in report.kills_during.items())
+    print(f"\nkills      {roles}; of all kills, during a rewrite: {during}")
+    print(f"publishes  {outcomes}; {report.republishes:,} repeated an earlier one")
     print(f"events     {report.events_acknowledged:,} acknowledged")
     packing = report.packing
     print(

@@ -32,7 +32,7 @@ _ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM
 def run_chaos(nodes: int, duration_s: float, seed: int | None, as_json: bool) -> bool:
     """Returns whether every promise was kept."""
     seed = secrets.randbelow(1_000_000) if seed is None else seed
-    with _exit_on_signal():
+    with exit_on_signal():
         folder = Path(tempfile.mkdtemp(prefix="tidelog-chaos-"))
         report = None
         try:
@@ -119,7 +119,7 @@ class _Run:
 
     def _progress(self) -> str:
         survived = self._injector.survived
-        kills = sum(fault.kind in KILLS for fault in survived)
+        kills = sum(it.fault.kind in KILLS for it in survived)
         publishes = len(self._workload.ledger) + len(self._workload.policy_ledger)
         return f"{len(survived):,} faults, {kills:,} kills, {publishes:,} publishes"
 
@@ -134,7 +134,7 @@ class _Run:
 
 
 @contextmanager
-def _exit_on_signal() -> Iterator[None]:
+def exit_on_signal() -> Iterator[None]:
     """The first signal unwinds the run. Later ones must not interrupt its cleaning up."""
 
     def exit_once(number: int, _: object) -> None:

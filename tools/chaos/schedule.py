@@ -21,6 +21,8 @@ class FaultKind(StrEnum):
     PAUSE_ACTOR = "pause_actor"
     CLOSE_LINK = "close_link"
     SILENCE_LINK = "silence_link"
+    SLOW_LINK = "slow_link"
+    FLAP_LINK = "flap_link"
 
 
 KILLS = FaultKind.KILL_ACTOR, FaultKind.KILL_NODE
@@ -43,11 +45,20 @@ Target = Actor | Link | str
 
 
 @dataclass(frozen=True, slots=True)
+class Flap:
+    up_s: float
+    down_s: float
+
+
+@dataclass(frozen=True, slots=True)
 class Fault:
     at_s: float
     kind: FaultKind
     target: Target
     length_s: float
+    bytes_per_s: float | None = None
+    """Of a link that is slow. One that flaps is slow too, so that it drops in mid-message."""
+    flaps: tuple[Flap, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +74,8 @@ _MOST_FAULTS_PER_S = 4.2
 _RESTART_S = 1.2
 """What was killed is left alone for this long, or there would often be nothing to strike."""
 _DRAWS = 10
+_SLOW_BYTES_PER_S = 1_200, 4_000, 16_000, 64_000
+_FLAP_UP_S, _FLAP_DOWN_S = (0.1, 1.5), (0.0, 0.4)
 
 _MENU = {
     # (kind, shortest_s, longest_s): weight
@@ -71,9 +84,11 @@ _MENU = {
     (FaultKind.PAUSE_ACTOR, 0.02, 0.4): 8.0,
     (FaultKind.PAUSE_ACTOR, 0.4, 2.5): 10.0,  # Outlasts the write timeout.
     (FaultKind.PAUSE_ACTOR, 7.0, 9.0): 0.5,  # Outlasts the supervisor's patience.
-    (FaultKind.CLOSE_LINK, 0.0, 3.0): 6.0,
-    (FaultKind.SILENCE_LINK, 0.2, 3.0): 5.0,
+    (FaultKind.CLOSE_LINK, 0.0, 3.0): 4.0,
+    (FaultKind.SILENCE_LINK, 0.2, 3.0): 3.0,
     (FaultKind.SILENCE_LINK, 11.0, 13.0): 0.5,  # Outlasts the peers' patience.
+    (FaultKind.SLOW_LINK, 2.0, 8.0): 2.5,
+    (FaultKind.FLAP_LINK, 2.0, 6.0): 2.5,
 }
 
 
@@ -104,6 +119,8 @@ def _faults(random: Random, nodes: list[str], links: list[Link], duration_s: flo
         FaultKind.PAUSE_ACTOR: [*actors],
         FaultKind.CLOSE_LINK: [*links],
         FaultKind.SILENCE_LINK: [*links],
+        FaultKind.SLOW_LINK: [*links],
+        FaultKind.FLAP_LINK: [*links],
     }
     menu = [choice for choice in _MENU if targets[choice[0]]]
     weights = [_MENU[choice] for choice in menu]
@@ -115,13 +132,24 @@ def _faults(random: Random, nodes: list[str], links: list[Link], duration_s: flo
     while (at_s := at_s + random.expovariate(per_s)) < duration_s:
         for kind, shortest_s, longest_s in random.choices(menu, weights, k=_DRAWS):
             target = random.choice(targets[kind])
-            fault = Fault(at_s, kind, target, random.uniform(shortest_s, longest_s))
+            fault = _fault(random, at_s, kind, target, random.uniform(shortest_s, longest_s))
             around = (target, target.node) if isinstance(target, Actor) else (target,)
             if not any(_excludes(latest[it], fault) for it in around if it in latest):
                 faults.append(fault)
                 latest[target] = fault
                 break
     return faults
+
+
+def _fault(random: Random, at_s: float, kind: FaultKind, target: Target, length_s: float) -> Fault:
+    if kind not in (FaultKind.SLOW_LINK, FaultKind.FLAP_LINK):
+        return Fault(at_s, kind, target, length_s)
+    flaps, flapped_s = [], 0.0
+    while kind is FaultKind.FLAP_LINK and flapped_s < length_s:
+        flaps.append(flap := Flap(random.uniform(*_FLAP_UP_S), random.uniform(*_FLAP_DOWN_S)))
+        flapped_s += flap.up_s + flap.down_s
+    bytes_per_s = random.choice(_SLOW_BYTES_PER_S)
+    return Fault(at_s, kind, target, flapped_s or length_s, bytes_per_s, tuple(flaps))
 
 
 def _excludes(earlier: Fault, later: Fault) -> bool:
