@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 SEEDS ?= 10000
+CUTS ?= 300
 
 # Tests and benchmarks start thousands of processes, which would each compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint simulate bench bench-link
+.PHONY: demo test lint simulate soak bench bench-link
 
 demo: .venv/core
 	$(BIN)/tidelog demo
@@ -34,6 +35,10 @@ simulate: .venv/core
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 5000 + 2)) --scenario large_mesh
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 500)) --scenario short_year
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 10000 + 1)) --scenario fleet
+
+# Real power cuts. It mounts file systems, so it needs root.
+soak: .venv/dev
+	cd tests && ../$(BIN)/python -m soak $(CUTS)
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py --chart build/performance.svg

@@ -1,0 +1,5 @@
+"""Loaded into the control's node through PYTHONPATH."""
+
+import os
+
+os.fsync = os.fdatasync = lambda fd: None
