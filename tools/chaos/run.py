@@ -24,6 +24,7 @@ from .schedule import KILLS, make_schedule
 from .workload import Workload
 
 _TICK_S = 0.2
+_MOST_UNRECOVERED_KILLS = 3
 _MOST_THREADS = 1000
 """They are started as needed. Neither a client nor a fault should have to wait for one."""
 _ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -103,18 +104,32 @@ class _Run:
         return report
 
     def _break_things(self, threads: Executor) -> float:
-        """Returns how long it went on. It ends early once the run has failed."""
+        """Returns how long it went on. It ends early once the run has failed.
+
+        The schedule stands still while many kills await recovery. Otherwise a slow machine falls
+        ever further behind, and the faults strike nodes that never got to do any work.
+        """
         waiting = self._schedule.faults[::-1]
-        began_at, now_s = time.monotonic(), 0.0
+        began_at, now_s, scheduled_s = time.monotonic(), 0.0, 0.0
+        kills: list[Future[None]] = []
         with progress_bar("chaos") as show:
             while now_s < self._duration_s and not (self._violations or self._cluster.quitters()):
                 show(now_s, self._duration_s, self._progress())
                 self._cluster.note_packs()
                 next_s = waiting[-1].at_s if waiting else self._duration_s
-                time.sleep(max(0.0, min(_TICK_S, next_s - now_s)))
-                now_s = time.monotonic() - began_at
-                while waiting and waiting[-1].at_s <= now_s:
-                    self._faults.append(threads.submit(self._injector.inject, waiting.pop()))
+                time.sleep(max(0.0, min(_TICK_S, next_s - scheduled_s)))
+                before_s, now_s = now_s, time.monotonic() - began_at
+                kills = [kill for kill in kills if not kill.done()]
+                if len(kills) >= _MOST_UNRECOVERED_KILLS:
+                    time.sleep(_TICK_S)
+                    now_s = time.monotonic() - began_at
+                    continue
+                scheduled_s += now_s - before_s
+                while waiting and waiting[-1].at_s <= scheduled_s:
+                    fault = waiting.pop()
+                    self._faults.append(threads.submit(self._injector.inject, fault))
+                    if fault.kind in KILLS:
+                        kills.append(self._faults[-1])
         return now_s
 
     def _progress(self) -> str:
