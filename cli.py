@@ -17,8 +17,8 @@ from .model.policies import PRIORITIES
 from .model.settings import OPTIONS
 from .model.units import parse_duration, parse_moment
 from .model.version import VERSION
-from .tools.extras import require_extra
-from .tools.terminal import open_bus, print_json, say, silence_stdout
+from .tools.common.extras import require_extra
+from .tools.common.terminal import open_bus, print_json, say, silence_stdout
 from .transport.directory.layout import NodeDirectory
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -189,7 +189,7 @@ def status(as_json: bool, url: str | None, directory: NodeDirectory) -> None:
     if as_json:
         print_json(report)
     else:
-        from .tools.status import print_status
+        from .tools.node.status import print_status
 
         print_status(report)
     sys.exit(0 if report["healthy"] else EXIT_FAILED)
@@ -205,7 +205,7 @@ def config() -> None:
 @dir_option
 def config_show(as_json: bool, directory: NodeDirectory) -> None:
     """Show each setting in force, and where it came from."""
-    from .tools import settings
+    from .tools.node import settings
 
     settings.show(directory, as_json)
 
@@ -216,7 +216,7 @@ def config_show(as_json: bool, directory: NodeDirectory) -> None:
 @dir_option
 def config_set(key: str, value: str, directory: NodeDirectory) -> None:
     """Write a setting to tidelog.toml. `tidelog start --help` describes them."""
-    from .tools import settings
+    from .tools.node import settings
 
     settings.change(directory, key, value)
 
@@ -226,7 +226,7 @@ def config_set(key: str, value: str, directory: NodeDirectory) -> None:
 @dir_option
 def config_unset(key: str, directory: NodeDirectory) -> None:
     """Put a setting back to its default."""
-    from .tools import settings
+    from .tools.node import settings
 
     settings.unset(directory, key)
 
@@ -236,7 +236,7 @@ def config_unset(key: str, directory: NodeDirectory) -> None:
 @dir_option
 def audit(follow: bool, directory: NodeDirectory) -> None:
     """Print audit records as JSON Lines: timeouts, restarts, refused keys."""
-    from .tools.audit_trail import audit_records
+    from .tools.node.audit_trail import audit_records
 
     for record in audit_records(directory, follow):
         print_json(record)
@@ -312,13 +312,13 @@ def publish(
             raise click.UsageError(f"{flag} {'does not go with' if file else 'needs'} --file.")
     with open_bus(directory, url) as bus:
         if file:
-            from .tools.copies import copied
             from .tools.importing import Options, import_file
+            from .tools.publishing.copies import copied
 
             with copied(directory, url, channel, copies):
                 print_json(import_file(bus, channel, file, Options(**options)))
         else:
-            from .tools.arguments import make_event
+            from .tools.publishing.arguments import make_event
 
             expect, ttl = options.pop("expect"), options.pop("ttl")
             try:
@@ -440,7 +440,7 @@ def channel() -> None:
 @dir_option
 def channel_set(pattern: str, directory: NodeDirectory, **fields: Any) -> None:
     """Set a policy for the channels that match. Only the fields given change; none clears one."""
-    from .tools.policies import set_channel
+    from .tools.channels.policies import set_channel
 
     set_channel(directory, pattern, fields)
 
@@ -450,7 +450,7 @@ def channel_set(pattern: str, directory: NodeDirectory, **fields: Any) -> None:
 @dir_option
 def channel_list(as_json: bool, directory: NodeDirectory) -> None:
     """Show each channel's events, bytes and policy, and what waits for whom."""
-    from .tools.channels import print_channels
+    from .tools.channels.listing import print_channels
 
     print_channels(directory, as_json)
 
@@ -509,7 +509,7 @@ def work(
     COMMAND gets the event on standard input, and acknowledges it by exiting 0. An event that fails
     every attempt goes to the channel dead.NAME.
     """
-    from .tools import handlers
+    from .tools.consumers import handlers
 
     if bool(command) == bool(handler):
         raise click.UsageError("give either --handler MODULE:FUNCTION or -- COMMAND.")
@@ -527,7 +527,7 @@ def consumer() -> None:
 @dir_option
 def consumer_list(as_json: bool, directory: NodeDirectory) -> None:
     """Show each consumer's filter and position, what waits for it, and what it is running."""
-    from .tools.consumers import print_consumers
+    from .tools.consumers.positions import print_consumers
 
     print_consumers(directory, as_json)
 
@@ -538,7 +538,7 @@ def consumer_list(as_json: bool, directory: NodeDirectory) -> None:
 @dir_option
 def consumer_reset(name: str, after: str, directory: NodeDirectory) -> None:
     """Move a consumer, back or on. Stop whatever reads with it first."""
-    from .tools.consumers import reset_consumer
+    from .tools.consumers.positions import reset_consumer
 
     reset_consumer(directory, name, after)
     say(f"{name} goes on after {after}")
@@ -549,7 +549,7 @@ def consumer_reset(name: str, after: str, directory: NodeDirectory) -> None:
 @dir_option
 def consumer_remove(name: str, directory: NodeDirectory) -> None:
     """Forget a consumer's filter and position."""
-    from .tools.consumers import reset_consumer
+    from .tools.consumers.positions import reset_consumer
 
     reset_consumer(directory, name, None)
     say(f"removed consumer {name}")
@@ -566,7 +566,7 @@ def dead() -> None:
 @dir_option
 def dead_list(name: str, as_json: bool, directory: NodeDirectory) -> None:
     """Show the dead letters of the consumer NAME that no retry has resolved."""
-    from .tools.dead_letters import print_dead_letters
+    from .tools.consumers.dead_letters import print_dead_letters
 
     print_dead_letters(directory, name, as_json)
 
@@ -577,7 +577,7 @@ def dead_list(name: str, as_json: bool, directory: NodeDirectory) -> None:
 @dir_option
 def dead_retry(name: str, id: str | None, directory: NodeDirectory) -> None:
     """Run them again, in that consumer's pool alone."""
-    from .tools.dead_letters import retry_dead_letters
+    from .tools.consumers.dead_letters import retry_dead_letters
 
     retry_dead_letters(directory, name, id)
 
@@ -602,7 +602,7 @@ def catalog() -> None:
 def catalog_add(type: str, directory: NodeDirectory, **entry: Any) -> None:
     """Add a type, or replace it. Its events then carry the owner and version."""
     from .model.catalog import EventType
-    from .tools.catalog import set_type
+    from .tools.channels.catalog import set_type
 
     set_type(directory, type, EventType(**entry))
     say(f"added type {type}")
@@ -613,8 +613,8 @@ def catalog_add(type: str, directory: NodeDirectory, **entry: Any) -> None:
 @dir_option
 def catalog_list(as_json: bool, directory: NodeDirectory) -> None:
     """Show each type, and the consumers that would get it."""
-    from .tools.catalog import list_types
-    from .tools.tables import print_listing
+    from .tools.channels.catalog import list_types
+    from .tools.common.tables import print_listing
 
     columns = "type", "owner", "version", "status", "consumers"
     print_listing(columns, list_types(directory), as_json)
@@ -625,7 +625,7 @@ def catalog_list(as_json: bool, directory: NodeDirectory) -> None:
 @dir_option
 def catalog_remove(type: str, directory: NodeDirectory) -> None:
     """Take a type out of the catalog. Its events stay."""
-    from .tools.catalog import set_type
+    from .tools.channels.catalog import set_type
 
     set_type(directory, type, None)
     say(f"removed type {type}")
@@ -660,7 +660,7 @@ def peer() -> None:
 @dir_option
 def peer_add(directory: NodeDirectory, channel: tuple[str, ...], **fields: Any) -> None:
     """Add a peer, or replace the one with that name. Both sides add each other."""
-    from .tools.peers import add_peer
+    from .tools.peers.roster import add_peer
     from .transport.directory.edits import make_peer
 
     is_limited = bool(channel or fields["send"] or fields["receive"])
@@ -673,7 +673,7 @@ def peer_add(directory: NodeDirectory, channel: tuple[str, ...], **fields: Any) 
 @dir_option
 def peer_list(silent: float | None, as_json: bool, directory: NodeDirectory) -> None:
     """Show each peer's key, address, grants and link flags."""
-    from .tools.peers import print_peers
+    from .tools.peers.roster import print_peers
 
     print_peers(directory, silent, as_json)
 
@@ -708,7 +708,7 @@ def invite() -> None:
 @dir_option
 def invite_add(directory: NodeDirectory, channel: tuple[str, ...], **fields: Any) -> None:
     """Print a token. In its grants, {name} stands for the name of whoever joins."""
-    from .tools.invitations import invite
+    from .tools.peers.invitations import invite
 
     if not (channel or fields["send"] or fields["receive"]):
         raise click.UsageError("give its grants, with --receive, --send or --channel.")
@@ -720,8 +720,8 @@ def invite_add(directory: NodeDirectory, channel: tuple[str, ...], **fields: Any
 @dir_option
 def invite_list(as_json: bool, directory: NodeDirectory) -> None:
     """Show each invitation's uses, expiry and grants. Tokens are not kept."""
-    from .tools.invitations import InvitationRow, list_invitations
-    from .tools.tables import print_listing
+    from .tools.common.tables import print_listing
+    from .tools.peers.invitations import InvitationRow, list_invitations
 
     print_listing(InvitationRow.__struct_fields__, list_invitations(directory), as_json)
 
@@ -744,7 +744,7 @@ def invite_remove(id: str, directory: NodeDirectory) -> None:
 @dir_option
 def join(token: str, name: str | None, timeout: float, directory: NodeDirectory) -> None:
     """Become a peer of the node that made TOKEN. With -, read it from standard input."""
-    from .tools import joining
+    from .tools.peers import joining
 
     joining.join(directory, token, name, timeout)
 
@@ -775,7 +775,7 @@ def client_add(directory: NodeDirectory, **fields: Any) -> None:
 @dir_option
 def client_list(directory: NodeDirectory) -> None:
     """Show each client's key and grants."""
-    from .tools.tables import print_table
+    from .tools.common.tables import print_table
     from .transport.directory.config import load_roster
 
     directory.require()
@@ -814,7 +814,7 @@ def sync(name: str | None, timeout: float, via: str | None, directory: NodeDirec
 
         sync_via(directory, via, name)
         return
-    from .tools import syncing
+    from .tools.peers import syncing
 
     with open_bus(directory) as bus:
         syncing.sync(bus, name, timeout)
@@ -827,7 +827,7 @@ def sync(name: str | None, timeout: float, via: str | None, directory: NodeDirec
 @dir_option
 def verify(directory: NodeDirectory) -> None:
     """Check every stored byte, whether the node is running or not."""
-    from .tools import upkeep
+    from .tools.node import upkeep
 
     say(upkeep.verify(directory))
 
@@ -836,7 +836,7 @@ def verify(directory: NodeDirectory) -> None:
 @dir_option
 def repair(directory: NodeDirectory) -> None:
     """Set damaged bytes aside and keep every good record. Peers then refill the gap."""
-    from .tools import upkeep
+    from .tools.node import upkeep
 
     for line in upkeep.repair(directory):
         say(line)
@@ -847,7 +847,7 @@ def repair(directory: NodeDirectory) -> None:
 @dir_option
 def backup(dest: str, directory: NodeDirectory) -> None:
     """Copy the node, running or not, to a new directory that a node can run in."""
-    from .tools import upkeep
+    from .tools.node import upkeep
 
     say(upkeep.backup(directory, NodeDirectory(dest)))
 
@@ -863,7 +863,7 @@ def backup(dest: str, directory: NodeDirectory) -> None:
 @dir_option
 def trim(before: float, directory: NodeDirectory) -> None:
     """Remove the files from before a time, but for what policies spare. Works on a full disk."""
-    from .tools import upkeep
+    from .tools.node import upkeep
 
     for line in upkeep.trim(directory, before):
         say(line)
@@ -970,7 +970,7 @@ def bridge_nats(directory: NodeDirectory, **options: Any) -> None:
 @dir_option
 def demo(directory: NodeDirectory) -> None:
     """Watch two nodes lose a process and each other, in a temporary folder."""
-    from .tools.demo import run_demo
+    from .tools.demo.story import run_demo
 
     run_demo()
 

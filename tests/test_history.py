@@ -17,7 +17,7 @@ from tidelog.journal.history.plan import plan
 from tidelog.journal.journal import Journal
 from tidelog.model.files import FileName, Header, Sealed
 from tidelog.model.settings import Settings
-from tidelog.tools.access import open_journal
+from tidelog.tools.common.access import open_journal
 from tidelog.transport.directory.layout import NodeDirectory
 
 

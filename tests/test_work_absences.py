@@ -12,7 +12,7 @@ from support.carrying import restore
 from support.nodes import group_members
 from support.pools import drain, lag, lines, pool_process, work_command
 from tidelog.client import ConflictError
-from tidelog.tools.consumers import reset_consumer
+from tidelog.tools.consumers.positions import reset_consumer
 from tidelog.transport.directory.layout import NodeDirectory
 
 SLOW_WAITS = """

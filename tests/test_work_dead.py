@@ -17,9 +17,9 @@ from tidelog.model.cursor import Cursor
 from tidelog.model.expiry import has_expired
 from tidelog.model.ledger import Ledger, Running, Stage, Stretch
 from tidelog.model.ranges import RangeSet
-from tidelog.tools.access import ask
 from tidelog.tools.bridge.member import Member
 from tidelog.tools.bridge.node import Node as BridgeNode
+from tidelog.tools.common.access import ask
 from tidelog.transport.directory.layout import NodeDirectory
 from tidelog.transport.messages.client import Done
 from tidelog.transport.messages.consumers import Held, Hold, SaveLedger

@@ -6,8 +6,8 @@ import tempfile
 from contextlib import redirect_stderr
 from pathlib import Path
 
-from tidelog.tools.access import ask
 from tidelog.tools.carry import sync_via
+from tidelog.tools.common.access import ask
 from tidelog.transport.directory.layout import NodeDirectory
 from tidelog.transport.messages.client import Channels, PageChannels
 

@@ -25,7 +25,7 @@ from ...model.errors import ForbiddenError, InvalidConfigError, UnsupportedError
 from ...model.event import PLACEMENT, Event
 from ...model.expiry import EXPIRY, expires_at, has_expired
 from ...transport.directory.layout import NodeDirectory
-from ..terminal import say
+from ..common.terminal import say
 from .member import Member
 from .messages import VIA, Message
 from .mqtt_client import Delivery, MqttClient, Welcome

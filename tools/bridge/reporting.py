@@ -9,7 +9,7 @@ from ...model.errors import TidelogError
 from ...model.status import BridgeStatus
 from ...model.units import format_time, to_the_second
 from ...transport.directory.audit_file import append_rotating, audit_line
-from ..terminal import say
+from ..common.terminal import say
 from .member import Member
 
 _LOSS_SHOWN_S = 3600.0

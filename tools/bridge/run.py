@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, closing, suppress
 
 from ...model.errors import TidelogError
 from ...transport.directory.bridges import Notice
-from ..terminal import say
+from ..common.terminal import say
 from .inbound import Inbound
 from .member import Member
 from .node import RETRY_S, Node

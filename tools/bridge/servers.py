@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ...model.errors import InvalidConfigError
-from ..terminal import say
+from ..common.terminal import say
 
 PASSWORD_VARIABLE = "TIDELOG_BRIDGE_PASSWORD"
 

@@ -21,8 +21,8 @@ from ...transport.messages.carrying import (
     ParcelOpened,
     StorePage,
 )
-from ..access import ask
-from ..terminal import progress_bar, say
+from ..common.access import ask
+from ..common.terminal import progress_bar, say
 from .folder import Parcel
 from .sealing import FORMAT, DamagedError
 

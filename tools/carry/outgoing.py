@@ -14,8 +14,8 @@ from ...model.policies import PRIORITIES
 from ...transport.directory.keys import KeyPair, parse_key
 from ...transport.directory.layout import NodeDirectory
 from ...transport.messages.carrying import Load, PageRead, ParcelPlanned, PlanParcel, ReadPage
-from ..access import ask
-from ..terminal import progress_bar
+from ..common.access import ask
+from ..common.terminal import progress_bar
 from .folder import Folder, Parcel
 from .sealing import DamagedError
 from .writing import ParcelWriter

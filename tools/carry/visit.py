@@ -8,7 +8,7 @@ from ...model.units import counted, format_size
 from ...transport.directory.config import load_roster
 from ...transport.directory.keys import format_key, load_keys, parse_key
 from ...transport.directory.layout import NodeDirectory
-from ..terminal import await_node, say
+from ..common.terminal import await_node, say
 from .folder import Folder
 from .intake import Intake
 from .outgoing import Consignment, Outgoing

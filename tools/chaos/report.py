@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from ...model.errors import ChannelFullError
 from ...model.files import FileName
-from ..tables import print_table
-from ..terminal import printable
+from ..common.tables import print_table
+from ..common.terminal import printable
 from .history import NodeHistory, Outcome, PolicyHistory, Publish, Violation, ViolationKind
 from .injector import Survived
 from .rewrites import Rewrite

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..terminal import print_json, progress_bar, say
+from ..common.terminal import print_json, progress_bar, say
 from .checker import check
 from .cluster import Cluster
 from .history import Violation

@@ -22,7 +22,7 @@ from ...model.cloudevents import json_line
 from ...model.status import NodeStatus
 from ...model.units import format_time
 from ...transport.directory.layout import NodeDirectory
-from ..audit_trail import recent_records
+from ..node.audit_trail import recent_records
 from .metrics import Snapshot
 from .parameters import check_parameters
 from .replies import json_reply

@@ -23,7 +23,7 @@ from ...model.settings import join_address, split_address
 from ...transport.directory.layout import NodeDirectory
 from ...transport.sockets.descriptors import raise_limit
 from ...transport.sockets.targets import Local
-from ..terminal import say
+from ..common.terminal import say
 from .browsing import Browsing
 from .connection import Commons, InPieces
 from .console_files import console_routes

@@ -9,7 +9,7 @@ import msgspec
 
 from ...model.errors import TooLargeError
 from ...model.limits import MAX_BATCH_BYTES
-from ..terminal import say
+from ..common.terminal import say
 from .content import Content
 from .csv_layout import Layout, find_layout, is_numeric
 from .fields import no_such_field

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from ...model.event import Event
-from ..terminal import say
+from ..common.terminal import say
 from .options import Options
 from .times import TimeParser
 

@@ -6,7 +6,7 @@ from io import FileIO
 from ...model.errors import InvalidConfigError, InvalidEventError, TidelogError, TooLargeError
 from ...model.limits import MAX_BATCH_BYTES
 from ...model.units import format_size
-from ..terminal import say
+from ..common.terminal import say
 
 Rows = Iterator[tuple[int, bytes, bytes]]
 """The line that each row starts on, the row as one line of JSON, and the row as it was written."""

@@ -18,7 +18,7 @@ from ...model.errors import InvalidConfigError, OutcomeUnknownError, TidelogErro
 from ...model.expiry import expiring
 from ...model.filter import check_channel
 from ...model.settings import Settings
-from ..terminal import progress_bar, say
+from ..common.terminal import progress_bar, say
 from .content import CHUNK_BYTES
 from .events import read_events
 from .options import Options

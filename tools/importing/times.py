@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import lru_cache
 
 from ...model.limits import MAX_ATTRIBUTE_LENGTH
-from ..terminal import say
+from ..common.terminal import say
 
 _RFC_3339 = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d):[0-6]\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
 _COMPACT = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)(?:t?(\d\d)(\d\d)(\d\d(?:[.z+-].*)?))?")

@@ -10,7 +10,7 @@ from ...model.cloudevents import json_line, to_json
 from ...model.event import Event
 from ...model.limits import MIB
 from ...model.units import counted
-from ..terminal import printable
+from ..common.terminal import printable
 
 _HEADINGS = "time", "channel", "type", "subject", "data"
 _MEASURED_ROWS, _WIDEST_COLUMN, _LEAST_DATA = 1000, 40, 20

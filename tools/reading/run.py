@@ -8,7 +8,7 @@ from typing import Any
 
 from ...client import Bus, Subscription, TidelogError
 from ...client.reading import BULK_EVENTS, LONGEST_POLL_S, make_filter
-from ..terminal import say
+from ..common.terminal import say
 from .printers import DataPrinter, Printer, TablePrinter
 
 _MOST_COMPARED = 10_000

@@ -19,7 +19,7 @@ from ...model.cloudevents import json_line
 from ...model.data import decode_data
 from ...model.errors import TooLargeError
 from ...model.event import Event
-from ..terminal import printable
+from ..common.terminal import printable
 from .printers import Printer
 
 _ATTRIBUTES = "time", "channel", "type", "subject", "id", "source", "origin", "cursor"

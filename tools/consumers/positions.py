@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ..model.units import format_duration
-from ..transport.directory.layout import NodeDirectory
-from ..transport.messages.client import Done
-from ..transport.messages.consumers import ResetConsumer
-from .access import ask
-from .tables import print_listing
-from .terminal import await_node, open_bus
+from ...model.units import format_duration
+from ...transport.directory.layout import NodeDirectory
+from ...transport.messages.client import Done
+from ...transport.messages.consumers import ResetConsumer
+from ..common.access import ask
+from ..common.tables import print_listing
+from ..common.terminal import await_node, open_bus
 
 _JOBS_SHOWN = 4
 

@@ -2,13 +2,13 @@
 
 import time
 
-from ..model.grants import Peer
-from ..model.terms import DEFAULT_PING_S, Terms
-from ..model.units import to_the_second
-from ..transport.directory.config import load_roster
-from ..transport.directory.edits import add_party
-from ..transport.directory.layout import NodeDirectory
-from .terminal import print_json, say
+from ...model.grants import Peer
+from ...model.terms import DEFAULT_PING_S, Terms
+from ...model.units import to_the_second
+from ...transport.directory.config import load_roster
+from ...transport.directory.edits import add_party
+from ...transport.directory.layout import NodeDirectory
+from ..common.terminal import print_json, say
 
 _PING_BYTES = 280
 _NOTABLE_SHARE = 0.2
@@ -33,7 +33,7 @@ def warn_of_pings(peer: Peer) -> None:
 
 
 def print_peers(directory: NodeDirectory, silent_s: float | None, as_json: bool) -> None:
-    from .tables import print_table
+    from ..common.tables import print_table
 
     directory.require()
     peers = load_roster(directory).peers

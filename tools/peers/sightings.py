@@ -5,12 +5,12 @@ from datetime import datetime
 
 from msgspec.structs import astuple
 
-from ..model.grants import Peer
-from ..model.peer_record import PEERS, PeerRecord, decode_peer_records
-from ..model.units import format_time
-from ..transport.directory.layout import NodeDirectory
-from ..transport.messages.client import GetPeers, Status
-from .access import ask, if_stopped, open_journal
+from ...model.grants import Peer
+from ...model.peer_record import PEERS, PeerRecord, decode_peer_records
+from ...model.units import format_time
+from ...transport.directory.layout import NodeDirectory
+from ...transport.messages.client import GetPeers, Status
+from ..common.access import ask, if_stopped, open_journal
 
 
 class Sighting(Peer, frozen=True):

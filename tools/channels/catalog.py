@@ -2,20 +2,20 @@
 
 import secrets
 
-from ..client import listings
-from ..model.batch import Control
-from ..model.catalog import (
+from ...client import listings
+from ...model.batch import Control
+from ...model.catalog import (
     CATALOG,
     EventType,
     TypeStatus,
     check_catalog_change,
     type_rows,
 )
-from ..transport.directory.keys import ensure_keys
-from ..transport.directory.layout import NodeDirectory
-from ..transport.messages.catalog import SetType
-from ..transport.messages.client import Done
-from .access import ask, converse, if_stopped, open_journal
+from ...transport.directory.keys import ensure_keys
+from ...transport.directory.layout import NodeDirectory
+from ...transport.messages.catalog import SetType
+from ...transport.messages.client import Done
+from ..common.access import ask, converse, if_stopped, open_journal
 
 
 def set_type(directory: NodeDirectory, type: str, entry: EventType | None) -> None:

@@ -10,24 +10,24 @@ from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
-from ..client.protocol import Conversation, Flow, expect
-from ..model.admission import check_name, name_from
-from ..model.errors import ForbiddenError, InvalidConfigError, NodeUnavailableError, TidelogError
-from ..model.grants import Peer, Roster
-from ..transport.directory import in_force
-from ..transport.directory.config import load_roster, load_settings
-from ..transport.directory.edits import editing, remember_name
-from ..transport.directory.keys import ensure_keys, format_key
-from ..transport.directory.layout import NodeDirectory, replace_file
-from ..transport.directory.tokens import MAX_TOKEN_BYTES, Token
-from ..transport.messages.client import Done, GetStatus, Status
-from ..transport.messages.envelope import encode
-from ..transport.messages.internal import Rename
-from ..transport.messages.joining import Joined, Redeem
-from ..transport.sockets.connection import Connection
-from ..transport.sockets.targets import ConnectionLostError, Remote
-from .access import converse
-from .terminal import say
+from ...client.protocol import Conversation, Flow, expect
+from ...model.admission import check_name, name_from
+from ...model.errors import ForbiddenError, InvalidConfigError, NodeUnavailableError, TidelogError
+from ...model.grants import Peer, Roster
+from ...transport.directory import in_force
+from ...transport.directory.config import load_roster, load_settings
+from ...transport.directory.edits import editing, remember_name
+from ...transport.directory.keys import ensure_keys, format_key
+from ...transport.directory.layout import NodeDirectory, replace_file
+from ...transport.directory.tokens import MAX_TOKEN_BYTES, Token
+from ...transport.messages.client import Done, GetStatus, Status
+from ...transport.messages.envelope import encode
+from ...transport.messages.internal import Rename
+from ...transport.messages.joining import Joined, Redeem
+from ...transport.sockets.connection import Connection
+from ...transport.sockets.targets import ConnectionLostError, Remote
+from ..common.access import converse
+from ..common.terminal import say
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.2, 60.0
 _LEAST_DIAL_S, _ANSWER_S = 2.0, 30.0

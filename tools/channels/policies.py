@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ..model.errors import TidelogError
-from ..model.filter import Filter, may_overlap
-from ..model.grants import Peer
-from ..model.policies import EVERYONE, Policy
-from ..transport.directory.config import load_roster
-from ..transport.directory.edits import set_policy
-from ..transport.directory.layout import NodeDirectory
-from .terminal import say
+from ...model.errors import TidelogError
+from ...model.filter import Filter, may_overlap
+from ...model.grants import Peer
+from ...model.policies import EVERYONE, Policy
+from ...transport.directory.config import load_roster
+from ...transport.directory.edits import set_policy
+from ...transport.directory.layout import NodeDirectory
+from ..common.terminal import say
 
 _FOR_EVER = "so these events are kept until"
 
@@ -58,9 +58,9 @@ def _doubts_of_consumers(directory: NodeDirectory, policy: Policy) -> Iterator[s
 
 def _consumers(directory: NodeDirectory) -> dict[str, str] | None:
     """The channel that each reads. None if that cannot be told."""
-    from ..client.listings import list_consumers
-    from ..model.consumers import consumers_after
-    from .access import converse, if_stopped, open_journal
+    from ...client.listings import list_consumers
+    from ...model.consumers import consumers_after
+    from ..common.access import converse, if_stopped, open_journal
 
     with suppress(TidelogError), if_stopped(directory, needs_journal=False) as stopped:
         if not stopped:

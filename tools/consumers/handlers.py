@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from ..client import Bus, Event, InvalidConfigError
-from ..client.pool.logs import log_to_stderr
-from ..model.cloudevents import to_json
+from ...client import Bus, Event, InvalidConfigError
+from ...client.pool.logs import log_to_stderr
+from ...model.cloudevents import to_json
 
 
 @dataclass(frozen=True, slots=True)

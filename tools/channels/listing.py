@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator
 
-from ..actors.counting import count_events
-from ..client.listings import list_channels
-from ..journal.journal import Journal
-from ..journal.replay import Replay
-from ..model.channels import ChannelRow, Waiting
-from ..model.grants import Roster
-from ..model.policies import Policy, Rule, Rules
-from ..model.steps import finish
-from ..model.taken import Takers
-from ..model.units import format_duration, format_exact_size, format_size
-from ..transport.directory.config import load_roster
-from ..transport.directory.layout import NodeDirectory
-from ..transport.messages.internal import CountEvents
-from .access import converse, if_stopped, open_journal, open_replay
-from .tables import print_table
-from .terminal import print_json
+from ...actors.counting import count_events
+from ...client.listings import list_channels
+from ...journal.journal import Journal
+from ...journal.replay import Replay
+from ...model.channels import ChannelRow, Waiting
+from ...model.grants import Roster
+from ...model.policies import Policy, Rule, Rules
+from ...model.steps import finish
+from ...model.taken import Takers
+from ...model.units import format_duration, format_exact_size, format_size
+from ...transport.directory.config import load_roster
+from ...transport.directory.layout import NodeDirectory
+from ...transport.messages.internal import CountEvents
+from ..common.access import converse, if_stopped, open_journal, open_replay
+from ..common.tables import print_table
+from ..common.terminal import print_json
 
 _NAMED = 3
 

@@ -5,23 +5,23 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ..client import Bus
-from ..model.consumers import DEAD_PREFIX, check_consumer_name
-from ..model.cursor import Cursor
-from ..model.dead_letters import ATTEMPTS, ERROR, FROM_BRIDGE, FROM_CHANNEL, is_for
-from ..model.errors import ConflictError, SubscriptionNotFoundError, UnsupportedError
-from ..model.event import Event
-from ..model.expiry import has_expired
-from ..model.filter import Filter
-from ..model.ledger import Letters
-from ..model.ranges import RangeSet
-from ..model.units import counted
-from ..transport.directory.layout import NodeDirectory
-from ..transport.messages.client import Done
-from ..transport.messages.consumers import Books, GetBooks, RetryLetters
-from .access import ask
-from .tables import print_listing
-from .terminal import open_bus, say
+from ...client import Bus
+from ...model.consumers import DEAD_PREFIX, check_consumer_name
+from ...model.cursor import Cursor
+from ...model.dead_letters import ATTEMPTS, ERROR, FROM_BRIDGE, FROM_CHANNEL, is_for
+from ...model.errors import ConflictError, SubscriptionNotFoundError, UnsupportedError
+from ...model.event import Event
+from ...model.expiry import has_expired
+from ...model.filter import Filter
+from ...model.ledger import Letters
+from ...model.ranges import RangeSet
+from ...model.units import counted
+from ...transport.directory.layout import NodeDirectory
+from ...transport.messages.client import Done
+from ...transport.messages.consumers import Books, GetBooks, RetryLetters
+from ..common.access import ask
+from ..common.tables import print_listing
+from ..common.terminal import open_bus, say
 
 _COLUMNS = "id", "channel", "type", "subject", "attempts", "state", "error"
 _WHY_NOT = {

@@ -8,12 +8,12 @@ from contextlib import suppress
 
 import msgspec
 
-from ..client.driver import Driver
-from ..client.protocol import Conversation
-from ..model.errors import NodeUnavailableError
-from ..transport.directory.layout import NodeDirectory
-from ..transport.messages.client import AuditLines, GetAudit
-from ..transport.sockets.targets import Local
+from ...client.driver import Driver
+from ...client.protocol import Conversation
+from ...model.errors import NodeUnavailableError
+from ...transport.directory.layout import NodeDirectory
+from ...transport.messages.client import AuditLines, GetAudit
+from ...transport.sockets.targets import Local
 
 _FOLLOW_INTERVAL_S = 0.2
 _REMEMBERED_LINES = 4000

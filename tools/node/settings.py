@@ -1,12 +1,12 @@
 """`tidelog config show`, `set` and `unset`."""
 
-from ..model.settings import OPTIONS, check_known, parse_settings
-from ..model.units import format_duration, format_exact_size, parse_duration
-from ..transport.directory import in_force
-from ..transport.directory.config import host_name, parse_text, read_text, settings_in_file
-from ..transport.directory.edits import set_settings
-from ..transport.directory.layout import NodeDirectory
-from .terminal import print_json, say
+from ...model.settings import OPTIONS, check_known, parse_settings
+from ...model.units import format_duration, format_exact_size, parse_duration
+from ...transport.directory import in_force
+from ...transport.directory.config import host_name, parse_text, read_text, settings_in_file
+from ...transport.directory.edits import set_settings
+from ...transport.directory.layout import NodeDirectory
+from ..common.terminal import print_json, say
 
 
 def show(directory: NodeDirectory, as_json: bool) -> None:
@@ -19,7 +19,7 @@ def show(directory: NodeDirectory, as_json: bool) -> None:
     if as_json:
         print_json(settings)
         return
-    from .tables import print_table
+    from ..common.tables import print_table
 
     rows = [(key, _as_typed(key, own.value), own.source) for key, own in settings.items()]
     print_table(("setting", "value", "from"), rows)

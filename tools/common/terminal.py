@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from ..model.cloudevents import json_line
-from ..transport.directory.layout import NodeDirectory
+from ...model.cloudevents import json_line
+from ...transport.directory.layout import NodeDirectory
 
 if TYPE_CHECKING:
-    from ..client import Bus
+    from ...client import Bus
 
 _STARTING_GRACE_S = 1.0
 """A node that was started in the background a moment ago has not taken its lock yet."""
@@ -27,7 +27,7 @@ def await_node(directory: NodeDirectory) -> None:
 
 
 def open_bus(directory: NodeDirectory, url: str | None = None) -> "Bus":
-    from ..client import connect
+    from ...client import connect
 
     if not url:
         await_node(directory)

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from ..client.driver import Driver
-from ..client.flows import Flows, find_target
-from ..client.protocol import Conversation, Flow
-from ..model.cursor import Cursor
-from ..model.event import Receipt
-from ..model.version import VERSION
-from ..transport.directory.layout import NodeDirectory
-from ..transport.messages.client import Hello, Welcome
+from ...client.driver import Driver
+from ...client.flows import Flows, find_target
+from ...client.protocol import Conversation, Flow
+from ...model.cursor import Cursor
+from ...model.event import Receipt
+from ...model.version import VERSION
+from ...transport.directory.layout import NodeDirectory
+from ...transport.messages.client import Hello, Welcome
 
 _PATIENCE_S = 60.0
 """As long as `sync` waits, since a file is much more to carry than an event."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from ..client import (
+from ...client import (
     Bus,
     Event,
     JournalWriteTimeoutError,

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..client import Bus, TidelogError
-from ..model.units import counted
-from .terminal import progress_bar, say
+from ...client import Bus, TidelogError
+from ...model.units import counted
+from ..common.terminal import progress_bar, say
 
 _REFRESH_S = 0.5
 _NAMED = 5

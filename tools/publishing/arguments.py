@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from ..model.errors import InvalidEventError
-from ..model.event import DEFAULT_TYPE, Event, Extensions
+from ...model.errors import InvalidEventError
+from ...model.event import DEFAULT_TYPE, Event, Extensions
 
 
 def make_event(

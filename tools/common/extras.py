@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from ..model.errors import UnsupportedError
+from ...model.errors import UnsupportedError
 
 _MODULES = {
     "carry": ("nacl",),

@@ -7,19 +7,19 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..model.errors import InvalidConfigError
-from ..model.grants import NAME, Invitation
-from ..model.settings import split_address
-from ..model.units import counted, format_duration
-from ..transport.directory import in_force
-from ..transport.directory.config import load_roster
-from ..transport.directory.edits import make_peer
-from ..transport.directory.invitations import add_invitation
-from ..transport.directory.keys import KeyPair, ensure_keys, format_key
-from ..transport.directory.layout import NodeDirectory
-from ..transport.directory.tokens import Token
-from .peers import warn_of_pings
-from .terminal import say
+from ...model.errors import InvalidConfigError
+from ...model.grants import NAME, Invitation
+from ...model.settings import split_address
+from ...model.units import counted, format_duration
+from ...transport.directory import in_force
+from ...transport.directory.config import load_roster
+from ...transport.directory.edits import make_peer
+from ...transport.directory.invitations import add_invitation
+from ...transport.directory.keys import KeyPair, ensure_keys, format_key
+from ...transport.directory.layout import NodeDirectory
+from ...transport.directory.tokens import Token
+from ..common.terminal import say
+from .roster import warn_of_pings
 
 _LONGEST_S = 100 * 365 * 86400
 

@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import TypeVar
 
-from ..actors.audit_log import AuditLog
-from ..client.driver import Driver
-from ..client.protocol import Conversation, Flow, Reply
-from ..journal.clock import Uptime
-from ..journal.disk import LocalDisk
-from ..journal.journal import Journal
-from ..journal.mark_and_fence import MARK
-from ..journal.replay import Replay
-from ..model.audit import Audit
-from ..model.errors import InvalidConfigError, JournalWriteFailedError
-from ..model.settings import Settings
-from ..transport.directory.layout import NodeDirectory
-from ..transport.messages.envelope import Body
-from ..transport.sockets.targets import Local
+from ...actors.audit_log import AuditLog
+from ...client.driver import Driver
+from ...client.protocol import Conversation, Flow, Reply
+from ...journal.clock import Uptime
+from ...journal.disk import LocalDisk
+from ...journal.journal import Journal
+from ...journal.mark_and_fence import MARK
+from ...journal.replay import Replay
+from ...model.audit import Audit
+from ...model.errors import InvalidConfigError, JournalWriteFailedError
+from ...model.settings import Settings
+from ...transport.directory.layout import NodeDirectory
+from ...transport.messages.envelope import Body
+from ...transport.sockets.targets import Local
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from ..model.status import RISKS
-from ..model.units import format_duration, format_size, to_the_second
-from .tables import print_table
-from .terminal import printable
+from ...model.status import RISKS
+from ...model.units import format_duration, format_size, to_the_second
+from ..common.tables import print_table
+from ..common.terminal import printable
 
 _MAX_ROWS, _MAX_TROUBLES = 50, 10
 

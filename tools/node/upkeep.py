@@ -5,22 +5,22 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ..journal import repair as repairing
-from ..journal import verify as verifying
-from ..journal.backup import copy_journal
-from ..journal.retention.alone import trim_alone
-from ..model.audit import AuditRecord
-from ..model.errors import InvalidConfigError
-from ..model.status import Trimmed
-from ..model.units import counted, format_size, format_time, to_the_second
-from ..transport.directory import in_force
-from ..transport.directory.config import load_roster
-from ..transport.directory.edits import set_settings
-from ..transport.directory.layout import NodeDirectory, replace_file
-from ..transport.messages.client import Done, Trim
-from ..transport.messages.internal import CommittedEnd, GetCommittedEnd
-from .access import ask, disk_of, if_stopped, open_audit, open_journal, open_replay
-from .terminal import progress_bar, say
+from ...journal import repair as repairing
+from ...journal import verify as verifying
+from ...journal.backup import copy_journal
+from ...journal.retention.alone import trim_alone
+from ...model.audit import AuditRecord
+from ...model.errors import InvalidConfigError
+from ...model.status import Trimmed
+from ...model.units import counted, format_size, format_time, to_the_second
+from ...transport.directory import in_force
+from ...transport.directory.config import load_roster
+from ...transport.directory.edits import set_settings
+from ...transport.directory.layout import NodeDirectory, replace_file
+from ...transport.messages.client import Done, Trim
+from ...transport.messages.internal import CommittedEnd, GetCommittedEnd
+from ..common.access import ask, disk_of, if_stopped, open_audit, open_journal, open_replay
+from ..common.terminal import progress_bar, say
 
 _FAULTS_SHOWN = 20
 

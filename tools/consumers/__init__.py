@@ -1,0 +1,1 @@
+"""`tidelog work`, `consumer` and `dead`."""

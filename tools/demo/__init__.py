@@ -1,0 +1,1 @@
+"""`tidelog demo`: a story told by real nodes, which checks what it claims."""

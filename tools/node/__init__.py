@@ -1,0 +1,1 @@
+"""Looking after one node: its status, settings, audit and journal."""

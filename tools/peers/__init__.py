@@ -1,0 +1,1 @@
+"""`tidelog peer`, `invite`, `join` and `sync`."""
