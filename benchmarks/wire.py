@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from tidelog.tools.chaos.proxy import Proxy
+from tidelog.tools.common.proxy import Proxy
 
 MTU = 1500
 _SET_UP = f'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up mtu {MTU} gso_max_segs 1'

@@ -9,7 +9,7 @@ from support.bridges import Bridge, Device
 from support.nodes import Faults, Node
 from support.relay import Relay
 from support.release1 import install, why_absent
-from tidelog.tools.chaos.proxy import Proxy
+from tidelog.tools.common.proxy import Proxy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

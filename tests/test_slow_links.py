@@ -8,8 +8,8 @@ from support import noise, wait_for
 from support.nodes import link
 from tidelog.client import Event
 from tidelog.model.peer_record import PEERS, decode_peer_records
-from tidelog.tools.chaos.proxy import Proxy
 from tidelog.tools.common.access import open_journal
+from tidelog.tools.common.proxy import Proxy
 from tidelog.transport.directory.layout import NodeDirectory
 
 MB = 1_000_000

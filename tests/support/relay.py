@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from queue import SimpleQueue
 
-from tidelog.tools.chaos.proxy import Proxy
+from tidelog.tools.common.proxy import Proxy
 
 _PACKET_BYTES, _QUICK_BYTES = 1400, 1 << 16
 

@@ -4,10 +4,10 @@ import time
 from pathlib import Path
 
 from ...client import NodeUnavailableError
+from ..common.proxy import Proxy
 from .channels import set_policies
 from .history import Violation, ViolationKind
 from .member import PATIENCE_S, Member
-from .proxy import Proxy
 from .schedule import Link, Schedule
 
 _POLL_S = 0.1

@@ -1,1 +1,1 @@
-"""What all commands share: reaching a node or its files, and writing to a terminal or a pipe."""
+"""What commands share: reaching a node or its files, writing to a terminal, relaying a link."""

@@ -13,7 +13,7 @@ from ...model.filter import NAME_RULE, is_name
 from ...transport.directory.edits import editing, make_peer
 from ...transport.directory.keys import ensure_keys, format_key
 from ...transport.directory.layout import NodeDirectory
-from ..chaos.proxy import Proxy
+from ..common.proxy import Proxy
 from .launcher import Launcher
 
 _MOST_NODES = 12
