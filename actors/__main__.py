@@ -21,8 +21,8 @@ from ..transport.directory.owner import Owner
 from ..transport.directory.restores import restore_warning
 from ..transport.directory.titles import SUPERVISOR, set_title
 from ..transport.messages.client import Failure
-from .audit_log import AuditLog
-from .supervisor import StartActor, Supervisor, spawn_actor
+from .supervisor.audit_log import AuditLog
+from .supervisor.supervisor import StartActor, Supervisor, spawn_actor
 
 
 def main() -> int:

@@ -25,8 +25,8 @@ from .tuning import tune
 
 SHELLS = {
     "broker": ".broker.shell",
-    "writer": ".writer",
-    "reader": ".reader",
+    "writer": ".writer.writer",
+    "reader": ".reader.reader",
     "peer-link": ".link.shell",
 }
 _PR_SET_PDEATHSIG = 1

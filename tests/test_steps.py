@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.broker_script import entry, publish
 from tidelog.actors.broker.dedup import IdWindow
 from tidelog.actors.broker.expectation import note_last_seqs
-from tidelog.actors.counting import count_events
+from tidelog.actors.reader.counting import count_events
 from tidelog.actors.turns import Turns
 from tidelog.model.batch import Control, Gap, Holes
 from tidelog.model.columns import Selector

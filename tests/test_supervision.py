@@ -12,7 +12,7 @@ import pytest
 
 from support import tidelog, wait_for
 from support.nodes import ROLES, group_members, link, steady_load, stored, wait_for_progress
-from tidelog.actors.supervision import Supervision
+from tidelog.actors.supervisor.supervision import Supervision
 
 
 @pytest.mark.alone

@@ -87,7 +87,7 @@ def test_large_batch_crosses_a_line_that_keeps_being_cut_and_little_of_it_twice(
 
 
 def test_large_batch_is_resumed_although_empty_pages_come_before_it(monkeypatch):
-    monkeypatch.setattr("tidelog.actors.queries._BLOCKS_PER_PAGE", 2)
+    monkeypatch.setattr("tidelog.actors.reader.queries._BLOCKS_PER_PAGE", 2)
     pair = Pair(Line())
     put(pair.edge, "files", *noise(33_000, 10))
     pair.wait_for(pair.hub, "files", 10, 10)

@@ -8,8 +8,8 @@ import pytest
 
 from simulation.disk import SimulatedDisk, SimulatedFile, failure
 from support.broker_script import entry, publish
-from tidelog.actors.latest import Latest
-from tidelog.actors.queries import answer
+from tidelog.actors.reader.latest import Latest
+from tidelog.actors.reader.queries import answer
 from tidelog.journal.clock import Uptime
 from tidelog.journal.history.indexing import update_index
 from tidelog.journal.history.packing import UnpackableError, pack

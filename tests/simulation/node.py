@@ -11,8 +11,8 @@ from simulation.world import End, Killed, Process, join
 from tidelog.actors.broker.core import Broker, Surroundings
 from tidelog.actors.broker.fence import write_fence
 from tidelog.actors.broker.outbox import FENCE, SUPERVISOR
-from tidelog.actors.reader import Reader
-from tidelog.actors.writer import Writer
+from tidelog.actors.reader.reader import Reader
+from tidelog.actors.writer.writer import Writer
 from tidelog.journal.clock import Uptime
 from tidelog.journal.journal import Journal
 from tidelog.model.batch import Entry

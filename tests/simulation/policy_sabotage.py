@@ -9,12 +9,12 @@ from unittest import mock
 from msgspec.structs import replace
 
 from simulation.sabotage import misfiltering, misreading
-from tidelog.actors import latest
 from tidelog.actors.broker.expiry import Expiry
 from tidelog.actors.broker.space import Space
 from tidelog.actors.link.backfill import Backfill
 from tidelog.actors.link.lane import Lane
 from tidelog.actors.link.recorder import Recorder
+from tidelog.actors.reader import latest
 from tidelog.journal.retention.sweep import _Search
 from tidelog.journal.retention.sweeper import Sweeper
 from tidelog.journal.state_log import StateLog

@@ -8,7 +8,7 @@ from unittest import mock
 def small_history(seed):
     """Packs have several runs, packing takes several turns, and the state log is soon rewritten."""
     constants = {
-        "actors.background._SLICE_STEPS": (3, 200)[seed % 2],
+        "actors.reader.background._SLICE_STEPS": (3, 200)[seed % 2],
         "actors.broker.upkeep._INTERVAL_S": 0.25,
         "actors.link.backfill._FIRST_PAGE": (400, 128_000)[seed % 2],
         "actors.link.backfill._FIRST_OLD_PAGE": (400, 128_000)[seed % 2],
@@ -18,7 +18,7 @@ def small_history(seed):
         "actors.link.serving._FEW_SPANS": (0, 0, 0, 8)[seed % 4],
         "actors.link.serving.FIRST_SPANS": 1,
         "actors.link.first_offer._GROWTH": 2,
-        "actors.packing._RETRY_S": 0.3,
+        "actors.writer.packing._RETRY_S": 0.3,
         "journal.history.index._PAGE_POSTINGS": (16, 64)[seed % 2],
         "journal.state_log._SLACK_BYTES": 0,
         "model.peer_run._FEWEST_EVENTS": 2,

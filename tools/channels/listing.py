@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...actors.counting import count_events
+from ...actors.reader.counting import count_events
 from ...client.listings import list_channels
 from ...journal.journal import Journal
 from ...journal.replay import Replay

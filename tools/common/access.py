@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import TypeVar
 
-from ...actors.audit_log import AuditLog
+from ...actors.supervisor.audit_log import AuditLog
 from ...client.driver import Driver
 from ...client.protocol import Conversation, Flow, Reply
 from ...journal.clock import Uptime

@@ -18,8 +18,8 @@ from typing import Any
 
 from ...actors import process
 from ...actors.__main__ import run_node
-from ...actors.supervision import ROLES
-from ...actors.supervisor import spawn_actor
+from ...actors.supervisor.supervision import ROLES
+from ...actors.supervisor.supervisor import spawn_actor
 from ...transport.directory.launch import Orders
 from ...transport.directory.layout import NodeDirectory
 

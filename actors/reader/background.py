@@ -5,18 +5,18 @@ from contextlib import suppress
 
 from msgspec import msgpack
 
-from ..journal.disk import Disk, staged
-from ..journal.files import MissingFileError
-from ..journal.history.indexing import update_index
-from ..journal.history.packing import Thinning, UnpackableError, pack, pack_name
-from ..journal.replay import Replay
-from ..journal.retention.sweep import Sweeps
-from ..model.errors import JournalWriteFailedError
-from ..model.state import JournalState
-from ..model.steps import Steps, advance
-from ..model.sweeps import Sweep
-from ..transport.messages.client import Failure
-from ..transport.messages.internal import (
+from ...journal.disk import Disk, staged
+from ...journal.files import MissingFileError
+from ...journal.history.indexing import update_index
+from ...journal.history.packing import Thinning, UnpackableError, pack, pack_name
+from ...journal.replay import Replay
+from ...journal.retention.sweep import Sweeps
+from ...model.errors import JournalWriteFailedError
+from ...model.state import JournalState
+from ...model.steps import Steps, advance
+from ...model.sweeps import Sweep
+from ...transport.messages.client import Failure
+from ...transport.messages.internal import (
     Chore,
     Index,
     Pack,

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from ..model.status import ActorStatus, NodeStatus
-from ..transport.messages.internal import Beat, Role
+from ...model.status import ActorStatus, NodeStatus
+from ...transport.messages.internal import Beat, Role
 
 ROLES: tuple[Role, ...] = get_args(Role)
 

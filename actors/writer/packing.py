@@ -3,12 +3,12 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ..journal.history.plan import MOST_FILES
-from ..journal.journal import Journal
-from ..model.audit import Audit, AuditRecord
-from ..model.errors import JournalCorruptError
-from ..model.files import FileName, Sealed
-from ..transport.messages.internal import Packed, PackingJob
+from ...journal.history.plan import MOST_FILES
+from ...journal.journal import Journal
+from ...model.audit import Audit, AuditRecord
+from ...model.errors import JournalCorruptError
+from ...model.files import FileName, Sealed
+from ...transport.messages.internal import Packed, PackingJob
 
 _RETRY_S = 10.0
 _AGEING_S = 60.0

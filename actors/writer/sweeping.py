@@ -2,9 +2,9 @@
 
 from msgspec import msgpack
 
-from ..journal.journal import Journal
-from ..model.sweeps import Findings, Sweep
-from ..transport.messages.internal import SweepJob, Swept
+from ...journal.journal import Journal
+from ...model.sweeps import Findings, Sweep
+from ...transport.messages.internal import SweepJob, Swept
 
 
 class Sweeping:

@@ -12,23 +12,23 @@ from multiprocessing.process import BaseProcess
 
 import msgspec
 
-from ..model.audit import AuditRecord, Detail
-from ..model.errors import (
+from ...model.audit import AuditRecord, Detail
+from ...model.errors import (
     InvalidConfigError,
     JournalWriteFailedError,
     NodeUnavailableError,
     TidelogError,
 )
-from ..model.settings import Settings
-from ..model.status import NodeStatus
-from ..model.version import VERSION
-from ..transport.directory.layout import NodeDirectory
-from ..transport.directory.orphans import reap_orphans
-from ..transport.messages.client import AuditLines, Done, GetAudit, GetStatus, Status
-from ..transport.messages.envelope import Body, UnreadableError, decode, encode
-from ..transport.messages.internal import Beat, Fatal, Rename, Role
-from ..transport.sockets.local_server import LocalServer
-from . import process
+from ...model.settings import Settings
+from ...model.status import NodeStatus
+from ...model.version import VERSION
+from ...transport.directory.layout import NodeDirectory
+from ...transport.directory.orphans import reap_orphans
+from ...transport.messages.client import AuditLines, Done, GetAudit, GetStatus, Status
+from ...transport.messages.envelope import Body, UnreadableError, decode, encode
+from ...transport.messages.internal import Beat, Fatal, Rename, Role
+from ...transport.sockets.local_server import LocalServer
+from .. import process
 from .audit_log import AuditLog
 from .supervision import Supervision
 

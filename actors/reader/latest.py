@@ -10,17 +10,17 @@ from math import inf
 
 from msgspec.structs import replace
 
-from ..journal.replay import Replay, Search
-from ..model.batch import Entry
-from ..model.columns import Selector
-from ..model.errors import TooLargeError
-from ..model.filter import Filter
-from ..model.limits import MAX_SUBJECTS
-from ..model.paging import NO_ITEMS, EventPager, offer_block
-from ..model.revisions import Revision, Revisions, lasts_in
-from ..model.run import Block, OpenRun
-from ..model.steps import Steps, finish
-from ..transport.messages.internal import EventsRead, ReadLatest
+from ...journal.replay import Replay, Search
+from ...model.batch import Entry
+from ...model.columns import Selector
+from ...model.errors import TooLargeError
+from ...model.filter import Filter
+from ...model.limits import MAX_SUBJECTS
+from ...model.paging import NO_ITEMS, EventPager, offer_block
+from ...model.revisions import Revision, Revisions, lasts_in
+from ...model.run import Block, OpenRun
+from ...model.steps import Steps, finish
+from ...transport.messages.internal import EventsRead, ReadLatest
 
 _BLOCKS_PER_PAGE = 512
 _MOST_FILTERS = 256

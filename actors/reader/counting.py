@@ -8,14 +8,14 @@ from collections import Counter, defaultdict, deque
 from functools import lru_cache
 from itertools import compress, cycle, islice
 
-from ..journal.replay import FloorMovedError, Replay, Search
-from ..model.batch import Entry
-from ..model.columns import labels_of
-from ..model.errors import NodeUnavailableError, TidelogError
-from ..model.filter import Filter, matches_any
-from ..model.steps import STEP_ITEMS, Steps
-from ..transport.messages.client import Failure
-from ..transport.messages.internal import Counted, CountEvents
+from ...journal.replay import FloorMovedError, Replay, Search
+from ...model.batch import Entry
+from ...model.columns import labels_of
+from ...model.errors import NodeUnavailableError, TidelogError
+from ...model.filter import Filter, matches_any
+from ...model.steps import STEP_ITEMS, Steps
+from ...transport.messages.client import Failure
+from ...transport.messages.internal import Counted, CountEvents
 
 _Kind = tuple[str, str | None]
 """A type and a subject."""

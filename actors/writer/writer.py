@@ -9,23 +9,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from ..journal.clock import Uptime
-from ..journal.disk import LocalDisk
-from ..journal.journal import Journal
-from ..journal.retention.outlook import Outlook
-from ..journal.retention.retention import Trimming
-from ..model.audit import Audit, AuditRecord
-from ..model.errors import (
+from ...journal.clock import Uptime
+from ...journal.disk import LocalDisk
+from ...journal.journal import Journal
+from ...journal.retention.outlook import Outlook
+from ...journal.retention.retention import Trimming
+from ...model.audit import Audit, AuditRecord
+from ...model.errors import (
     InvalidConfigError,
     JournalCorruptError,
     JournalWriteFailedError,
     TidelogError,
 )
-from ..model.grants import Roster
-from ..model.state import End
-from ..transport.messages.client import Done, Failure, Trim
-from ..transport.messages.envelope import Body, encode
-from ..transport.messages.internal import (
+from ...model.grants import Roster
+from ...model.state import End
+from ...transport.messages.client import Done, Failure, Trim
+from ...transport.messages.envelope import Body, encode
+from ...transport.messages.internal import (
     Append,
     Appended,
     Cancel,
@@ -42,14 +42,14 @@ from ..transport.messages.internal import (
     TermOpened,
     WriteFailed,
 )
-from ..transport.sockets.spin import Spinner
-from ..transport.sockets.targets import ConnectionLostError
-from ..transport.sockets.zeromq import is_readable
+from ...transport.sockets.spin import Spinner
+from ...transport.sockets.targets import ConnectionLostError
+from ...transport.sockets.zeromq import is_readable
+from ..heartbeat import Heartbeat
+from ..process import Launch, join_broker
+from ..roster_file import RosterFile
 from .briefing import Briefing
-from .heartbeat import Heartbeat
 from .packing import Packing
-from .process import Launch, join_broker
-from .roster_file import RosterFile
 from .rostering import Look, Rostering
 from .sweeping import Sweeping
 

@@ -7,24 +7,24 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..journal.disk import Disk, LocalDisk
-from ..journal.replay import FloorMovedError, Replay
-from ..model.columns import Selector
-from ..model.errors import JournalCorruptError, TidelogError
-from ..model.run import BadRunError
-from ..model.steps import Steps, advance
-from ..transport.messages.client import Failure
-from ..transport.messages.envelope import Body, encode
-from ..transport.messages.internal import Cancel, Chore, DroppedPage, FloorMoved, Read
-from ..transport.sockets.targets import ConnectionLostError
-from ..transport.sockets.zeromq import NOBLOCK
+from ...journal.disk import Disk, LocalDisk
+from ...journal.replay import FloorMovedError, Replay
+from ...model.columns import Selector
+from ...model.errors import JournalCorruptError, TidelogError
+from ...model.run import BadRunError
+from ...model.steps import Steps, advance
+from ...transport.messages.client import Failure
+from ...transport.messages.envelope import Body, encode
+from ...transport.messages.internal import Cancel, Chore, DroppedPage, FloorMoved, Read
+from ...transport.sockets.targets import ConnectionLostError
+from ...transport.sockets.zeromq import NOBLOCK
+from ..heartbeat import Heartbeat
+from ..process import Launch, join_broker
+from ..tuning import give_back_memory
+from ..turns import Turns
 from .background import Background
-from .heartbeat import Heartbeat
 from .latest import Latest
-from .process import Launch, join_broker
 from .queries import answer
-from .tuning import give_back_memory
-from .turns import Turns
 
 _TICK_S = 0.4
 _SLICE_S = 0.001

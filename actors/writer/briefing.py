@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, pairwise
 
-from ..journal.journal import Journal
-from ..model.dropped import Dropped
-from ..model.state import JournalState
-from ..transport.messages.envelope import Body
-from ..transport.messages.internal import DroppedPage, OpenTerm, RemovedPage, StatePage
+from ...journal.journal import Journal
+from ...model.dropped import Dropped
+from ...model.state import JournalState
+from ...transport.messages.envelope import Body
+from ...transport.messages.internal import DroppedPage, OpenTerm, RemovedPage, StatePage
 
 _Messages = Iterator[tuple[int, Body]]
 

@@ -6,8 +6,8 @@ policies, an edit counts once it has stood for a moment, and nothing is removed 
 
 from collections.abc import Callable
 
-from ..model.errors import InvalidConfigError
-from ..model.grants import Roster
+from ...model.errors import InvalidConfigError
+from ...model.grants import Roster
 
 Look = Callable[[bool], Roster | InvalidConfigError]
 """Gives the same object until the file changes. It is told whether to try a bad file again."""

@@ -12,9 +12,9 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from ..model.audit import AuditRecord
-from ..model.units import format_time, to_the_second
-from ..transport.directory.audit_file import append_rotating, audit_line
+from ...model.audit import AuditRecord
+from ...model.units import format_time, to_the_second
+from ...transport.directory.audit_file import append_rotating, audit_line
 
 _RING_RECORDS = 2000
 _RETRY_S = 1.0

@@ -5,20 +5,20 @@ from typing import assert_never
 
 from msgspec import msgpack
 
-from ..journal.channel_walk import untaken_events
-from ..journal.replay import Replay, Search
-from ..model.batch import Entry
-from ..model.columns import Selector, labels_of
-from ..model.errors import JournalCorruptError, TooLargeError, UnsupportedError
-from ..model.filter import Filter
-from ..model.id_digests import DIGEST_BYTES, generated_digests
-from ..model.limits import MAX_NUMBER
-from ..model.paging import BatchPager, EventPager, Pager, decode_inventory, offer_block
-from ..model.payload import tokens_of
-from ..model.ranges import Inventory
-from ..model.steps import Steps
-from ..transport.messages.envelope import Body
-from ..transport.messages.internal import (
+from ...journal.channel_walk import untaken_events
+from ...journal.replay import Replay, Search
+from ...model.batch import Entry
+from ...model.columns import Selector, labels_of
+from ...model.errors import JournalCorruptError, TooLargeError, UnsupportedError
+from ...model.filter import Filter
+from ...model.id_digests import DIGEST_BYTES, generated_digests
+from ...model.limits import MAX_NUMBER
+from ...model.paging import BatchPager, EventPager, Pager, decode_inventory, offer_block
+from ...model.payload import tokens_of
+from ...model.ranges import Inventory
+from ...model.steps import Steps
+from ...transport.messages.envelope import Body
+from ...transport.messages.internal import (
     CountEvents,
     EventsRead,
     FindFirsts,
@@ -40,7 +40,7 @@ from ..transport.messages.internal import (
     Weighed,
     WeighTaken,
 )
-from ..transport.messages.peer import Batches
+from ...transport.messages.peer import Batches
 from .counting import count_events
 from .latest import Latest
 

@@ -1,0 +1,1 @@
+"""The writer: every change to the journal."""
