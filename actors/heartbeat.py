@@ -16,7 +16,8 @@ from ..model.errors import NodeUnavailableError, TidelogError
 from ..transport.directory.layout import NodeDirectory
 from ..transport.messages.client import Done, Failure
 from ..transport.messages.envelope import Body, encode
-from ..transport.messages.internal import Beat, Fatal, Role
+from ..transport.messages.internal.broker import Role
+from ..transport.messages.internal.supervisor import Beat, Fatal
 from ..transport.sockets.connection import Connection
 from ..transport.sockets.targets import ConnectionLostError, Local, for_actors
 

@@ -17,7 +17,7 @@ from ..transport.directory.launch import EXIT_FATAL
 from ..transport.directory.layout import NodeDirectory
 from ..transport.directory.titles import set_title
 from ..transport.messages.envelope import encode
-from ..transport.messages.internal import Join, Role
+from ..transport.messages.internal.broker import Join, Role
 from ..transport.sockets.connection import Connection
 from ..transport.sockets.targets import Local, for_actors
 from .heartbeat import Heartbeat

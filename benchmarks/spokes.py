@@ -28,7 +28,9 @@ from tidelog.model.payload import Payload
 from tidelog.model.ranges import Inventory
 from tidelog.transport.directory.keys import KeyPair
 from tidelog.transport.messages.envelope import Body
-from tidelog.transport.messages.internal import Cancel, Feed, Follow, Past, ReadBatches, Store
+from tidelog.transport.messages.internal.broker import Cancel
+from tidelog.transport.messages.internal.link import Feed, Follow, Past, Store
+from tidelog.transport.messages.internal.reader import ReadBatches
 from tidelog.transport.messages.peer import Batches
 
 MOST_SPOKES = 250

@@ -9,7 +9,9 @@ from tidelog.model.event import Event
 from tidelog.model.grants import Peer
 from tidelog.model.ranges import Inventory, RangeSet
 from tidelog.transport.messages.client import Failure, Sync
-from tidelog.transport.messages.internal import Cancel, Feed, Follow, ReadBatches, Store
+from tidelog.transport.messages.internal.broker import Cancel
+from tidelog.transport.messages.internal.link import Feed, Follow, Store
+from tidelog.transport.messages.internal.reader import ReadBatches
 from tidelog.transport.messages.peer import Ask, Batches, Greet, Notice
 
 HUB = Peer("hub", "HUB", None, ("up*",), ("down*",))

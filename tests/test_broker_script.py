@@ -34,25 +34,24 @@ from tidelog.transport.messages.client import (
     Sync,
 )
 from tidelog.transport.messages.consumers import OpenConsumer, ResetConsumer
-from tidelog.transport.messages.internal import (
-    Append,
-    Appended,
-    Cancel,
-    Fence,
-    Fenced,
+from tidelog.transport.messages.internal.broker import Cancel, Join
+from tidelog.transport.messages.internal.link import Follow, PageTaken, Store
+from tidelog.transport.messages.internal.reader import (
     FindLast,
     FindPublish,
-    Follow,
     Found,
     IdDigests,
-    Join,
     LoadIds,
+    Read,
+)
+from tidelog.transport.messages.internal.writer import (
+    Append,
+    Appended,
+    Fence,
+    Fenced,
     NextPage,
     OpenTerm,
-    PageTaken,
-    Read,
     RemovedPage,
-    Store,
     TermOpened,
 )
 

@@ -18,7 +18,9 @@ from tidelog.model.run import OpenRun
 from tidelog.model.run_maker import RunMaker
 from tidelog.model.steps import STEP_BYTES, finish
 from tidelog.transport.messages.client import Failure
-from tidelog.transport.messages.internal import Append, FindGenerated, IdDigests, Store
+from tidelog.transport.messages.internal.link import Store
+from tidelog.transport.messages.internal.reader import FindGenerated, IdDigests
+from tidelog.transport.messages.internal.writer import Append
 
 
 def carry(source, target, rows=slice(None)):

@@ -24,7 +24,9 @@ from tidelog.transport.messages.client import (
     Welcome,
 )
 from tidelog.transport.messages.features import FEATURES
-from tidelog.transport.messages.internal import Cancel, Feed, Follow, PageTaken, ReadBatches
+from tidelog.transport.messages.internal.broker import Cancel
+from tidelog.transport.messages.internal.link import Feed, Follow, PageTaken
+from tidelog.transport.messages.internal.reader import ReadBatches
 from tidelog.transport.messages.peer import Ask, Batches, Bye, Greet, Notice, Opening
 
 HUB = Peer("hub", "HUB", None, ("up",), ("down",))

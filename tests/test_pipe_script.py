@@ -22,7 +22,7 @@ from tidelog.model.ranges import Inventory
 from tidelog.model.terms import Budget, Terms
 from tidelog.transport.messages.envelope import decode, encode
 from tidelog.transport.messages.features import FEATURES
-from tidelog.transport.messages.internal import Feed, Follow, Store
+from tidelog.transport.messages.internal.link import Feed, Follow, Store
 from tidelog.transport.messages.peer import (
     Ask,
     Batches,

@@ -21,7 +21,7 @@ from tidelog.model.payload import Payload
 from tidelog.model.policies import Policy
 from tidelog.model.ranges import Inventory
 from tidelog.model.settings import Settings
-from tidelog.transport.messages.internal import Room
+from tidelog.transport.messages.internal.writer import Room
 from tidelog.transport.messages.peer import Batches
 
 

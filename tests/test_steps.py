@@ -24,7 +24,7 @@ from tidelog.model.paging import EventPager, fill
 from tidelog.model.ranges import Inventory
 from tidelog.model.state import JournalState
 from tidelog.model.steps import STEP_BYTES, finish
-from tidelog.transport.messages.internal import CountEvents
+from tidelog.transport.messages.internal.reader import CountEvents
 
 channels, types = st.sampled_from(["a", "ab", "b"]), st.sampled_from(["x", "xy", "y"])
 subjects = st.sampled_from([None, "s", "t"])

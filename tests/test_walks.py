@@ -22,7 +22,7 @@ from tidelog.model.id_digests import make_digest
 from tidelog.model.paging import decode_slices
 from tidelog.model.settings import Settings
 from tidelog.model.steps import finish
-from tidelog.transport.messages.internal import (
+from tidelog.transport.messages.internal.reader import (
     CountEvents,
     EventsRead,
     FindLast,

@@ -21,7 +21,8 @@ from ...model.steps import Steps, parts
 from ...model.units import counted
 from ...transport.messages.client import Done
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import Feed, FindSpans, Follow, ReadBatches, SpansFound, Store
+from ...transport.messages.internal.link import Feed, Follow, Store
+from ...transport.messages.internal.reader import FindSpans, ReadBatches, SpansFound
 from ...transport.messages.peer import Batches
 from .committed import Committed
 from .dedup import GivenIds

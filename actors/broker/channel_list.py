@@ -3,7 +3,7 @@
 from ...model.channels import ChannelRow, Reader, Waiting
 from ...model.listing import Rows, take_page
 from ...transport.messages.client import Channels
-from ...transport.messages.internal import Counted, CountEvents
+from ...transport.messages.internal.reader import Counted, CountEvents
 from .committed import Committed
 from .outbox import OWNER
 from .space import Space

@@ -12,7 +12,8 @@ from ...model.settings import Settings
 from ...model.state import End, JournalState
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import DroppedPage, FloorMoved, Query, Read, RemovedPage
+from ...transport.messages.internal.reader import FloorMoved, Query, Read
+from ...transport.messages.internal.writer import DroppedPage, RemovedPage
 from .channels import ChannelNames
 from .outbox import Outbox
 from .questions import Questions

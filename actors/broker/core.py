@@ -25,32 +25,33 @@ from ...transport.messages.client import (
 )
 from ...transport.messages.envelope import Body, Envelope
 from ...transport.messages.features import FEATURES
-from ...transport.messages.internal import (
-    Appended,
-    Cancel,
-    Configure,
+from ...transport.messages.internal.broker import Cancel, Join
+from ...transport.messages.internal.link import PageTaken
+from ...transport.messages.internal.reader import (
     Counted,
-    DroppedPage,
     EventsRead,
-    Fenced,
     FirstsFound,
     FloorMoved,
     Found,
     IdDigests,
-    Join,
+    Progress,
+    SpansFound,
+    Weighed,
+)
+from ...transport.messages.internal.writer import (
+    Appended,
+    Configure,
+    DroppedPage,
+    Fenced,
     NextPage,
     OpenTerm,
     PackingJob,
-    PageTaken,
-    Progress,
     Prospects,
     RemovedPage,
     Room,
-    SpansFound,
     StatePage,
     SweepJob,
     TermOpened,
-    Weighed,
     WriteFailed,
 )
 from ...transport.messages.peer import Batches

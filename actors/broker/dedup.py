@@ -9,7 +9,7 @@ from ...model.batch import Entry
 from ...model.errors import TidelogError
 from ...model.id_digests import DIGEST_BYTES, seq_at
 from ...model.steps import STEP_ITEMS, Steps
-from ...transport.messages.internal import IdDigests, LoadIds
+from ...transport.messages.internal.reader import IdDigests, LoadIds
 from .committed import Committed
 from .questions import WRITES
 from .tasks import Signal, Tasks, Wait, Work

@@ -13,7 +13,7 @@ from ...model.limits import MAX_TAIL_ENTRIES
 from ...model.paging import NO_ITEMS, EventPager
 from ...model.steps import Steps
 from ...transport.messages.client import Events, Locate, Located, Poll, PollLatest
-from ...transport.messages.internal import (
+from ...transport.messages.internal.reader import (
     EventsRead,
     FindLast,
     FindSince,

@@ -14,7 +14,7 @@ from ...model.peer_record import PEERS
 from ...model.ranges import Inventory
 from ...model.state import JournalState
 from ...model.steps import STEP_ITEMS, parts
-from ...transport.messages.internal import Feed, Past
+from ...transport.messages.internal.link import Feed, Past
 from .committed import Committed
 
 

@@ -9,7 +9,7 @@ import zmq
 from ...journal.disk import Disk, File
 from ...journal.mark_and_fence import FENCE, encode_fence
 from ...transport.messages.envelope import encode
-from ...transport.messages.internal import Fenced
+from ...transport.messages.internal.writer import Fenced
 from ...transport.sockets import zeromq
 
 ENDPOINT = "inproc://fence"

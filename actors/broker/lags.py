@@ -8,7 +8,7 @@ from ...model.steps import parts
 from ...model.units import format_duration
 from ...transport.messages.client import Failure
 from ...transport.messages.consumers import Consumers
-from ...transport.messages.internal import Counted, CountEvents
+from ...transport.messages.internal.reader import Counted, CountEvents
 from .committed import Committed
 from .consumers import NamedConsumers
 from .delivery import Delivery

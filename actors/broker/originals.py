@@ -13,7 +13,7 @@ from ...model.id_digests import generated_digests, seqs_by_prefix
 from ...model.payload import tokens_of
 from ...model.run import OpenRun
 from ...model.steps import Steps, parts
-from ...transport.messages.internal import FindGenerated, IdDigests
+from ...transport.messages.internal.reader import FindGenerated, IdDigests
 from .committed import Committed
 from .draft import Draft
 from .tasks import Work

@@ -11,7 +11,7 @@ from ...model.limits import MIB
 from ...model.paging import SMALL_PAGE_BYTES
 from ...transport.messages.client import Events, Failure
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import Role
+from ...transport.messages.internal.broker import Role
 
 FENCE = b"fence"
 SUPERVISOR = b"supervisor"

@@ -29,12 +29,7 @@ from ...model.steps import Steps
 from ...model.validation import check_payload, check_size
 from ...transport.messages.client import Done, Failure, Publish, Stale, Stored
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import (
-    FindLast,
-    FindLatest,
-    FindPublish,
-    Found,
-)
+from ...transport.messages.internal.reader import FindLast, FindLatest, FindPublish, Found
 from .catalog import Catalog
 from .committed import Committed
 from .dedup import GivenIds, RecentPublishes, Token

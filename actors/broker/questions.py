@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...model.errors import NodeUnavailableError
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import Cancel, Role
+from ...transport.messages.internal.broker import Cancel, Role
 from .outbox import Outbox
 from .tasks import Tasks, Wait, Work
 

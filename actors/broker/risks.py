@@ -10,7 +10,8 @@ from ...model.errors import TidelogError
 from ...model.policies import NEAR
 from ...model.settings import Settings
 from ...model.status import RISKS, ConsumerAtRisk
-from ...transport.messages.internal import FindLast, Found, GetOutlook, Prospects
+from ...transport.messages.internal.reader import FindLast, Found
+from ...transport.messages.internal.writer import GetOutlook, Prospects
 from .committed import Committed
 from .expiry import Expired, Expiry
 from .outbox import Outbox

@@ -23,20 +23,10 @@ from ...transport.messages.client import (
 )
 from ...transport.messages.consumers import ConsumerChange, GetConsumers, PageConsumers
 from ...transport.messages.envelope import Body, refuse
-from ...transport.messages.internal import (
-    CommittedEnd,
-    FindFirsts,
-    FindSpans,
-    FirstsFound,
-    Follow,
-    GetCommittedEnd,
-    GetOutlook,
-    Prospects,
-    ReadBatches,
-    Role,
-    Settle,
-    Store,
-)
+from ...transport.messages.internal.broker import CommittedEnd, GetCommittedEnd, Role
+from ...transport.messages.internal.link import Follow, Store
+from ...transport.messages.internal.reader import FindFirsts, FindSpans, FirstsFound, ReadBatches
+from ...transport.messages.internal.writer import GetOutlook, Prospects, Settle
 from .backfill import Backfill
 from .catalog import Catalog
 from .channel_list import list_channels

@@ -8,7 +8,7 @@ from ...journal.disk import LocalDisk
 from ...model.audit import AuditRecord
 from ...transport.messages.client import Failure, Publish
 from ...transport.messages.envelope import UnreadableError, decode, encode
-from ...transport.messages.internal import Appended, Fence
+from ...transport.messages.internal.writer import Appended, Fence
 from ...transport.sockets.local_server import Incoming, LocalServer
 from ...transport.sockets.spin import Spinner
 from ..heartbeat import Heartbeat

@@ -15,7 +15,8 @@ from ...model.policies import Rule, Rules
 from ...model.settings import Settings
 from ...model.taken import Claim, Takers
 from ...model.units import format_exact_size
-from ...transport.messages.internal import Room, Weighed, WeighTaken
+from ...transport.messages.internal.reader import Weighed, WeighTaken
+from ...transport.messages.internal.writer import Room
 from .committed import Committed
 from .questions import WRITES
 from .queue import WriterQueue

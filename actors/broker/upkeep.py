@@ -4,17 +4,8 @@ from contextlib import suppress
 
 from ...model.errors import TidelogError
 from ...transport.messages.client import Failure
-from ...transport.messages.internal import (
-    Chore,
-    Index,
-    Pack,
-    Packed,
-    PackingJob,
-    Progress,
-    RunSweep,
-    SweepJob,
-    Swept,
-)
+from ...transport.messages.internal.reader import Chore, Index, Pack, Progress, RunSweep
+from ...transport.messages.internal.writer import Packed, PackingJob, SweepJob, Swept
 from .committed import Committed, RetentionUnderWayError
 from .questions import UPKEEP, Questions
 from .tasks import Task, Tasks, Wait, Work

@@ -16,7 +16,7 @@ from ...model.limits import MIB
 from ...model.paging import NO_ITEMS, EventPager, fill
 from ...model.run import OpenRun
 from ...model.steps import Steps, parts
-from ...transport.messages.internal import EventsRead
+from ...transport.messages.internal.reader import EventsRead
 from .committed import Committed
 from .outbox import OWNER
 from .tasks import Tasks, Wait, Work

@@ -20,7 +20,7 @@ from ...model.state import End
 from ...model.status import SYNC_BOUNDS_S, Counters
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import (
+from ...transport.messages.internal.writer import (
     Append,
     Appended,
     Confirm,

@@ -18,7 +18,8 @@ from ...transport.messages.carrying import CarryRequest
 from ...transport.messages.client import AwaitCopies, Done, Failure, GetPeers, Status, Sync
 from ...transport.messages.envelope import Body
 from ...transport.messages.features import FEATURES
-from ...transport.messages.internal import Cancel, Settle
+from ...transport.messages.internal.broker import Cancel
+from ...transport.messages.internal.writer import Settle
 from ...transport.messages.joining import MAX_REDEEM_BYTES, Redeem
 from ...transport.messages.peer import Bye, Greet, PeerMessage
 from .carry.carrier import Carrier

@@ -10,7 +10,7 @@ from itertools import islice
 
 from ...model.peer_record import Bookmark
 from ...model.ranges import Inventory
-from ...transport.messages.internal import FindSpans
+from ...transport.messages.internal.reader import FindSpans
 
 FIRST_SPANS = 16
 _GROWTH = 4

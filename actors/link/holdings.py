@@ -8,7 +8,7 @@ from ...model.dropped import Gone
 from ...model.ranges import Inventory
 from ...model.state import JournalState
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import Feed, Follow, Past, Store
+from ...transport.messages.internal.link import Feed, Follow, Past, Store
 from .outbox import Outbox
 from .totals import Totals
 

@@ -13,7 +13,7 @@ from msgspec import msgpack
 from ...model.limits import MAX_NUMBER
 from ...model.ranges import Inventory
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import FindFirsts, FirstsFound
+from ...transport.messages.internal.reader import FindFirsts, FirstsFound
 from ...transport.messages.peer import Ask, Declined
 from .holdings import Holdings
 from .lane import Lane

@@ -16,7 +16,7 @@ from ...model.limits import MAX_NUMBER
 from ...model.policies import Priority
 from ...model.ranges import Inventory
 from ...model.terms import DEFAULT_PING_S
-from ...transport.messages.internal import ReadBatches, SpansFound
+from ...transport.messages.internal.reader import ReadBatches, SpansFound
 from ...transport.messages.peer import Declined, Notice, Start, Superseded
 from .backfill import Backfill
 from .first_offer import FirstOffer, since_the_last_of

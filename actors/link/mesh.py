@@ -15,7 +15,7 @@ from ...model.ranges import Inventory
 from ...model.routes import Routes
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body, decode, refuse
-from ...transport.messages.internal import Feed, Store
+from ...transport.messages.internal.link import Feed, Store
 from ...transport.messages.peer import Ask, Batches, Crossing, Greet, NewCondition, Notice
 from . import turns
 from .agenda import Agenda

@@ -10,7 +10,8 @@ from ...model.grants import RemoteClient
 from ...model.paging import SMALL_PAGE_BYTES
 from ...transport.messages.client import Events, Failure
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import Cancel, PageTaken
+from ...transport.messages.internal.broker import Cancel
+from ...transport.messages.internal.link import PageTaken
 
 _AUDIT_INTERVAL_S = 60.0
 _AUDITS_PER_INTERVAL = 100

@@ -26,7 +26,7 @@ from ...model.routes import Routes
 from ...model.state import JournalState
 from ...model.status import PeerStatus
 from ...model.terms import Agreement, Terms
-from ...transport.messages.internal import Past
+from ...transport.messages.internal.link import Past
 from ...transport.messages.peer import Greet, Opening
 from .holdings import Holdings
 from .lane import Lane

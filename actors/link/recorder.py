@@ -5,7 +5,7 @@ from itertools import chain
 
 from ...model.limits import MAX_NAME_LENGTH
 from ...model.ranges import Inventory
-from ...transport.messages.internal import Store
+from ...transport.messages.internal.link import Store
 from .holdings import Holdings
 from .outbox import Outbox
 from .peer_book import PeerBook

@@ -10,7 +10,7 @@ from ...model.peer_record import Bookmark
 from ...model.ranges import Inventory
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import ReadBatches, SpansFound
+from ...transport.messages.internal.reader import ReadBatches, SpansFound
 from ...transport.messages.peer import Ask, Batches, Crossing, Notice
 from .backfill import LARGEST_PAGE
 from .first_offer import FIRST_SPANS, FirstOffer, has_more_spans

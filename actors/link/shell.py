@@ -18,7 +18,7 @@ from ...transport.directory.keys import format_key, load_keys
 from ...transport.messages.carrying import OpenParcel, PlanParcel
 from ...transport.messages.client import AwaitCopies, GetPeers, Sync
 from ...transport.messages.envelope import Body, encode
-from ...transport.messages.internal import Settle
+from ...transport.messages.internal.writer import Settle
 from ...transport.sockets import zeromq
 from ...transport.sockets.connection import Connection
 from ...transport.sockets.targets import ConnectionLostError

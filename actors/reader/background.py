@@ -16,17 +16,8 @@ from ...model.state import JournalState
 from ...model.steps import Steps, advance
 from ...model.sweeps import Sweep
 from ...transport.messages.client import Failure
-from ...transport.messages.internal import (
-    Chore,
-    Index,
-    Pack,
-    Packed,
-    PackingJob,
-    Progress,
-    RunSweep,
-    SweepJob,
-    Swept,
-)
+from ...transport.messages.internal.reader import Chore, Index, Pack, Progress, RunSweep
+from ...transport.messages.internal.writer import Packed, PackingJob, SweepJob, Swept
 
 _SLICE_S = 0.005
 _SLICE_STEPS = 200

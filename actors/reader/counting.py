@@ -15,7 +15,7 @@ from ...model.errors import NodeUnavailableError, TidelogError
 from ...model.filter import Filter, matches_any
 from ...model.steps import STEP_ITEMS, Steps
 from ...transport.messages.client import Failure
-from ...transport.messages.internal import Counted, CountEvents
+from ...transport.messages.internal.reader import Counted, CountEvents
 
 _Kind = tuple[str, str | None]
 """A type and a subject."""

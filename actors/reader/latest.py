@@ -20,7 +20,7 @@ from ...model.paging import NO_ITEMS, EventPager, offer_block
 from ...model.revisions import Revision, Revisions, lasts_in
 from ...model.run import Block, OpenRun
 from ...model.steps import Steps, finish
-from ...transport.messages.internal import EventsRead, ReadLatest
+from ...transport.messages.internal.reader import EventsRead, ReadLatest
 
 _BLOCKS_PER_PAGE = 512
 _MOST_FILTERS = 256

@@ -18,7 +18,7 @@ from ...model.payload import tokens_of
 from ...model.ranges import Inventory
 from ...model.steps import Steps
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import (
+from ...transport.messages.internal.reader import (
     CountEvents,
     EventsRead,
     FindFirsts,

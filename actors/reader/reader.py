@@ -15,7 +15,9 @@ from ...model.run import BadRunError
 from ...model.steps import Steps, advance
 from ...transport.messages.client import Failure
 from ...transport.messages.envelope import Body, encode
-from ...transport.messages.internal import Cancel, Chore, DroppedPage, FloorMoved, Read
+from ...transport.messages.internal.broker import Cancel
+from ...transport.messages.internal.reader import Chore, FloorMoved, Read
+from ...transport.messages.internal.writer import DroppedPage
 from ...transport.sockets.targets import ConnectionLostError
 from ...transport.sockets.zeromq import NOBLOCK
 from ..heartbeat import Heartbeat

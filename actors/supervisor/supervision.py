@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import get_args
 
 from ...model.status import ActorStatus, NodeStatus
-from ...transport.messages.internal import Beat, Role
+from ...transport.messages.internal.broker import Role
+from ...transport.messages.internal.supervisor import Beat
 
 ROLES: tuple[Role, ...] = get_args(Role)
 

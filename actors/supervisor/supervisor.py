@@ -26,7 +26,8 @@ from ...transport.directory.layout import NodeDirectory
 from ...transport.directory.orphans import reap_orphans
 from ...transport.messages.client import AuditLines, Done, GetAudit, GetStatus, Status
 from ...transport.messages.envelope import Body, UnreadableError, decode, encode
-from ...transport.messages.internal import Beat, Fatal, Rename, Role
+from ...transport.messages.internal.broker import Role
+from ...transport.messages.internal.supervisor import Beat, Fatal, Rename
 from ...transport.sockets.local_server import LocalServer
 from .. import process
 from .audit_log import AuditLog

@@ -12,7 +12,7 @@ from ...journal.journal import Journal
 from ...model.dropped import Dropped
 from ...model.state import JournalState
 from ...transport.messages.envelope import Body
-from ...transport.messages.internal import DroppedPage, OpenTerm, RemovedPage, StatePage
+from ...transport.messages.internal.writer import DroppedPage, OpenTerm, RemovedPage, StatePage
 
 _Messages = Iterator[tuple[int, Body]]
 

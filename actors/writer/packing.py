@@ -8,7 +8,7 @@ from ...journal.journal import Journal
 from ...model.audit import Audit, AuditRecord
 from ...model.errors import JournalCorruptError
 from ...model.files import FileName, Sealed
-from ...transport.messages.internal import Packed, PackingJob
+from ...transport.messages.internal.writer import Packed, PackingJob
 
 _RETRY_S = 10.0
 _AGEING_S = 60.0

@@ -4,7 +4,7 @@ from msgspec import msgpack
 
 from ...journal.journal import Journal
 from ...model.sweeps import Findings, Sweep
-from ...transport.messages.internal import SweepJob, Swept
+from ...transport.messages.internal.writer import SweepJob, Swept
 
 
 class Sweeping:

@@ -25,10 +25,10 @@ from ...model.grants import Roster
 from ...model.state import End
 from ...transport.messages.client import Done, Failure, Trim
 from ...transport.messages.envelope import Body, encode
-from ...transport.messages.internal import (
+from ...transport.messages.internal.broker import Cancel
+from ...transport.messages.internal.writer import (
     Append,
     Appended,
-    Cancel,
     Configure,
     Confirm,
     GetOutlook,

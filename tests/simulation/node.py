@@ -19,7 +19,8 @@ from tidelog.model.batch import Entry
 from tidelog.model.grants import Roster
 from tidelog.model.payload import decode_payload
 from tidelog.transport.messages.envelope import PROTOCOL, Envelope
-from tidelog.transport.messages.internal import Append, Fenced, Join
+from tidelog.transport.messages.internal.broker import Join
+from tidelog.transport.messages.internal.writer import Append, Fenced
 
 LOCAL_LATENCY = 0.001
 WRITER_TICK_S = 0.2

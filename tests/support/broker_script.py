@@ -12,7 +12,8 @@ from tidelog.model.stamps import stamped
 from tidelog.model.state import End, JournalState
 from tidelog.transport.messages.client import GetStatus, Publish
 from tidelog.transport.messages.envelope import decode, encode
-from tidelog.transport.messages.internal import Append, Appended, Join, StatePage, TermOpened
+from tidelog.transport.messages.internal.broker import Join
+from tidelog.transport.messages.internal.writer import Append, Appended, StatePage, TermOpened
 
 EPOCH = 100
 """The first group's id is one more."""

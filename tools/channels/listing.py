@@ -14,7 +14,7 @@ from ...model.taken import Takers
 from ...model.units import format_duration, format_exact_size, format_size
 from ...transport.directory.config import load_roster
 from ...transport.directory.layout import NodeDirectory
-from ...transport.messages.internal import CountEvents
+from ...transport.messages.internal.reader import CountEvents
 from ..common.access import converse, if_stopped, open_journal, open_replay
 from ..common.tables import print_table
 from ..common.terminal import print_json

@@ -17,7 +17,7 @@ from ...model.files import FileName
 from ...model.limits import KIB
 from ...model.settings import Settings
 from ...model.status import NodeStatus
-from ...transport.messages.internal import Role
+from ...transport.messages.internal.broker import Role
 from .channels import RETENTION_AGE_S
 from .rewrites import Rewrite, rewrites_under_way
 

@@ -10,7 +10,7 @@ from itertools import combinations
 from random import Random
 from typing import get_args
 
-from ...transport.messages.internal import Role
+from ...transport.messages.internal.broker import Role
 
 ROLES: tuple[Role, ...] = get_args(Role)
 

@@ -18,7 +18,7 @@ from ...transport.directory.config import load_roster
 from ...transport.directory.edits import set_settings
 from ...transport.directory.layout import NodeDirectory, replace_file
 from ...transport.messages.client import Done, Trim
-from ...transport.messages.internal import CommittedEnd, GetCommittedEnd
+from ...transport.messages.internal.broker import CommittedEnd, GetCommittedEnd
 from ..common.access import ask, disk_of, if_stopped, open_audit, open_journal, open_replay
 from ..common.terminal import progress_bar, say
 

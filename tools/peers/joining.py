@@ -22,7 +22,7 @@ from ...transport.directory.layout import NodeDirectory, replace_file
 from ...transport.directory.tokens import MAX_TOKEN_BYTES, Token
 from ...transport.messages.client import Done, GetStatus, Status
 from ...transport.messages.envelope import encode
-from ...transport.messages.internal import Rename
+from ...transport.messages.internal.supervisor import Rename
 from ...transport.messages.joining import Joined, Redeem
 from ...transport.sockets.connection import Connection
 from ...transport.sockets.targets import ConnectionLostError, Remote

@@ -22,7 +22,7 @@ from ....transport.messages.carrying import (
     ReadPage,
     Shown,
 )
-from ....transport.messages.internal import FindSpans, ReadBatches, SpansFound
+from ....transport.messages.internal.reader import FindSpans, ReadBatches, SpansFound
 from ....transport.messages.peer import Batches
 from ..condition import OwnCondition
 from ..mesh import Mesh

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ....model.peer_record import Route, Taken
 from ....transport.messages.carrying import Cover, Shown
-from ....transport.messages.internal import FindFirsts, FirstsFound
+from ....transport.messages.internal.reader import FindFirsts, FirstsFound
 from ..mesh import Mesh
 from ..outbox import Outbox
 from ..peer_book import KnownPeer

@@ -20,7 +20,7 @@ from ....transport.messages.carrying import (
     ParcelOpened,
     StorePage,
 )
-from ....transport.messages.internal import Store
+from ....transport.messages.internal.link import Store
 from ..mesh import Mesh
 from ..outbox import Outbox
 from ..pages import MAX_OPENED_BYTES, check_page, decode_page

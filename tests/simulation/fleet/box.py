@@ -15,7 +15,7 @@ from simulation.node import WRITER_TICK_S, BrokerShell, WriterShell
 from simulation.witness import Witness
 from tidelog.journal.backup import copy_journal
 from tidelog.transport.messages.client import Publish
-from tidelog.transport.messages.internal import GetOutlook, Prospects
+from tidelog.transport.messages.internal.writer import GetOutlook, Prospects
 
 _PING_BYTES = 8
 _IDLE_S, _DOZE = 0.15, 10
