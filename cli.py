@@ -969,7 +969,7 @@ def bridge_nats(directory: NodeDirectory, **options: Any) -> None:
 @tidelog.command(epilog=example("tidelog demo"))
 @dir_option
 def demo(directory: NodeDirectory) -> None:
-    """Watch two nodes lose a process and each other, in a temporary folder."""
+    """Watch a gateway go offline, overflow its disk and return, in a temporary folder."""
     from .tools.demo.story import run_demo
 
     run_demo()

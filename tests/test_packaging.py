@@ -10,8 +10,10 @@ import zipfile
 import pytest
 
 from support import ROOT
+from tidelog.model.version import VERSION
 
 LAYERS = ["tools", "client", "actors", "transport", "journal", "model"]
+EXTRAS = ["nacl", "nats", "paho", "prometheus_client", "starlette", "uvicorn"]
 STRANGERS = [("client", "actors"), ("transport", "journal")]
 
 
@@ -41,29 +43,34 @@ def pip(*arguments, python=sys.executable):
 
 
 def install_and_run_demo(tmp_path, requirement):
-    """The new environment borrows the dependencies from this one, but not its copy of tidelog."""
+    """The new environment borrows the dependencies from this one, but not its copy of tidelog,
+    and none of the extras."""
     home = tmp_path / "environment"
     run(sys.executable, "-m", "venv", "--without-pip", home)
     (packages,) = home.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     pip("install", "--ignore-installed", requirement, python=home / "bin/python")
+    for name in EXTRAS:
+        (packages / f"{name}.py").write_text("raise SystemExit('an extra was imported')")
     elsewhere = tmp_path / "elsewhere"
     elsewhere.mkdir()
     for name in ("cli.py", "journal.py", "client.py", "secrets.py"):
         (elsewhere / name).write_text("raise SystemExit('the wrong module was imported')")
     where = "import tidelog.cli; print(tidelog.cli.__file__)"
     assert run(home / "bin/python", "-P", "-c", where, cwd=elsewhere).startswith(str(packages))
-    assert "both hold all 21,700 events" in run(home / "bin/tidelog", "demo", cwd=elsewhere)
+    assert run(home / "bin/tidelog", "--version") == f"tidelog {VERSION}\n"
+    assert "ok the alarm arrived first" in run(home / "bin/tidelog", "demo", cwd=elsewhere)
 
 
 def test_wheel_holds_every_source_file_and_its_demo_runs(tmp_path, checkout):
     pip("wheel", checkout, "--wheel-dir", tmp_path)
-    (wheel,) = tmp_path.glob("*.whl")
+    (wheel,) = tmp_path.glob(f"tidelog-{VERSION}-*.whl")
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert packed == {f"tidelog/{path}" for path in source_files()} | {"pytest_tidelog.py"}
     install_and_run_demo(tmp_path, wheel)
 
 
+@pytest.mark.soak
 @pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 def test_demo_runs_when_installed_from_a_git_url(tmp_path, checkout):
     git = "git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid"

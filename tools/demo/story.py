@@ -1,128 +1,186 @@
-"""`tidelog demo`: two real nodes lose a process and each other, and lose no event."""
+"""`tidelog demo`: a gateway joins a hub, overflows its disk offline, and returns on a slow link.
+
+Each command that is shown is run, and each figure is measured. No claim is about time.
+"""
 
 import os
+import shlex
 import signal
-import tempfile
 import time
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from collections import defaultdict
+from operator import itemgetter
+from random import Random
+from typing import Any
 
-from rich.console import Console
+import msgspec
 
-from ...client import (
-    Bus,
-    Event,
-    JournalWriteTimeoutError,
-    Receipt,
-    TidelogError,
-    connect,
-    start_node,
+from ...client import Bus, Event
+from .narrator import Narrator
+from .stage import PATIENCE_S, Stage, open_stage, patiently, whole_status
+
+POLICIES = (
+    "channel set alarms --until-peer hub --priority high",
+    "channel set readings --until-peer hub",
 )
+DISK_BYTES = 300_000
+LINK_BYTES_PER_S = 64_000
 
-_CHANNEL = "readings"
-_RETRIES = 10
-_BEAT_S = 0.9
-"""A pause between steps, so that a person can follow."""
-
-
-class DemoFailedError(TidelogError):
-    code = "demo_failed"
-
-
-def _publish(bus: Bus, events: list[Event]) -> list[Receipt]:
-    """On a slow machine, a new writer can take longer to start than a write may wait."""
-    for _ in range(_RETRIES):
-        with suppress(JournalWriteTimeoutError):
-            return bus.publish_many(_CHANNEL, events)
-    return bus.publish_many(_CHANNEL, events)
-
-
-class _Story:
-    def __init__(self) -> None:
-        self._console = Console(highlight=False)
-        self._steps = 0
-        self.acknowledged: list[str] = []
-
-    def step(self, title: str) -> None:
-        if self._steps and self._console.is_terminal:
-            time.sleep(_BEAT_S)
-        self._steps += 1
-        self._console.print(f"\n[bold]{self._steps}. {title}[/]")
-
-    def check(self, holds: bool, claim: str) -> None:
-        if not holds:
-            raise DemoFailedError(f"this should be true, and is not: {claim}. Please report it.")
-        self._console.print(f"   [green]ok[/] {claim}")
-
-    def publish(self, bus: Bus, probe: str, batches: int, size: int) -> None:
-        for _ in range(batches):
-            events = [
-                Event({"n": len(self.acknowledged) + n}, type="reading.taken", subject=probe)
-                for n in range(size)
-            ]
-            self.acknowledged += [receipt.id for receipt in _publish(bus, events)]
-
-    def holds_everything(self, bus: Bus) -> bool:
-        return sorted(str(event.id) for event in bus.read(_CHANNEL)) == sorted(self.acknowledged)
+_MINUTES, _IMAGES, _IMAGE_BYTES = 60, 100, 20_000
+_PLACE = itemgetter("channel", "origin_name", "first", "last")
 
 
 def run_demo() -> None:
-    with tempfile.TemporaryDirectory(prefix="tidelog-demo-") as folder, ExitStack() as stack:
-        _tell(_Story(), Path(folder), stack)
-    print(
-        "\nNext: `tidelog start`, `tidelog publish orders '{\"total\": 12}'`, `tidelog read orders`"
-    )
+    narrator = Narrator()
+    narrator.say("Two real nodes in a temporary folder. Each `ok` is checked as you watch.")
+    with open_stage() as stage:
+        _Story(narrator, stage).tell()
+    narrator.say("\nNow your own:")
+    for line in "start", "publish orders '{\"total\": 12}'", "read orders", "stop":
+        narrator.command("", f"tidelog {line}")
 
 
-def _tell(story: _Story, folder: Path, stack: ExitStack) -> None:
-    story.step("Start two nodes, hub and field, and give each the other's key")
-    hub_node = stack.enter_context(start_node(folder / "hub", name="hub", listen="127.0.0.1:0"))
-    field_node = stack.enter_context(start_node(folder / "field", name="field", listen=None))
-    hub_node.add_peer("field", field_node.key)
-    field_node.add_peer("hub", hub_node.key, hub_node.address)
-    hub, field = (stack.enter_context(connect(node.dir)) for node in (hub_node, field_node))
-    story.check(
-        len(hub.status()["actors"]) == 4, "each runs a broker, writer, reader and peer link"
-    )
+class _Story:
+    def __init__(self, narrator: Narrator, stage: Stage) -> None:
+        self._narrator, self._stage = narrator, stage
+        self._random = Random(0)
+        self._published: dict[str, list[Event]] = defaultdict(list)
+        """What the gateway acknowledged while it was offline, by channel."""
 
-    story.step("Publish 1,000 events on field")
-    live = stack.enter_context(field.subscribe(_CHANNEL))
-    story.publish(field, "probe-1", batches=10, size=100)
-    field.sync()
-    story.check(story.holds_everything(hub), "hub has them too")
+        narrator.step("A gateway joins a hub")
+        hub_node, self._hub = stage.start("hub", listen="127.0.0.1:0")
+        self._link = stage.link_to(hub_node)
+        self._gateway = self._join()
 
-    for role in ("writer", "broker"):
-        story.step(f"kill -9 field's {role}, and keep publishing")
-        killed_at = time.monotonic()
-        os.kill(field.status()["actors"][role]["pid"], signal.SIGKILL)
-        story.publish(field, "probe-1", batches=100, size=1)
-        took_s = time.monotonic() - killed_at
-        restarts = field.status()["actors"][role]["restarts"]
-        story.check(restarts == 1, f"it was replaced, and 100 publishes took {took_s:.2f} s in all")
-    seen: list[str | None] = []
-    while events := live.poll(10_000, timeout=0.1).events:
-        seen += [event.id for event in events]
-    story.check(seen == story.acknowledged, "an open subscription saw every event once, in order")
+    def tell(self) -> None:
+        # Nothing crosses while the link is closed, so it is slow from its first byte back.
+        with self._link.slow(LINK_BYTES_PER_S):
+            with self._link.closed():
+                self._overflow()
+                self._narrator.step(f"The link returns, at {LINK_BYTES_PER_S // 125} kbit/s")
+                self._stage.traffic.clear()
+            self._catch_up()
+            traffic = b"".join(self._stage.traffic)
+        self._narrator.step("The hub knows what it missed, and the link carried little else")
+        self._name_holes()
+        self._count_bytes(traffic)
 
-    story.step("Take hub away, and publish 20,000 more on field")
-    field.sync()
-    hub_node.stop()
-    story.publish(field, "probe-1", batches=20, size=1000)
-    story.check(story.holds_everything(field), "field carries on alone")
+    def _join(self) -> Bus:
+        token = self._type("hub", f"invite add --address {self._link.address} --receive '*'")
+        self._narrator.command("gateway", f"tidelog join {token[:16]}... --name gateway")
+        self._stage.run("gateway", "join", token, "--name", "gateway", f"--timeout={PATIENCE_S}s")
+        for line in f"config set retention_size {DISK_BYTES // 1000}kB", *POLICIES:
+            self._type("gateway", line)
+        _, gateway = self._stage.start("gateway")
+        receipt = gateway.publish("hello", copies=2)
+        arrived = [(event.id, event.origin) for event in self._hub.read("hello")]
+        self._narrator.check(arrived == [(receipt.id, "gateway")], "its first event is on the hub")
+        return gateway
 
-    story.step("Stop field; start hub, and publish 500 there")
-    field_node.stop()
-    stack.enter_context(start_node(hub_node.dir, name="hub", listen=hub_node.address))
-    story.publish(hub, "probe-2", batches=5, size=100)
-    held = hub.status()["channels"][0]["events"]
-    story.check(held == len(story.acknowledged) - 20_000, f"hub has only {held:,} events")
+    def _overflow(self) -> None:
+        narrator, gateway = self._narrator, self._gateway
+        narrator.step("The link goes down, and the gateway's disk overflows")
+        narrator.note(
+            f"It stores {_MINUTES * 60:,} readings (60 a batch), an alarm, "
+            f"then {_IMAGES} images of {_kb(_IMAGE_BYTES)}."
+        )
+        for _ in range(_MINUTES):
+            self._publish("readings", [self._reading() for _ in range(60)])
+        self._publish("alarms", [{"pressure_bar": 9.1}])
+        with narrator.bar(_IMAGES, "images") as show:
+            for number in range(_IMAGES):
+                if number == _IMAGES // 2:
+                    pid = self._writer_pid()
+                    narrator.command("gateway", f"kill -9 {pid}  # its writer, half way through")
+                    os.kill(pid, signal.SIGKILL)
+                self._publish("images", [self._random.randbytes(_IMAGE_BYTES)])
+                show(number + 1)
+        narrator.check(self._writer_pid() != pid, "a new writer took over, and no publish failed")
 
-    story.step("Bring field back")
-    started_at = time.monotonic()
-    stack.enter_context(start_node(field_node.dir, name="field", listen=None))
-    field.sync()
-    took_s = time.monotonic() - started_at
-    story.check(
-        story.holds_everything(hub) and story.holds_everything(field),
-        f"after {took_s:.2f} s, both hold all {len(story.acknowledged):,} events, each once",
-    )
+        room = DISK_BYTES // _IMAGE_BYTES
+        kept = next((n for _ in patiently() if (n := self._kept_images()) <= room), _IMAGES)
+        narrator.check(kept < _IMAGES, f"{_IMAGES - kept} images were dropped to make room")
+        narrator.check(
+            self._holds(gateway, "alarms") and self._holds(gateway, "readings"),
+            "the alarm and the readings are older, and their policies spared them",
+        )
+
+    def _catch_up(self) -> None:
+        narrator, began_at = self._narrator, time.monotonic()
+        readings = len(self._published["readings"])
+        with self._hub.subscribe(list(self._published), after="0") as arrivals:
+            first = arrivals.poll(1, PATIENCE_S).events
+            narrator.check(
+                [event.channel for event in first] == ["alarms"],
+                f"the alarm arrived first, after {time.monotonic() - began_at:.1f} s, "
+                f"ahead of {readings:,} older readings",
+            )
+            done, others = 1, 1 + readings
+            with narrator.bar(others + self._kept_images(), "events") as show:
+                for _ in patiently():
+                    show(done := done + len(arrivals.poll(readings).events))
+                    if done >= others + self._kept_images():
+                        break
+        self._hub.sync(timeout=PATIENCE_S)
+        narrator.check(
+            self._holds(self._hub, "alarms") and self._holds(self._hub, "readings"),
+            f"after {time.monotonic() - began_at:.1f} s the hub has each reading, once, in order",
+        )
+
+    def _name_holes(self) -> None:
+        arrived = {event.id for event in self._hub.read("images")}
+        images = enumerate(self._published["images"], 1)
+        missing = [("images", "gateway", n) for n, event in images if event.id not in arrived]
+        holes, named = whole_status(self._hub)["holes"], []
+        for hole in holes:
+            channel, origin = hole["channel"], hole["origin_name"]
+            self._narrator.note(
+                f"hole in {channel} from {origin}: {hole['first']} to {hole['last']}"
+            )
+            named += [(channel, origin, n) for n in range(hole["first"], hole["last"] + 1)]
+        self._narrator.check(
+            bool(missing) and sorted(named) == missing,
+            f"{len(arrived)} images arrived, and its status names exactly the other {len(missing)}",
+        )
+
+    def _count_bytes(self, traffic: bytes) -> None:
+        """The images are noise, which nothing compresses. All else is charged to the readings."""
+        images = [event.data for event in self._hub.read("images")]
+        image_bytes = sum(map(len, images))
+        other_bytes, readings = len(traffic) - image_bytes, self._published["readings"]
+        json_bytes = sum(len(msgspec.json.encode(event.data)) for event in readings)
+        is_encrypted = not any(image[:16] in traffic for image in images)
+        self._narrator.note(
+            f"TCP carried {_kb(len(traffic))}, both ways: "
+            f"{_kb(image_bytes)} of images, and {_kb(other_bytes)} for all else."
+        )
+        self._narrator.check(
+            0 < other_bytes < json_bytes and is_encrypted,
+            f"that is {other_bytes / len(readings):.1f} bytes a reading, encrypted; "
+            f"its JSON alone is {json_bytes / len(readings):.0f}",
+        )
+
+    def _type(self, machine: str, line: str) -> str:
+        self._narrator.command(machine, f"tidelog {line}")
+        return self._stage.run(machine, *shlex.split(line))
+
+    def _reading(self) -> dict[str, float]:
+        gauss = self._random.gauss
+        return {"bar": round(gauss(4.2, 0.1), 2), "celsius": round(gauss(18, 0.5), 1)}
+
+    def _publish(self, channel: str, values: list[Any]) -> None:
+        receipts = self._gateway.publish_many(channel, [Event(value) for value in values])
+        self._published[channel] += [Event(v, own.id) for v, own in zip(values, receipts)]
+
+    def _holds(self, bus: Bus, channel: str) -> bool:
+        return [Event(own.data, own.id) for own in bus.read(channel)] == self._published[channel]
+
+    def _writer_pid(self) -> int:
+        return int(whole_status(self._gateway)["actors"]["writer"]["pid"])
+
+    def _kept_images(self) -> int:
+        channels = whole_status(self._gateway)["channels"]
+        return sum(own["events"] for own in channels if own["name"] == "images")
+
+
+def _kb(size: int) -> str:
+    return f"{size / 1000:,.0f} kB"

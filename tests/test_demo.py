@@ -1,0 +1,66 @@
+"""The demo fails when a claim is false, and leaves nothing. test_packaging.py runs it whole."""
+
+import os
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from support import TIDELOG
+from tidelog.tools.demo import story
+from tidelog.tools.demo.narrator import DemoFailedError
+
+ALARMS, READINGS = story.POLICIES
+
+
+@pytest.mark.parametrize(
+    ("policies", "claim"),
+    [
+        pytest.param((), "their policies spared them", id="no policy"),
+        pytest.param(
+            (ALARMS.replace("high", "normal"), READINGS),
+            "the alarm arrived first",
+            id="no priority",
+            marks=pytest.mark.soak,
+        ),
+    ],
+)
+def test_false_claim_fails_the_demo(monkeypatch, tmp_path, capsys, policies, claim):
+    monkeypatch.setattr(story, "POLICIES", policies)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TIDELOG_CATALOG", "strict")  # A user's own, which must not reach its nodes.
+    before = set(psutil.Process().children(recursive=True))
+
+    with pytest.raises(DemoFailedError, match=claim):
+        story.run_demo()
+
+    assert claim not in capsys.readouterr().out
+    assert set(psutil.Process().children(recursive=True)) <= before
+    assert list(tmp_path.iterdir()) == [] and os.environ["TIDELOG_CATALOG"] == "strict"
+
+
+@pytest.mark.parametrize(
+    "moment",
+    [
+        "tidelog join",
+        pytest.param("kill -9", marks=pytest.mark.soak),
+        pytest.param("arrived first", marks=pytest.mark.soak),
+    ],
+)
+def test_ctrl_c_leaves_no_process_and_no_folder(tmp_path, moment):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([TIDELOG, "demo"], env=environment, process_group=0, **pipes) as demo:
+        assert any(moment in line for line in demo.stdout)
+        family = psutil.Process(demo.pid).children(recursive=True)
+        os.killpg(demo.pid, signal.SIGINT)
+        errors = demo.communicate()[1]
+
+    assert (demo.returncode, errors) == (130, "") and family
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            assert not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    assert list(tmp_path.iterdir()) == []
