@@ -18,7 +18,14 @@ from .model.settings import OPTIONS
 from .model.units import parse_duration, parse_moment
 from .model.version import VERSION
 from .tools.common.extras import require_extra
-from .tools.common.terminal import open_bus, print_json, say, silence_stdout
+from .tools.common.terminal import (
+    flush_or_silence_stdout,
+    open_bus,
+    print_json,
+    replace_closed_streams,
+    say,
+    silence_stdout,
+)
 from .transport.directory.layout import NodeDirectory
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -991,11 +998,13 @@ def chaos(
 
 
 def fail(code: str, message: str, status: int) -> NoReturn:
+    flush_or_silence_stdout()
     say(f"error: {code}: {message}")
     sys.exit(status)
 
 
 def main() -> None:
+    replace_closed_streams()
     try:
         tidelog(prog_name="tidelog", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

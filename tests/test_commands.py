@@ -182,3 +182,38 @@ def test_audit_follows(start):
         finally:
             follower.terminate()
     wait_for(lambda: "actor_restarted" in (node.dir / "tidelog.log").read_text())
+
+
+def test_closed_standard_stream_fails_only_the_commands_that_need_it(start, tmp_path):
+    node = start()
+    node.fill("c", 3)
+    env = os.environ | {"TIDELOG_DIR": str(node.dir), "PYTHONUNBUFFERED": ""}
+
+    def shell(line, status=0):
+        options = {"program": "sh", "status": status, "env": env, "cwd": tmp_path}
+        return tidelog("-c", f'exec "$0" {line}', TIDELOG, **options)
+
+    for line in (
+        "read c --format csv >&-",
+        "read c --consumer x >&-",
+        "channel list >&-",
+        "key >&-",
+        "publish c --file - <&-",
+        "join - <&-",
+    ):
+        assert "Bad file descriptor" in only_error(shell(line, status=1))
+    assert shell("read c --consumer x --data <&- 2>&-").stdout == "0\n1\n2\n"
+    assert shell("consumer remove x 2>&-").stdout == ""
+    shell("verify <&- >&- 2>&-")
+
+    (tmp_path / "loud.py").write_text(
+        "import os, signal\n"
+        "def handle(event):\n"
+        "    try:\n"
+        "        print(event.data, flush=True)\n"
+        "        open('printed', 'w').close()\n"
+        "    finally:\n"
+        "        os.kill(os.getpid(), signal.SIGTERM)\n"
+    )
+    shell("work c --consumer y --handler loud:handle --processes 0 >&-")
+    assert (tmp_path / "printed").exists()

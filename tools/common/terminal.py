@@ -48,9 +48,33 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+def replace_closed_streams() -> None:
+    """Takes their numbers, which the next file or socket would get. Call it before any is opened.
+
+    Input and output are opened the wrong way round, so using them fails: a file must not pass for
+    empty, nor an event for printed. Messages are discarded.
+    """
+    for name, mode, flags in (
+        ("stdin", "r", os.O_WRONLY),
+        ("stdout", "w", os.O_RDONLY),
+        ("stderr", "w", os.O_WRONLY),
+    ):
+        if getattr(sys, name) is None:
+            os.set_inheritable(fd := os.open(os.devnull, flags), True)
+            setattr(sys, name, os.fdopen(fd, mode, errors="backslashreplace", closefd=False))
+
+
 def silence_stdout() -> None:
-    """After a reader has closed the pipe, so that Python's last flush finds nothing to report."""
+    """What is printed from now on, or still waits for Python's last flush, is discarded."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def flush_or_silence_stdout() -> None:
+    """Or Python would report the same failure as it exits, and change the exit status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        silence_stdout()
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from typing import Any
 from ...client import Bus, Event, InvalidConfigError
 from ...client.pool.logs import log_to_stderr
 from ...model.cloudevents import to_json
+from ..common.terminal import silence_stdout
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,8 @@ def work(bus: Bus, channel: str, handler: str | None, words: tuple[str, ...], **
         raise InvalidConfigError(f"command: {words[0]} was not found, or cannot be run.")
     if handler and not all(handler.partition(":")):
         raise InvalidConfigError(f"handler: {handler!r} is not MODULE:FUNCTION.")
+    if handler and sys.__stdout__ is None:  # As in any Python program, `print` then does nothing.
+        silence_stdout()
     sys.path.insert(0, os.getcwd())
     signal.signal(signal.SIGTERM, lambda *_: bus.close())
     if not handler:  # A program is a process in any case, and only a worker can end all of it.
