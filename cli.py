@@ -17,10 +17,10 @@ from .model.policies import PRIORITIES
 from .model.settings import OPTIONS
 from .model.units import parse_duration, parse_moment
 from .model.version import VERSION
+from .tools.common.connecting import open_bus
 from .tools.common.extras import require_extra
 from .tools.common.terminal import (
     flush_or_silence_stdout,
-    open_bus,
     print_json,
     replace_closed_streams,
     say,

@@ -8,7 +8,8 @@ from ...model.units import counted, format_size
 from ...transport.directory.config import load_roster
 from ...transport.directory.keys import format_key, load_keys, parse_key
 from ...transport.directory.layout import NodeDirectory
-from ..common.terminal import await_node, say
+from ..common.connecting import await_node
+from ..common.terminal import say
 from .folder import Folder
 from .intake import Intake
 from .outgoing import Consignment, Outgoing

@@ -20,8 +20,9 @@ from ...transport.directory.layout import NodeDirectory
 from ...transport.messages.client import Done
 from ...transport.messages.consumers import Books, GetBooks, RetryLetters
 from ..common.access import ask
+from ..common.connecting import open_bus
 from ..common.tables import print_listing
-from ..common.terminal import open_bus, say
+from ..common.terminal import say
 
 _COLUMNS = "id", "channel", "type", "subject", "attempts", "state", "error"
 _WHY_NOT = {

@@ -7,8 +7,8 @@ from ...transport.directory.layout import NodeDirectory
 from ...transport.messages.client import Done
 from ...transport.messages.consumers import ResetConsumer
 from ..common.access import ask
+from ..common.connecting import await_node, open_bus
 from ..common.tables import print_listing
-from ..common.terminal import await_node, open_bus
 
 _JOBS_SHOWN = 4
 
