@@ -11,7 +11,8 @@ from typing import Any
 from msgspec.structs import astuple
 
 from ..model.cursor import Cursor
-from ..model.data import BINARY, encode_data
+from ..model.data import BINARY
+from ..model.encoding import encode_data
 from ..model.errors import OutcomeUnknownError, TidelogError, WriterQueueFullError
 from ..model.event import Event, Extensions
 from ..model.filter import check_channel

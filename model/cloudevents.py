@@ -9,9 +9,10 @@ import msgspec
 from msgspec import Raw
 
 from .conformance import conform
-from .data import BINARY, TOO_DEEP
+from .data import BINARY
 from .errors import InvalidEventError
 from .event import PLACEMENT, Event
+from .nesting import TOO_DEEP
 from .printing import printed
 
 STRUCTURED = "application/cloudevents+json"

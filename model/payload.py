@@ -14,7 +14,8 @@ from typing import Annotated, Any, Self, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from .data import BINARY, encode_data
+from .data import BINARY
+from .encoding import encode_data
 from .errors import InvalidEventError
 from .event import PLACEMENT, Event, Extensions
 from .limits import MAX_ATTRIBUTE_LENGTH, MAX_BATCH_EVENTS

@@ -21,10 +21,11 @@ from msgspec import Raw, Struct, structs
 from .batch import Batch, Entry, Fetched, Run, Stored
 from .columns import MALFORMED, NodePayload, labels_of, matching_types
 from .compression import decompress
-from .data import has_more_items, split_array
+from .data import split_array
 from .filter import Filter
 from .id_digests import DIGEST_BYTES, seq_at
 from .limits import KIB, MAX_BATCH_EVENTS, MAX_MESSAGE_BYTES, MAX_NUMBER
+from .nesting import has_more_items
 from .payload import ABSENT, each
 from .ranges import Inventory
 from .stamps import TICKS_PER_MS, stamped

@@ -17,7 +17,7 @@ from .columns import (
     decode_extensions,
     decode_node_payload,
 )
-from .data import TOO_DEEP, check_depth, has_more_items, split_array
+from .data import split_array
 from .errors import InvalidEventError, TooLargeError
 from .event import PLACEMENT
 from .filter import check_channel
@@ -32,6 +32,7 @@ from .limits import (
     MAX_NAME_LENGTH,
     MAX_NUMBER,
 )
+from .nesting import TOO_DEEP, check_depth, has_more_items
 from .payload import ABSENT
 from .steps import STEP_BYTES, STEP_ITEMS, Steps, parts
 from .units import format_size

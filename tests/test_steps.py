@@ -15,11 +15,11 @@ from tidelog.actors.reader.counting import count_events
 from tidelog.actors.turns import Turns
 from tidelog.model.batch import Control, Gap, Holes
 from tidelog.model.columns import Selector
-from tidelog.model.data import check_depth, has_more_items
 from tidelog.model.errors import InvalidEventError, JournalCorruptError
 from tidelog.model.event import Event
 from tidelog.model.filter import Filter
 from tidelog.model.id_digests import make_digest
+from tidelog.model.nesting import check_depth, has_more_items
 from tidelog.model.paging import EventPager, fill
 from tidelog.model.ranges import Inventory
 from tidelog.model.state import JournalState

@@ -8,10 +8,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from ...model.cloudevents import STRUCTURED, data_of, from_json, media_type
-from ...model.data import TOO_DEEP, split_array
+from ...model.data import split_array
 from ...model.errors import InvalidEventError, TooLargeError, UnsupportedError
 from ...model.event import DEFAULT_TYPE, PLACEMENT, Event, Extensions
 from ...model.limits import MAX_BATCH_IDS
+from ...model.nesting import TOO_DEEP
 from .parameters import EXTENSION
 
 _BATCH = "application/cloudevents-batch+json"

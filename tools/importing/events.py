@@ -8,10 +8,10 @@ from io import BufferedReader
 from msgspec import Raw
 
 from ...model.cloudevents import from_json
-from ...model.data import TOO_DEEP
 from ...model.errors import InvalidEventError
 from ...model.event import DEFAULT_TYPE, Event
 from ...model.limits import MAX_BATCH_BYTES
+from ...model.nesting import TOO_DEEP
 from .content import Content, as_utf8
 from .csv_layout import find_layout
 from .csv_rows import read_csv

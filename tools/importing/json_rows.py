@@ -9,7 +9,7 @@ from codecs import BOM_UTF8
 
 import msgspec
 
-from ...model.data import TOO_DEEP
+from ...model.nesting import TOO_DEEP
 from .content import CHUNK_BYTES, Content
 from .options import Options
 from .rows import MAX_ROW_BYTES, BadRowError, Rejects, Rows, not_text, too_long
