@@ -26,17 +26,19 @@ def tune() -> None:
 
 def _keep_freed_memory() -> None:
     """By default glibc hands each large buffer back to the kernel, and faults the next one in."""
-    with suppress(AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
-        mallopt(_M_TRIM_THRESHOLD, 12 * MIB)
+    _mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+    _mallopt(_M_TRIM_THRESHOLD, 12 * MIB)
 
 
 def keep_no_large_buffers() -> None:
     """glibc learns to keep them on its heap, where one that stays pins many that were freed."""
     if sys.platform == "linux":
-        with suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB)
+        _mallopt(_M_MMAP_THRESHOLD, MIB)
+
+
+def _mallopt(option: int, value: int) -> None:
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def give_back_memory() -> None:

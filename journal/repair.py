@@ -87,7 +87,7 @@ def repair(disk: Disk, progress: Progress) -> Outcome:
     write_whole(disk, segment_file(tail.number).path, encode_header(tail))
     for file, following in zip(files, [*(file.header for file in files[1:]), tail]):
         if _needs_rewriting(file, following):
-            outcome.set_aside += _rewrite(disk, file, following, fenced, mark.end)
+            outcome.set_aside += _rewrite(disk, file, following, fenced)
     remove_index(disk)
     reset_fence(disk)
     end = End(tail.number, HEADER_BYTES)
@@ -270,9 +270,7 @@ def _needs_rewriting(file: _File, following: Header) -> bool:
     return (remains.size, last) != (following.previous_size, following.head)
 
 
-def _rewrite(
-    disk: Disk, file: _File, following: Header, fenced: set[int], durable: End
-) -> list[str]:
+def _rewrite(disk: Disk, file: _File, following: Header, fenced: set[int]) -> list[str]:
     """Returns where its bad bytes were set aside."""
     old, aside = file.remains.name, []
     if file.remains.bad:

@@ -139,10 +139,10 @@ def send_to(router: Socket, address: bytes, frame: bytes) -> bool:
     return True
 
 
-def receive_from(router: Socket, flags: int = 0) -> tuple[bytes, bytes] | None:
+def receive_from(router: Socket) -> tuple[bytes, bytes] | None:
     """A sender's address and its frame, or None if nothing came within the socket's timeout."""
     try:
-        address = router.recv(flags)
+        address = router.recv()
     except zmq.Again:
         return None
     frame = router.recv()

@@ -37,7 +37,7 @@ _NOT_STORED = (
 
 class Unloading:
     def __init__(self, mesh: Mesh, outbox: Outbox, instance: int) -> None:
-        self._mesh, self._outbox, self._holdings = mesh, outbox, mesh.holdings
+        self._mesh, self._holdings = mesh, mesh.holdings
         self._receipts = Receipts(mesh, outbox, instance)
 
     def open(self, known: KnownPeer, request: OpenParcel) -> Errand[ParcelOpened]:
