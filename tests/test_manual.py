@@ -15,8 +15,10 @@ import pytest
 from support import ROOT, TIDELOG, only_error, tidelog
 from support.nodes import ROLES
 from tidelog import cli
+from tidelog.model import errors
+from tidelog.model.settings import OPTIONS
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -70,6 +72,25 @@ def test_every_command_has_an_example_and_every_example_parses():
             parse(line)
 
 
+def test_every_flag_setting_and_error_code_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    words = set(re.findall(r"--[a-z-]+", manual)) | set(re.findall(r"`(\w+)`", manual))
+    flags = {
+        flag
+        for _, command in commands()
+        for parameter in command.params
+        for flag in parameter.opts + parameter.secondary_opts
+        if flag.startswith("--")
+    }
+    # Settings and the options of a pool are documented once, under their names in Python.
+    assert {flag for flag in flags if not {flag, flag[2:].replace("-", "_")} & words} == set()
+    codes = {own.code for own in vars(errors).values() if hasattr(own, "code")}
+    codes.remove(errors.TidelogError.code)
+    reference = (ROOT / "docs/command-line.md").read_text()
+    assert "channel_full" in codes
+    assert {name for name in codes | OPTIONS.keys() if f"`{name}`" not in reference} == set()
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -77,7 +98,8 @@ def test_links_lead_somewhere():
             assert target.exists(), (page, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+                slugs = [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings]
+                assert anchor in slugs, (page, anchor)
 
 
 def test_version_and_completion():
