@@ -139,6 +139,13 @@ class Journal:
         return self.history.bytes + self._tail.end
 
     @property
+    def is_at_limit(self) -> bool:
+        """Whether the tail or the whole is so large that `maintain` must come before a group."""
+        tail, cap = self._tail, self._settings.retention_size
+        is_over = cap is not None and self.size > cap
+        return is_over or limits.should_roll(self._settings, tail.end, tail.entries, age_s=0.0)
+
+    @property
     def tail(self) -> Tail:
         return self._tail
 

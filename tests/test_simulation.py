@@ -124,6 +124,16 @@ def test_staged_pack_that_vanishes_is_made_again_and_the_writer_lives():
         check_history(node)
 
 
+def test_upkeep_that_waits_for_its_time_lets_no_segment_grow_past_its_size(monkeypatch):
+    monkeypatch.setattr("tidelog.actors.writer.writer._UPKEEP_S", 1e6)
+    monkeypatch.setattr("tidelog.actors.writer.writer.Writer.tick", lambda _: None)
+    node = Node(World(1), Settings(segment_size=500)).start()
+    client = Client(node)
+    for _ in range(5):
+        client.finish(publish(client, [], "p", "c", [Event(bytes(1000))]))
+    assert node.actors["writer"].core._journal.end.segment == 5
+
+
 def test_one_seed_gives_one_history():
     assert one_node.run(7) == one_node.run(7)
 

@@ -54,6 +54,8 @@ from .rostering import Look, Rostering
 from .sweeping import Sweeping
 
 _TICK_S = 0.3
+_UPKEEP_S = 0.01
+"""Groups that follow one another closely wait for upkeep this often, or when room is short."""
 _DRAIN_S = 1.0
 _NOBODY = Roster()
 
@@ -76,6 +78,7 @@ class Writer:
         self._told_roster: Roster | None = _NOBODY
         self._told_room: tuple[int, bool] | None = None
         self._upkeep_problem: str | None = None
+        self._upkeep_at_s = 0.0
 
     def handle(self, id: int, message: Body) -> None:
         match message:
@@ -84,7 +87,7 @@ class Writer:
                     self._append(message)
             case Confirm():
                 if (message.term, message.group) == (self._term, self._unconfirmed):
-                    self._confirm()
+                    self._confirm(is_group_waiting=False)
             case OpenTerm():
                 if self._term is None or message.term > self._term:
                     self._open_term(message)
@@ -141,6 +144,7 @@ class Writer:
 
     def _open_term(self, message: OpenTerm) -> None:
         self._term = self._unconfirmed = self._told_room = None
+        self._upkeep_at_s = 0.0
         self._packing.forget()
         self._sweeping.forget(self._journal)
         try:
@@ -158,7 +162,7 @@ class Writer:
         self._briefing.send()
 
     def _append(self, message: Append) -> None:
-        self._confirm()
+        self._confirm(is_group_waiting=True)
         if (journal := self._journal) is None:
             return
         try:
@@ -170,11 +174,13 @@ class Writer:
             self._tell_room(journal, journal.history.bytes + end.offset)
             self._send(0, Appended(message.term, message.group, end))
 
-    def _confirm(self) -> None:
-        assert self._journal
-        self._journal.confirm()
+    def _confirm(self, is_group_waiting: bool) -> None:
+        journal = self._journal
+        assert journal
+        journal.confirm()
         self._unconfirmed = None
-        self._upkeep()
+        if not is_group_waiting or journal.clock() >= self._upkeep_at_s or journal.is_at_limit:
+            self._upkeep()
 
     def _end_term(self, term: int, error: Exception) -> None:
         self._term = None
@@ -186,6 +192,7 @@ class Writer:
         journal, term, briefing = self._journal, self._term, self._briefing
         assert journal and term is not None
         jobs: list[Body | None] = []
+        self._upkeep_at_s = journal.clock() + _UPKEEP_S
         self._configure(journal)
         try:
             if not journal.retention.is_paused:
