@@ -176,8 +176,8 @@ class _LocalFile:
 
 
 def _sync(fd: int, is_folder: bool = False) -> None:
-    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, nothing less flushes the drive.
-        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+    if full_sync := vars(fcntl).get("F_FULLFSYNC"):  # On macOS, nothing less flushes the drive.
+        fcntl.fcntl(fd, full_sync)
     elif is_folder:
         os.fsync(fd)
     else:

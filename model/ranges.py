@@ -91,11 +91,11 @@ class Inventory(Struct, array_like=True):
         return origins.get(origin_id) if origins else None
 
     def add(self, channel: str, origin_id: int, start: int, stop: int) -> None:
-        ranges = self.ranges(channel, origin_id)
-        if ranges is None:
-            self.channels.setdefault(channel, {})[origin_id] = RangeSet([start, stop])
+        origins = self.channels.get(channel)
+        if origins and origin_id in origins:
+            origins[origin_id].add(start, stop)
         else:
-            ranges.add(start, stop)
+            self.channels.setdefault(channel, {})[origin_id] = RangeSet([start, stop])
 
     def discard(self, channel: str, origin_id: int, start: int, stop: int) -> None:
         ranges = self.ranges(channel, origin_id)

@@ -172,6 +172,8 @@ class JournalState(Struct, tag=0, array_like=True):
             self.controls.setdefault(table, {}).update(records)
 
     def cursor(self, seq: int) -> Cursor:
+        if self.epochs and seq >= self.epochs[-1][0]:
+            return Cursor(seq, self.epochs[-1][1])
         index = bisect_right(self.epochs, seq, key=itemgetter(0))
         return Cursor(seq, self.epochs[index - 1][1] if index else 0)
 

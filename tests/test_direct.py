@@ -127,3 +127,22 @@ def test_running_out_of_descriptors_is_an_error_of_tidelog(directory):
             DirectConnection(Local(directory))
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize("piece", [1, 9, 10, 11, 12, 13, 14, 1000])
+def test_messages_are_the_same_however_reads_cut_them(piece):
+    lookalike = zmtp.framed(b"abc")
+    frames = [
+        zmtp.framed(b"long"),
+        b"\x00\x09" + b"and short",
+        b"\x01\x09" + b"has more:",
+        zmtp.framed(b"ignored"),
+        b"\x04\x09" + b"\x04PING1234",
+        zmtp.framed(b""),
+        zmtp.framed(b"12345" + lookalike),
+    ]
+    unframer = zmtp.Unframer()
+    assert unframer.add(zmtp.ROUTER_HANDSHAKE) == []
+    reads = [frame[at : at + piece] for frame in frames for at in range(0, len(frame), piece)]
+    found = [message for read in reads for message in unframer.add(read)]
+    assert found == [b"long", b"and short", b"has more:", b"", b"12345" + lookalike]

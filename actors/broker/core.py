@@ -266,7 +266,8 @@ class Broker:
     def _new_draft(self) -> Draft:
         assert self._services
         committed, ids = self._services.committed, self._services.ids.window
-        arrival_ms, clock = int(self._surroundings.wall() * 1000), list[Control]()
+        arrival_ms = int(self._surroundings.wall() * 1000)
+        clock: list[Control] = []
         if self._clock_offset_s is not None:
             clock_ms = int((self._uptime() + self._clock_offset_s) * 1000)
             now = Reading(committed.state.head + 1, arrival_ms, clock_ms)

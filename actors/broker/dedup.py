@@ -3,7 +3,8 @@
 from array import array
 from collections import deque
 from collections.abc import Collection
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ...model.batch import Entry
 from ...model.errors import TidelogError
@@ -114,7 +115,7 @@ class GivenIds:
         self._loaded.give()
 
 
-class Token(NamedTuple):
+class Token(Struct, frozen=True, gc=False):
     """A client chooses its tokens, and others can guess them. So one counts only for its own
     key and channel."""
 

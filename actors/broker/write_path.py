@@ -105,7 +105,7 @@ class WritePath:
 
     @property
     def is_drained(self) -> bool:
-        return self.queue.is_empty and not (self._fencing or self._confirm_at)
+        return not (self._confirm_at or self._fencing) and self.queue.is_empty
 
     @property
     def is_at_rest(self) -> bool:

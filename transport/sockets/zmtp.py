@@ -42,7 +42,13 @@ class Unframer:
 
     def add(self, data: bytes) -> list[bytes]:
         """Raises `ValueError` if the connection cannot go on."""
-        buffer, messages = self._buffer, list[bytes]()
+        buffer = self._buffer
+        if self.is_ready and not (buffer or self._in_message) and len(data) >= _LONG_HEADER.size:
+            layout = _LONG_HEADER if data[0] == _LONG else _SHORT_HEADER
+            flags, size = layout.unpack_from(data)
+            if not flags & ~_LONG and size == len(data) - layout.size <= MAX_MESSAGE_BYTES:
+                return [data[layout.size :]]  # Nearly every read is one whole message.
+        messages: list[bytes] = []
         buffer += data
         if not (self._is_greeted or self._take_greeting()):
             return messages
