@@ -17,7 +17,7 @@ from .errors import TidelogError
 from .filter import is_name
 from .limits import MAX_ATTRIBUTE_LENGTH, MAX_NAME_LENGTH, MAX_NUMBER, MIB
 from .payload import ABSENT, each
-from .run import OpenRun
+from .run import OpenRun, pick
 from .steps import finish
 from .validation import check_batch, check_payload
 
@@ -59,13 +59,12 @@ def _tallied(opened: OpenRun) -> PeerRun:
         for offset, channel in enumerate(table.channel):
             by_channel[channel].append(offset)
         offsets.update(by_channel)
-    ids, sizes = opened.batches.origin_id, opened.payload_sizes()
+    ids = opened.batches.origin_id
     names = dict(zip(each(ids, max(len(table.origin_name), len(ids))), cycle(table.origin_name)))
     checked = PeerRun(run, opened.held(), {}, opened.size(), names, {})
     for channel, own in offsets.items():
-        stamps = list(map(opened.stamps.__getitem__, own)) if opened.stamps else [0]
-        size = sum(map(sizes.__getitem__, own))
-        checked.tallies[channel] = Tally(own[-1], len(own), size, max(stamps))
+        stamps = pick(opened.stamps, own) if opened.stamps else [0]
+        checked.tallies[channel] = Tally(own[-1], len(own), opened.payload_bytes(own), max(stamps))
         checked.first_stamps[channel] = stamps[0] if all(map(lt, stamps, stamps[1:])) else 0
     return checked
 

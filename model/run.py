@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate, cycle, pairwise, repeat
-from operator import add
-from typing import Any
+from operator import add, mul
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct, structs
@@ -32,6 +32,8 @@ from .stamps import TICKS_PER_MS, stamped
 from .steps import Steps, finish
 from .table import MAX_TABLE_BYTES, MAX_TABLE_EVENTS, Column, Table
 
+T = TypeVar("T")
+
 _SMALL_RUN_BYTES = 16 * KIB
 _BATCH_BYTES = 100
 """What a batch takes beside its share of a table."""
@@ -42,6 +44,11 @@ ATTRIBUTES = NodePayload.__struct_fields__[2:-1]
 POSITIONED = 1 << len(ATTRIBUTES)
 _LOCAL_COLUMNS = slice(3, 5)
 """A table's `hidden` and `epoch`."""
+_SINGLE_BYTES = 1 + 4 + len(ATTRIBUTES) + 2
+"""In the payload of one event: its header, its data's with the brackets, each column's, and
+`position`."""
+_LONGER_HEADERS = (253, 1), (65_533, 2)
+"""Data that is longer than this takes so many bytes more."""
 
 
 class BadRunError(ValueError):
@@ -186,7 +193,7 @@ class OpenRun:
         if None in batches.lead:
             return ()
         count = len(batches.count)
-        ticks = (arrival_ms * TICKS_PER_MS for arrival_ms in each(batches.arrival_ms, count))
+        ticks = map(mul, each(batches.arrival_ms, count), repeat(TICKS_PER_MS))
         stamps: list[int] = list(accumulate(map(add, ticks, cycle(batches.lead))))
         _require(min(stamps) > 0 and max(stamps) <= MAX_NUMBER, "a stamp is out of range")
         return stamps
@@ -316,9 +323,18 @@ class OpenRun:
         self._add_the_rare(entries)
         return entries
 
-    def payload_sizes(self) -> list[int]:
-        """Of a table: for each batch."""
-        return list(map(len, self._payloads(list(accumulate(self.batches.count, initial=0)))))
+    def payload_bytes(self, offsets: Sequence[int]) -> int:
+        """Of a table of single events: what `entries` would give these, without making them."""
+        count, size = len(offsets), 0
+        for column in (self.table.token, *self.attributes()):
+            size += (
+                _item_bytes(column) * count
+                if len(column) == 1
+                else _item_bytes(pick(column, offsets))
+            )
+        lengths = sorted(map(len, pick(self._data, offsets)))
+        longer = sum(more * (count - bisect_right(lengths, most)) for most, more in _LONGER_HEADERS)
+        return size + sum(lengths) + longer + count * _SINGLE_BYTES
 
     def between(self, after: int, until: int) -> list[Entry]:
         """The entries that end after one sequence number and start by the other."""
@@ -387,6 +403,16 @@ def blocks_of(stored: Iterable[Stored]) -> Iterator[Block]:
 
 def _check_lengths(columns: Iterable[Sequence[object]], count: int) -> None:
     _require({*map(len, columns)} <= {1, count}, "its columns differ in length")
+
+
+def pick(values: Sequence[T], offsets: Sequence[int]) -> Sequence[T]:
+    """`offsets` rise."""
+    return values if len(offsets) == len(values) else [values[at] for at in offsets]
+
+
+def _item_bytes(values: Sequence[object]) -> int:
+    """Encoded, less the header of their array. A None takes one byte."""
+    return len(_encode(values)) - len(_encode(ABSENT * len(values))) + len(values)
 
 
 def _picked(column: tuple[Any, ...], starts: list[int]) -> Iterable[Any]:

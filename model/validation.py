@@ -40,11 +40,11 @@ from .units import format_size
 _MISCOUNTED = "the batch does not hold the events that it announces."
 _SMALL_BYTES = 4096
 _MANY_ITEMS = 2 * MAX_BATCH_EVENTS
-_TIME = re.compile(
-    r"(\d{4}-\d\d-\d\d)[Tt]([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?"
-    r"([Zz]|[+-]([01]\d|2[0-3]):[0-5]\d)",
-    re.ASCII,
-)
+_DATE = r"(\d{4}-\d\d-\d\d)"
+_HOUR_AND_MINUTE = r"(?:[01]\d|2[0-3]):[0-5]\d"
+_CLOCK = rf"[Tt]{_HOUR_AND_MINUTE}:(?:[0-5]\d|60)(?:\.\d+|)(?:[Zz]|[+-]{_HOUR_AND_MINUTE})"
+_TIME = re.compile(_DATE + _CLOCK, re.ASCII)
+_TIMES_OF_ONE_DAY = re.compile(rf"{_DATE}{_CLOCK}(?: \1{_CLOCK})*", re.ASCII)
 _EXTENSION_NAME = re.compile(rf"[a-z0-9]{{1,{MAX_NAME_LENGTH}}}")
 _ATTRIBUTES = ("specversion", "id", "source", "type", "subject", "time", "datacontenttype", "data")
 
@@ -150,8 +150,13 @@ def _event_size(text: Raw, binary: bytes | None, extensions: Raw) -> int:
 
 def _check_times(times: Sequence[str]) -> None:
     # Where all are well formed, only their dates can be wrong, and one of each is enough.
-    is_worthwhile = len(times) > 1 and all(map(_TIME.fullmatch, times))
-    for time in {time[:10]: time for time in times}.values() if is_worthwhile else times:
+    if len(times) > 1:
+        joined = " ".join(times)
+        if joined.count(" ") < len(times) and _TIMES_OF_ONE_DAY.fullmatch(joined):
+            times = times[:1]
+        elif all(map(_TIME.fullmatch, times)):
+            times = list({time[:10]: time for time in times}.values())
+    for time in times:
         _check_time(time)
 
 

@@ -94,6 +94,17 @@ def test_journalled_run_is_what_storing_each_batch_would_have_made(seed, any_run
     assert whole.state == singly.state
 
 
+@pytest.mark.parametrize("length", [253, 254, 65_533, 65_534])
+def test_payloads_are_weighed_exactly_wherever_a_header_grows(length):
+    opened = OpenRun(any_table(Random(0)))
+    data = b'[%b"%b"]' % (b"0," * (COUNT - 1), b"x" * (length - 2))
+    subjects = tuple("s" * 9 * n or None for n in range(COUNT))
+    opened.table = replace(opened.table, data=data, subject=subjects)
+    sizes = [len(entry.batch.payload) for entry in opened.entries()]
+    for offsets in (range(COUNT), range(1, COUNT, 2), [COUNT - 1]):
+        assert opened.payload_bytes(offsets) == sum(sizes[at] for at in offsets)
+
+
 def test_table_that_is_held_in_part_is_stored_as_the_entries_that_are_not():
     opened = OpenRun(any_table(Random(0)))
     batches = [entry.batch for entry in opened.entries()]
@@ -112,7 +123,7 @@ BAD_IN_TABLE = {
     "origin_name": ("", "n" * 201),
     "token": ("", "t" * 5000),
     "position": (1,),
-    "time": ("yesterday", "2001-02-30T00:00:00Z"),
+    "time": ("yesterday", "2001-02-30T00:00:00Z", f"{TIME} {TIME}", "2001-01-01T24:00:00Z"),
     "id": ("given",),
     "source": ("",),
     "extensions": tuple(Raw(msgpack.encode(bad)) for bad in ({"BAD": 1}, {"k": []}, 3)),
