@@ -25,7 +25,7 @@ from support import json_lines, tidelog, wait_for
 from support.carrying import carry, waiting
 from support.nodes import link
 from support.stored_fields import as_far_as, stored_fields
-from support.wire_samples import SAMPLES
+from support.wire_samples import COVER, SAMPLES
 from tidelog.actors.link.pages import decode_page
 from tidelog.actors.link.pipe.crossings import digest_of
 from tidelog.actors.link.pipe.meter import Meter
@@ -190,6 +190,13 @@ def test_parcel_opens_whole_and_its_receipt_counts(thaw, stick):
     assert hub.data("site.*") == ["flood", *range(40), "line 2"]
     assert ("site.logs", "site", 1, 2) in holes(hub)
     wait_for(lambda: waiting(hub, "alarms") == 0)
+
+
+def test_recorded_cover_means_what_it_did_both_ways():
+    cover = bytes.fromhex(PAGES["cover"])
+    assert msgpack.decode(cover, type=type(COVER)) == COVER
+    recorded = msgpack.decode(cover)
+    assert as_read_by_0_2(recorded, msgpack.decode(msgpack.encode(COVER))) == recorded
 
 
 # The wire

@@ -5,7 +5,7 @@ A field that is renamed needs its old name put back here, since that file never 
 
 from zlib import crc32
 
-from msgspec import Struct, msgpack, structs
+from msgspec import Raw, Struct, msgpack, structs
 
 from tidelog.actors.broker.imports import _Note
 from tidelog.journal.disk import LocalDisk
@@ -57,7 +57,9 @@ def stored_fields(path):
             for record in read_records(opened.file, opened.salt, start, end):
                 parts.append(body := record.body)
                 if isinstance(body, Run | PeerRun):
-                    parts += OpenRun(body if isinstance(body, Run) else body.run).entries()
+                    run = OpenRun(body if isinstance(body, Run) else body.run)
+                    parts += run.entries()
+                    parts += [run.table, run.batches] if run.is_table else []
                 elif isinstance(body, Control):
                     controls.append((body.table, body.value))
     for table, record in controls:
@@ -73,13 +75,14 @@ def by_name(value):
         return by_name(sorted(value.items() if isinstance(value, dict) else value))
     if isinstance(value, list | tuple):
         return list(map(by_name, value))
-    return f"{crc32(value):08x}" if isinstance(value, bytes) else value
+    return f"{crc32(value):08x}" if isinstance(value, bytes | Raw) else value
 
 
 def as_far_as(recorded, value):
-    """`value`, less the fields that a later release has added to its structures."""
+    """`value`, less the fields that a later release has added at the ends of its structures."""
     if isinstance(recorded, dict) and isinstance(value, dict):
-        return {name: as_far_as(recorded[name], value[name]) for name in recorded if name in value}
+        pairs = zip(recorded.items(), value.items())
+        return {name: as_far_as(old, own) for (was, old), (name, own) in pairs if name == was}
     if isinstance(recorded, list) and isinstance(value, list) and len(recorded) == len(value):
         return list(map(as_far_as, recorded, value))
     return value

@@ -9,6 +9,7 @@ from tidelog.model.catalog import EventType, TypeStatus
 from tidelog.model.channels import ChannelRow
 from tidelog.model.consumers import ConsumerStatus
 from tidelog.model.cursor import Cursor
+from tidelog.model.exchange import FileId
 from tidelog.model.filter import Filter
 from tidelog.model.grants import Peer
 from tidelog.model.ledger import Ledger, Letters, Running, Stage, Stretch
@@ -131,6 +132,20 @@ RULE = Rule(
     priority="high", age=1.5, size=2, latest=True, until_peer=("hub",), until_consumer=("billing",)
 )
 LOAD = carrying.Load(priority="low", wanted=b"wanted", events=3, until=4)
+COVER = carrying.Cover(
+    lineage=(FileId(instance=1, serial=2, written_at=3.5),),
+    echo=FileId(instance=4, serial=5, written_at=6.5),
+    receive=("orders",),
+    terms=Terms(ping_s=1.5),
+    condition=CONDITION,
+    held=some(1),
+    enclosed=some(2),
+    assumed=some(3),
+    gone=some(4),
+    superseded=some(5),
+    names={7: "edge"},
+)
+"""Of a parcel. It is in pages.json."""
 FOR_SITE = {"name": "site", "key": "KEY"}
 
 CLIENTS = [
@@ -145,9 +160,9 @@ CLIENTS = [
         count=2,
         payload=b"payload",
         since=AT,
-        retry=True,
+        retry=False,
         expect=CURSOR,
-        is_dead=False,
+        is_dead=True,
     ),
     client.Stored(head=LATER, first=AT, duplicates={1: Cursor(seq=2, epoch=7)}),
     client.Stale(head=AT),
