@@ -20,6 +20,8 @@ OLDEST = "0"
 
 _VERSION_1 = 10**15
 _REPAIR_BITS = 20
+_LAST_DIGITS = [f"{number:02d}" for number in range(100)]
+"""Formatting a number takes three times as long as the rest of making a cursor."""
 _TEXT = re.compile(r"1([0-9]{15})-([0-9a-f]{16})(?:-([0-9]{1,12}))?")
 
 
@@ -66,4 +68,11 @@ def drops_known(known: int) -> int:
 def format_cursors(epoch: int, seq: int, offsets: Iterable[int]) -> list[str]:
     """The cursors of the events at `offsets` from `seq`, without a `Cursor` for each."""
     base, suffix = _VERSION_1 + seq, f"-{epoch:016x}"
-    return [f"{base + offset}{suffix}" for offset in offsets]
+    if not (isinstance(offsets, range) and offsets.step == 1):
+        return [f"{base + offset}{suffix}" for offset in offsets]
+    start, stop, size = base + offsets.start, base + offsets.stop, len(_LAST_DIGITS)
+    cursors = []
+    for block in range(start - start % size, stop, size):
+        stem, endings = str(block // size), _LAST_DIGITS[max(0, start - block) : stop - block]
+        cursors += [f"{stem}{ending}{suffix}" for ending in endings]
+    return cursors

@@ -59,6 +59,12 @@ def test_cursors_round_trip_and_sort_as_text(seq, step, epoch):
     assert (Cursor.parse(later), str(Cursor(seq, epoch))) == (Cursor(seq + step, epoch), earlier)
 
 
+@given(st.integers(0, 10**14), st.integers(0, 300), st.integers(0, 600), st.integers(1, 2))
+def test_cursors_of_a_range_are_those_of_its_numbers(seq, start, stop, step):
+    offsets = range(start, stop, step)
+    assert format_cursors(7, seq, offsets) == [str(Cursor(seq + at, 7)) for at in offsets]
+
+
 @pytest.mark.parametrize("capacity", [0, 1, 7, 1000])
 def test_id_window_holds_exactly_the_last_ids(capacity):
     window, prints = IdWindow(capacity), [os.urandom(24) for _ in range(2500)]

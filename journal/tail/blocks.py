@@ -6,6 +6,7 @@ faster than any Python structure could be loaded. They are found anew after a re
 """
 
 import re
+import struct
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator
@@ -30,12 +31,11 @@ from .segment import Segment
 _CACHED_SEGMENTS = 4
 _STORED = re.compile(r"([0-9]{12})\.idx")
 _BLOCK_BYTES = 32 * KIB
-_HASH_BYTES = 4
 _SEPARATE_SEARCHES = 16
 
 
-def _hash(key: str) -> bytes:
-    return crc32(key.encode()).to_bytes(_HASH_BYTES)
+def _hashes(keys: Collection[str]) -> bytes:
+    return struct.pack(f">{len(keys)}I", *map(crc32, map(str.encode, keys)))
 
 
 class Blocks(Struct, array_like=True):
@@ -89,7 +89,7 @@ class Blocks(Struct, array_like=True):
         if len(self.offsets) > 1 and start - self.offsets[-2] < _BLOCK_BYTES and not self.damaged:
             del self.offsets[-1], self.heads[-1], self.key_offsets[-1]
             arrival_ms = max(arrival_ms, self.arrivals_ms.pop())
-        self.keys += b"".join([_hash(key) for key in keys if key is not None])
+        self.keys += _hashes([key for key in keys if key is not None])
         self.offsets.append(offset)
         self.heads.append(head)
         self.key_offsets.append(len(self.keys))
@@ -120,7 +120,7 @@ class Blocks(Struct, array_like=True):
 
     def _test_for(self, alternatives: Collection[str]) -> Callable[[int, int], bool]:
         """Whether a stretch of `keys` may have one of `alternatives`."""
-        keys, hashes = self.keys, set(map(_hash, alternatives))
+        keys, hashes = self.keys, {_hashes([key]) for key in alternatives}
         if len(hashes) <= _SEPARATE_SEARCHES:
             return lambda start, end: any(keys.find(one, start, end) >= 0 for one in hashes)
         numbers = set(array("I", b"".join(hashes)))
