@@ -140,11 +140,13 @@ class Inventory(Struct, array_like=True):
     def minus(self, other: "Inventory") -> "Inventory":
         rest = Inventory()
         for channel, origins in self.channels.items():
-            if (theirs := other.channels.get(channel)) != origins:
-                rest.channels[channel] = _copy(origins)
-                for origin_id in origins.keys() & theirs.keys() if theirs else ():
+            if (theirs := other.channels.get(channel, {})) == origins:
+                continue
+            if differing := {id: own for id, own in origins.items() if own != theirs.get(id)}:
+                rest.channels[channel] = _copy(differing)
+                for origin_id in differing.keys() & theirs.keys():
                     own = origins[origin_id].bounds or [0]  # A peer can send one that is empty.
-                    for start, stop in other.channels[channel][origin_id].near(own[0], own[-1]):
+                    for start, stop in theirs[origin_id].near(own[0], own[-1]):
                         rest.discard(channel, origin_id, start, stop)
         return rest
 
@@ -180,7 +182,9 @@ class Inventory(Struct, array_like=True):
         return {origin_id for origins in self.channels.values() for origin_id in origins}
 
     def count(self) -> int:
-        return min(sum(stop - start for _, _, start, stop in self), MAX_NUMBER)
+        sets = (own for origins in self.channels.values() for own in origins.values())
+        bounds = [bound for own in sets for bound in own.bounds]
+        return min(sum(bounds[1::2]) - sum(bounds[::2]), MAX_NUMBER)
 
 
 def _copy(origins: dict[int, RangeSet]) -> dict[int, RangeSet]:
