@@ -75,6 +75,17 @@ def test_id_window_holds_exactly_the_last_ids(capacity):
     assert [window.find(fingerprint[:16]) for fingerprint in prints] == expected
 
 
+def test_id_window_that_was_loaded_newest_first_forgets_the_oldest_first():
+    window, prints = IdWindow(3000), [os.urandom(24) for _ in range(4000)]
+    digests = [make_digest(fingerprint, seq) for seq, fingerprint in enumerate(prints, 1)]
+    for page in (digests[1700:3000], digests[:1700]):
+        finish(window.add_older(b"".join(page)))
+    window.add(b"".join(digests[3000:]))
+    finish(window.file())
+    expected = [seq if seq > 1000 else None for seq in range(1, 4001)]
+    assert [window.find(fingerprint[:16]) for fingerprint in prints] == expected
+
+
 def test_durations_and_sizes():
     given = {"write_timeout": "500ms", "retention_age": "7d", "cache_age": 3, "queue_size": "1GB"}
     assert list(parse_settings(given | {"cache_size": "64MiB"}, "").values()) == [

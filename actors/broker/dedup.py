@@ -1,7 +1,8 @@
 """What the broker remembers so that it stores nothing twice."""
 
+import struct
 from array import array
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection
 
 from msgspec import Struct
@@ -9,7 +10,7 @@ from msgspec import Struct
 from ...model.batch import Entry
 from ...model.errors import TidelogError
 from ...model.id_digests import DIGEST_BYTES, seq_at
-from ...model.steps import STEP_ITEMS, Steps
+from ...model.steps import STEP_ITEMS, Steps, parts
 from ...transport.messages.internal.reader import IdDigests, LoadIds
 from .committed import Committed
 from .questions import WRITES
@@ -20,6 +21,8 @@ _DIGESTS_PER_PAGE = 1 << 17
 _STEP_BYTES = STEP_ITEMS * DIGEST_BYTES
 _RETRY_S = 1.0
 _RECENT_PUBLISHES = 20_000
+
+_each_digest = struct.Struct(f"{DIGEST_BYTES}s").iter_unpack
 
 
 class IdWindow:
@@ -76,13 +79,18 @@ class IdWindow:
 
     def add_older(self, digests: bytes) -> Steps[None]:
         """Fills a new window from the newest digest back, up to its capacity."""
-        buckets, mask, numbers = self._buckets, self._mask, array("H")
-        for end in range(len(digests), 0, -_STEP_BYTES):
-            for at in reversed(range(max(0, end - _STEP_BYTES), end, DIGEST_BYTES)):
-                numbers.append(number := (digests[at] | digests[at + 1] << 8) & mask)
-                buckets[number][:0] = digests[at : at + DIGEST_BYTES]
+        mask, numbers = self._mask, array("H")
+        older = defaultdict[int, bytearray](bytearray)
+        for at in range(0, len(digests), _STEP_BYTES):
+            for (digest,) in _each_digest(digests[at : at + _STEP_BYTES]):
+                numbers.append(number := (digest[0] | digest[1] << 8) & mask)
+                older[number] += digest
             yield
-        self._order[:0] = numbers[::-1]
+        for part in parts(list(older)):
+            for number in part:
+                self._buckets[number][:0] = older.pop(number)
+            yield
+        self._order[:0] = numbers
 
 
 class GivenIds:
