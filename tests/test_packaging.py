@@ -52,6 +52,8 @@ def install_and_run_demo(tmp_path, requirement):
     pip("install", "--ignore-installed", requirement, python=home / "bin/python")
     for name in EXTRAS:
         (packages / f"{name}.py").write_text("raise SystemExit('an extra was imported')")
+    # conda-forge's Python lacks this name.
+    (packages / "conda.pth").write_text("import _socket; vars(_socket).pop('TCP_NOTSENT_LOWAT', 0)")
     elsewhere = tmp_path / "elsewhere"
     elsewhere.mkdir()
     for name in ("cli.py", "journal.py", "client.py", "secrets.py"):

@@ -23,6 +23,7 @@ from ...model.settings import join_address, split_address
 from ...transport.directory.layout import NodeDirectory
 from ...transport.sockets.descriptors import raise_limit
 from ...transport.sockets.targets import Local
+from ...transport.sockets.unsent import limit_unsent
 from ..common.terminal import say
 from .browsing import Browsing
 from .connection import Commons, InPieces
@@ -172,6 +173,6 @@ def _listen(listen: str, may_be_public: bool) -> socket.socket:
     # Accepted connections inherit this. Without it, every small reply would wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     # And without this, the kernel would keep megabytes for each client that does not read.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 4 * PIECE_BYTES)
+    limit_unsent(listener, 4 * PIECE_BYTES)
     listener.setblocking(False)
     return listener

@@ -14,6 +14,7 @@ from ....model.limits import KIB
 from ....model.settings import join_address, split_address
 from ....transport.sockets.addresses import start_resolving
 from ....transport.sockets.targets import DIAL_TICK_S
+from ....transport.sockets.unsent import limit_unsent
 
 _RETRY_S = 1.0
 _LOOKUP_PATIENCE_S = 2.0
@@ -63,7 +64,7 @@ class Port:
         )
         self.socket.setblocking(False)
         # Connections inherit this. Without it the kernel holds megabytes for each that never reads.
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        limit_unsent(self.socket, _UNSENT_BYTES)
         self.address = join_address(host, self.socket.getsockname()[1])
         if self.problem:
             self._audit(AuditRecord("listening", f"now listening on {self.address}"))
