@@ -46,7 +46,7 @@ bench: .venv/bench
 bench-link: .venv/bench
 	$(BIN)/python benchmarks/link.py
 
-.venv/core: pyproject.toml
+.venv/core: pyproject.toml model/version.py
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable .
 	touch $@

@@ -12,7 +12,7 @@ from pathlib import Path
 from support.release1 import install, why_absent
 from tidelog.tools.chaos.history import Outcome, ViolationKind
 from tidelog.tools.chaos.rewrites import Rewrite
-from tidelog.tools.chaos.run import exit_on_signal
+from tidelog.tools.common.signals import exit_on_signal
 
 from .drive import CannotMountError
 from .life import AIMS, AIMS_OF_A_LONG_UPGRADE, ANYWHERE, Tally, live

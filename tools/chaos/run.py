@@ -2,17 +2,15 @@
 
 import secrets
 import shutil
-import signal
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
 
+from ..common.signals import exit_on_signal
 from ..common.terminal import print_json, progress_bar, say
 from .checker import check
 from .cluster import Cluster
@@ -27,7 +25,6 @@ _TICK_S = 0.2
 _MOST_UNRECOVERED_KILLS = 3
 _MOST_THREADS = 1000
 """They are started as needed. Neither a client nor a fault should have to wait for one."""
-_ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 def run_chaos(nodes: int, duration_s: float, seed: int | None, as_json: bool) -> bool:
@@ -146,20 +143,3 @@ class _Run:
         for fault in self._faults:
             fault.result()
         self._violations += self._cluster.quitters() or self._cluster.converge()
-
-
-@contextmanager
-def exit_on_signal() -> Iterator[None]:
-    """The first signal unwinds the run. Later ones must not interrupt its cleaning up."""
-
-    def exit_once(number: int, _: object) -> None:
-        for each in _ENDING_SIGNALS:
-            signal.signal(each, signal.SIG_IGN)
-        sys.exit(128 + number)
-
-    previous = {number: signal.signal(number, exit_once) for number in _ENDING_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ...client import Bus, Node, connect, start_node
-from ..chaos.run import exit_on_signal
 from ..common.proxy import Proxy
+from ..common.signals import exit_on_signal
 from .narrator import DemoFailedError
 
 PATIENCE_S = 120.0
