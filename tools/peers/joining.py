@@ -57,7 +57,10 @@ def join(directory: NodeDirectory, text: str, name: str | None, timeout_s: float
     sent, received = (" ".join(own) or "nothing" for own in (inviter.send, inviter.receive))
     say(f"joined {inviter.name} as {name}: it sends {sent}, and receives {received}")
     if inviter in roster.peers:
-        say("it had joined before. If it is a copy, run `tidelog key --new`, and join again.")
+        say(
+            "it had joined before, which is fine. But if this directory is a copy of another "
+            "device's, run `tidelog key --new`, and join again."
+        )
 
 
 def _redeem_patiently(
