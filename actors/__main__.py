@@ -5,7 +5,6 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import resource_tracker
 
 import msgspec
 
@@ -22,7 +21,8 @@ from ..transport.directory.restores import restore_warning
 from ..transport.directory.titles import SUPERVISOR, set_title
 from ..transport.messages.client import Failure
 from .supervisor.audit_log import AuditLog
-from .supervisor.supervisor import StartActor, Supervisor, spawn_actor
+from .supervisor.children import StartActor, spawn_actor
+from .supervisor.supervisor import Supervisor
 
 
 def main() -> int:
@@ -89,7 +89,6 @@ def _run(
         _record_pid(directory, 0)
         for socket_file in directory.run.glob("*.sock"):
             socket_file.unlink(missing_ok=True)
-        _stop_resource_tracker()
 
 
 def _become_owner(directory: NodeDirectory) -> None:
@@ -123,12 +122,6 @@ def _record_pid(directory: NodeDirectory, pid: int) -> None:
     # In place and at a fixed width, which needs no free space after the first time.
     with suppress(OSError), open(os.open(directory.pid_file, os.O_RDWR | os.O_CREAT), "wb") as file:
         file.write(b"%10d\n" % pid)
-
-
-def _stop_resource_tracker() -> None:
-    """`spawn` starts a helper process, which would otherwise outlive the node for a moment."""
-    with suppress(Exception):
-        resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
 
 
 if __name__ == "__main__":

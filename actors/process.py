@@ -4,6 +4,7 @@ import ctypes
 import gc
 import importlib
 import os
+import pickle
 import signal
 import sys
 import time
@@ -42,6 +43,11 @@ class Launch:
     settings: Settings
     supervisor_pid: int
     instance: int
+
+
+def main_from_stdin() -> None:
+    """Standard input is a pipe that only the supervisor wrote to."""
+    main(pickle.load(sys.stdin.buffer))
 
 
 def main(launch: Launch) -> None:

@@ -289,17 +289,18 @@ def test_forked_node_is_an_ordinary_one_that_replaces_its_actors_and_takes_comma
 
 def test_nodes_start_in_the_ordinary_way_where_a_fork_is_not_safe(project, monkeypatch):
     (project / "sitecustomize.py").write_text(
-        "import sys\n"
+        "import os, sys\n"
+        "open(f'{os.path.dirname(__file__)}/{os.getpid()}.began', 'w').close()\n"
         "if 'tidelog.tools.testing' in sys.orig_argv:\n"
         "    from tidelog.tools.testing import forking\n"
         "    forking._CAN_FORK = False\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(project))
     code = """
-import psutil
+from pathlib import Path
 
 def test_it(tidelog_bus):
-    actors_and_resource_tracker = psutil.Process(tidelog_bus.status()["pid"]).children()
-    assert len(actors_and_resource_tracker) == 5
+    actors = tidelog_bus.status()["actors"].values()
+    assert [Path(f"{own['pid']}.began").exists() for own in actors] == [True] * 4
 """
     run(project, code)

@@ -1,14 +1,11 @@
 """The supervisor: the parent of the four actors. It holds the directory, and sees no event."""
 
-import multiprocessing
 import os
 import secrets
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import resource_tracker
-from multiprocessing.process import BaseProcess
 
 import msgspec
 
@@ -31,27 +28,12 @@ from ...transport.messages.internal.supervisor import Beat, Fatal, Rename
 from ...transport.sockets.local_server import LocalServer
 from .. import process
 from .audit_log import AuditLog
+from .children import Child, StartActor
 from .supervision import Supervision
 
 _TICK_S = 1.0
 _STOP_GRACE_S = 3.0
 _STOP_ORDER: tuple[tuple[Role, ...], ...] = (("peer-link",), ("broker",), ("writer", "reader"))
-
-StartActor = Callable[[process.Launch], BaseProcess]
-
-
-def spawn_actor(launch: process.Launch) -> BaseProcess:
-    child = multiprocessing.get_context("spawn").Process(
-        target=process.main, args=(launch,), name=launch.role, daemon=True
-    )
-    # Ctrl-C reaches the whole group, and is for the supervisor alone. Children keep this mask.
-    resource_tracker.ensure_running()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGHUP))
-    try:
-        child.start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return child
 
 
 class Supervisor:
@@ -62,7 +44,7 @@ class Supervisor:
         self._directory, self._settings, self._log = directory, settings, log
         self._instance = secrets.randbits(63)
         self._supervision = Supervision(time.monotonic())
-        self._processes: dict[Role, BaseProcess] = {}
+        self._processes: dict[Role, Child] = {}
         self._server = LocalServer(directory, "supervisor")
         self._is_ready = self._stopping = False
         self._address: str | None = None
@@ -130,12 +112,11 @@ class Supervisor:
             self._supervision.started(role, child.pid or 0, now)
 
     def _reap(self) -> list[tuple[Role, str]]:
-        reap_orphans()
+        reap_orphans(lambda: [child.poll() for child in self._processes.values()])
         ended = []
         for role, child in list(self._processes.items()):
-            if (code := child.exitcode) is not None:
+            if (code := child.poll()) is not None:
                 del self._processes[role]
-                child.close()
                 how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
                 ended.append((role, how))
         return ended
@@ -211,7 +192,7 @@ class Supervisor:
         for child in self._processes.values():
             child.kill()
         for child in self._processes.values():
-            child.join()
+            child.wait()
 
     def _audit(self, kind: str, message: str, **details: Detail) -> None:
         self._log.add(AuditRecord(kind, message, details))

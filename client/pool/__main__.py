@@ -1,5 +1,6 @@
 """A pool's own process."""
 
+import multiprocessing
 import os
 import pickle
 import signal
@@ -42,7 +43,8 @@ def _work(job: Job) -> None:
     pool = Pool(job)
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
-    pool.run(Host(partial(WorkerProcess, job.code), is_stopping, reap_orphans))
+    reap = partial(reap_orphans, multiprocessing.active_children)
+    pool.run(Host(partial(WorkerProcess, job.code), is_stopping, reap))
 
 
 if __name__ == "__main__":

@@ -13,13 +13,13 @@ import signal
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+from multiprocessing.context import ForkProcess
 from typing import Any
 
 from ...actors import process
 from ...actors.__main__ import run_node
+from ...actors.supervisor.children import Child, spawn_actor
 from ...actors.supervisor.supervision import ROLES
-from ...actors.supervisor.supervisor import spawn_actor
 from ...transport.directory.launch import Orders
 from ...transport.directory.layout import NodeDirectory
 
@@ -64,18 +64,25 @@ def _supervise(dir: str, orders: Orders, report_fd: int) -> int:
     return run_node(NodeDirectory(dir), orders, _Standbys(report_fd).launch)
 
 
+class _Fork(ForkProcess):
+    def poll(self) -> int | None:
+        return self.exitcode
+
+    def wait(self) -> None:
+        self.join()
+
+
 class _Standbys:
     def __init__(self, report_fd: int) -> None:
-        self._waiting: list[tuple[BaseProcess, Connection]] = []
-        context = multiprocessing.get_context("fork")
+        self._waiting: list[tuple[Child, Connection]] = []
         for _ in ROLES:
-            theirs, ours = context.Pipe(duplex=False)
-            child = context.Process(target=self._stand_by, args=(theirs, report_fd), daemon=True)
+            theirs, ours = multiprocessing.Pipe(duplex=False)
+            child = _Fork(target=self._stand_by, args=(theirs, report_fd), daemon=True)
             self._waiting.append((child, ours))
             child.start()
             theirs.close()
 
-    def launch(self, launch: process.Launch) -> BaseProcess:
+    def launch(self, launch: process.Launch) -> Child:
         if not self._waiting:
             return spawn_actor(launch)
         child, pipe = self._waiting.pop()

@@ -5,9 +5,9 @@ collect stays in the table of processes for ever.
 """
 
 import ctypes
-import multiprocessing
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -19,11 +19,11 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def reap_orphans() -> None:
-    """Call it from the thread that starts children, all of them through `multiprocessing`."""
+def reap_orphans(poll_own: Callable[[], object]) -> None:
+    """Call it from the thread that starts children. `poll_own` keeps their statuses for it."""
     if sys.platform == "linux":
         with suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                multiprocessing.active_children()  # Takes, and keeps, the status of one of its own.
+                poll_own()
                 with suppress(ChildProcessError):
                     os.waitpid(ended.si_pid, 0)
