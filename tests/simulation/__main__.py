@@ -3,7 +3,7 @@
 import argparse
 import importlib
 from collections import Counter
-from multiprocessing import Pool
+from multiprocessing import get_context
 
 
 def attempt(job):
@@ -22,7 +22,7 @@ def main():
     parser.add_argument("--processes", type=int)
     options = parser.parse_args()
     jobs = [(options.scenario, options.first + n) for n in range(options.seeds)]
-    with Pool(options.processes) as pool:
+    with get_context("fork").Pool(options.processes) as pool:
         happened = sum(
             pool.imap_unordered(attempt, jobs, chunksize=1 + len(jobs) // 1000), Counter()
         )

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from random import Random
 
+from support import forks
+
 ROOT = Path(__file__).parents[2]
 TIDELOG = str(Path(sys.executable).with_name("tidelog"))
 
@@ -40,7 +42,10 @@ def tidelog(*arguments, status=0, program=TIDELOG, **options):
     """Runs the command, and checks its exit status."""
     options.setdefault("text", not isinstance(options.get("input"), bytes))
     command = [program, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, timeout=100, **options)
+    if program == TIDELOG and options.keys() <= {"text", "input", "cwd"} and forks.can_fork():
+        result = forks.run(command, timeout=100, **options)
+    else:
+        result = subprocess.run(command, capture_output=True, timeout=100, **options)
     assert result.returncode == status, result.stderr
     return result
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partialmethod
 from pathlib import Path
 
-from support import TIDELOG, tidelog
+from support import TIDELOG, forks, tidelog
 from tidelog.client import start_node
 
 _CALL = """
@@ -43,7 +43,7 @@ class Release:
 
     def tidelog(self, *arguments, **options):
         """Runs this release's command, and checks its exit status."""
-        return tidelog(*arguments, program=self.bin / "tidelog", **options)
+        return tidelog(*arguments, program=str(self.bin / "tidelog"), **options)
 
     def python(self, code):
         # Without -P, a folder in the working directory could stand in for the package.
@@ -64,7 +64,9 @@ class Release:
         return json.loads(subprocess.check_output(self.python(code), input=given, text=True))
 
     def start_node(self, dir, **settings):
-        return start_node(dir, **settings) if self == OURS else HostedNode(self, dir, settings)
+        if self != OURS:
+            return HostedNode(self, dir, settings)
+        return (forks.start_node if forks.can_fork() else start_node)(dir, **settings)
 
     def environment(self):
         """For a script that finds `tidelog` on its path."""
