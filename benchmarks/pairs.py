@@ -84,6 +84,8 @@ class Bridge:
     def __init__(self, wire: Wire, edge: Mosquitto, hub: Mosquitto, ping: float) -> None:
         self._edge, self._hub, self._messages = edge, hub, []
         edge.start(
+            "persistence true",
+            f"persistence_location {edge.folder}",
             "connection hub",
             f"address {wire.route(f'127.0.0.1:{hub.port}')}",
             f"topic {TYPE}/# out 1",
@@ -110,6 +112,13 @@ class Bridge:
     def publish(self, value: dict, about: str) -> None:
         sent = self._source.publish(f"{TYPE}/{about}", encode(value), qos=1)
         drive(self._source, sent.is_published)
+
+    def saved_bytes(self) -> int:
+        """What waits at the edge, once it is told to save it. It renames the file when done."""
+        saved = self._edge.folder / "mosquitto.db"
+        self._edge.process.send_signal(signal.SIGUSR1)
+        wait_until(saved.exists, "Mosquitto's file")
+        return saved.stat().st_size
 
     def arrived(self) -> int:
         return len(self._messages)

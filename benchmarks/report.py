@@ -68,7 +68,7 @@ def chart(results: list[Result], path: Path) -> None:
         (f"{result.title} ({result.unit})", name, ratio if result.is_rate else 1 / ratio)
         for result in results
         for name, ratio in result.ratios().items()
-        if name.startswith(("Redis", "JetStream", "SQLite"))
+        if name.startswith(("Redis", "JetStream", "SQLite", "Mosquitto"))
     ]
     figure = Figure((10, 1 + 0.24 * len(bars)), layout="constrained")
     axes = figure.subplots()

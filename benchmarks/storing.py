@@ -9,9 +9,12 @@ from pathlib import Path
 
 from events import readings
 from harness import WORK, Result, check_readings, percentile, running, timed, unstarted
+from metering import check_arrival
+from pairs import bridge
 from past import SEGMENT_S, Past
 from reading import settle
 from systems import Server, SQLite, Tidelog
+from wire import Loopback
 
 WINDOW_S = 40
 STEADY_S = 30
@@ -28,6 +31,12 @@ def readings_on_disk() -> Iterator[Result]:
         settle(server)
         check_readings(server.client(), count)
         figures = {"tidelog": server.disk() / count, "the limit": 30}
+    with bridge(Loopback()) as pair:
+        for reading in islice(readings(), count):
+            pair.publish(*reading)
+        figures["Mosquitto"] = pair.saved_bytes() / count
+        pair.join()
+        check_arrival(pair, count)
     yield Result("Disk per reading published alone, packed", "B", figures, {"the limit": 1})
 
 

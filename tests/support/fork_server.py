@@ -14,12 +14,13 @@ import sys
 import time
 from multiprocessing.connection import Connection
 
-_PRELOADED = "tidelog.cli", "tidelog.client.node", "psutil", "rich.progress", "rich.table"
+from tidelog import cli
+from tidelog.tools.testing.forking import fork_node, preload
+
+_PRELOADED = "tidelog.client.node", "psutil", "rich.progress", "rich.table"
 
 
 def main():
-    from tidelog.tools.testing.forking import fork_node, preload
-
     for name in _PRELOADED:
         importlib.import_module(name)
     preload()
@@ -41,7 +42,7 @@ def main():
         test.send(pid)
     else:
         test.close()
-        return become_the_command(arguments, streams)
+        become_the_command(arguments, streams)
     keep(pid, test)
 
 
@@ -64,7 +65,7 @@ def become_the_command(arguments, streams):
         os.dup2(stream, standard)
         os.close(stream)
     sys.argv = arguments
-    sys.modules["tidelog.cli"].main()
+    sys.exit(cli.main())
 
 
 def keep(pid, test):
