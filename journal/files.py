@@ -13,6 +13,7 @@ from ..model.files import FOLDER, FileName
 from .disk import Disk, write_whole
 
 _NAME = re.compile(r"([0-9]{12})(?:\.seg|-([0-9]{12})(?:-([1-9][0-9]*))?\.pack)")
+_DAMAGED, _TORN, _TEARS_KEPT = "damaged", "torn-", 4
 
 
 def segment_file(number: int) -> FileName:
@@ -48,11 +49,19 @@ def covering(found: Sequence[FileName], oldest: int, newest: int) -> Iterator[Fi
     yield from map(segment_file, range(oldest, newest + 1))
 
 
-def set_aside(disk: Disk, number: int, offset: int, data: bytes) -> str:
+def set_aside(disk: Disk, number: int, offset: int, data: bytes, prefix: str = "") -> str:
     """Keeps bytes that are about to leave a file. Returns where."""
-    name = f"damaged/{number:012d}-{offset}-{crc32(data):08x}"
+    name = f"{_DAMAGED}/{prefix}{number:012d}-{offset:012d}-{crc32(data):08x}"
     write_whole(disk, name, data)
     return name
+
+
+def set_tear_aside(disk: Disk, number: int, offset: int, data: bytes) -> str:
+    """Any power cut may tear a write that was never acknowledged, so only the last few stay."""
+    tears = [name for name in disk.list(_DAMAGED) if name.startswith(_TORN)]
+    for name in tears[: 1 - _TEARS_KEPT]:
+        disk.remove(f"{_DAMAGED}/{name}")
+    return set_aside(disk, number, offset, data, _TORN)
 
 
 def corrupt(disk: Disk, path: str, offset: int, what: str) -> JournalCorruptError:

@@ -26,7 +26,7 @@ from ..model.state import End, JournalState
 from ..model.steps import finish
 from .clock import Uptime, resume_clock
 from .disk import Disk, publish, stage, staged, write_whole
-from .files import corrupt, list_all, segment_file, set_aside
+from .files import corrupt, list_all, segment_file, set_tear_aside
 from .history.history import History, read_sealed
 from .history.packing import Thinning, pack_name, stage_pack
 from .history.plan import is_worth_thinning, plan
@@ -261,7 +261,7 @@ class Journal:
         kept: str | None = None
         if torn:
             with suppress(OSError):
-                kept = set_aside(self._disk, self._segment.number, end, torn)
+                kept = set_tear_aside(self._disk, self._segment.number, end, torn)
         file.truncate(end)
         self._audit(
             AuditRecord(

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from support.journals import Store, flip
+from tidelog.journal.files import set_aside
 from tidelog.journal.record import FIRST, LAST, OPTIONAL, frame
 from tidelog.journal.repair import repair
 from tidelog.journal.tail.segment import Segment
@@ -31,6 +32,19 @@ def test_unacknowledged_tail_cut_at_any_byte_is_dropped_and_audited(tmp_path, fi
         assert [record.kind for record in store.audit] == ["tail_dropped"]
         if torn := (files[segment][committed:size] + filler).rstrip(b"\0"):
             assert (store.path / store.audit[0].details["kept_in"]).read_bytes() == torn
+
+
+def test_only_the_last_tears_are_kept_and_all_that_repair_set_aside(tmp_path):
+    store = Store(tmp_path / "d")
+    store.write(1)
+    repaired = set_aside(store.disk, 1, 0, b"damage")
+    for _ in range(12):
+        with store.segments()[-1].open("ab") as segment:
+            segment.write(b"torn")
+        store.write(1)
+    tears = [record.details["kept_in"] for record in store.audit]
+    assert len(set(tears)) == 12
+    assert [f"damaged/{name}" for name in store.disk.list("damaged")] == [repaired, *tears[-4:]]
 
 
 def test_any_flipped_bit_is_reported_deletes_nothing_and_costs_at_most_one_record(tmp_path):
