@@ -27,6 +27,9 @@ _PER_RANGE = {
 """A node remembers a range for each channel and restart, of its own and of its peers. This is what
 each may add, and it adds nothing to what is not listed."""
 
+_PER_FILE = {"memory": 3000}
+"""Its header, its keys, and how much of it is dropped. The number of files is itself checked."""
+
 _SLACK = {
     "files": 10,
     "lines run by a publish": 700,
@@ -103,11 +106,12 @@ class Ageing:
 
     def grown(self):
         """Describes what is larger through the last third of the samples than in the first."""
-        ranges = self.samples["ranges"]
+        ranges, files = self.samples["ranges"], self.samples["files"]
         for what, values in self.samples.items():
             if values and what != "ranges":
                 third = len(values) // 3
                 allowed = max(values[:third]) * _NOISE + _SLACK.get(what, 0)
                 allowed += _PER_RANGE.get(what, 0) * (ranges[-1] - ranges[0])
+                allowed += _PER_FILE.get(what, 0) * max(0, files[-1] - files[0])
                 if min(values[-third:]) > allowed:
                     yield f"{what} on {self.node.name} went {values}, with {ranges} ranges"
