@@ -12,6 +12,7 @@ import pytest
 from support import TIDELOG
 from tidelog.tools.demo import story
 from tidelog.tools.demo.narrator import DemoFailedError
+from tidelog.tools.demo.stage import PATIENCE_S
 
 ALARMS, READINGS = story.POLICIES
 
@@ -57,7 +58,7 @@ def test_ctrl_c_leaves_no_process_and_no_folder(tmp_path, moment):
         assert any(moment in line for line in demo.stdout)
         family = psutil.Process(demo.pid).children(recursive=True)
         os.killpg(demo.pid, signal.SIGINT)
-        errors = demo.communicate()[1]
+        errors = demo.communicate(timeout=PATIENCE_S / 2)[1]
 
     assert (demo.returncode, errors) == (130, "") and family
     for process in family:

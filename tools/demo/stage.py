@@ -10,9 +10,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from ...client import Bus, Node, connect, start_node
 from ..common.proxy import Proxy
@@ -43,6 +45,17 @@ def whole_status(bus: Bus) -> dict[str, Any]:
     raise DemoFailedError(f"{status['name']} is not well: {'; '.join(status['problems'])}.")
 
 
+def _end(node: Node) -> None:
+    """Nothing is worth draining, and without its writer a node would try for `PATIENCE_S`."""
+    family = psutil.Process(node.pid).children()
+    os.killpg(node.pid, signal.SIGKILL)
+    node.stop()
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.01)
+
+
 class Stage:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._folder, self._stack = folder, stack
@@ -51,7 +64,7 @@ class Stage:
 
     def start(self, name: str, **settings: object) -> tuple[Node, Bus]:
         node = start_node(self._folder / name, name=name, write_timeout=PATIENCE_S, **settings)
-        self._stack.enter_context(node)
+        self._stack.callback(_end, node)
         return node, self._stack.enter_context(connect(node.dir, timeout=PATIENCE_S))
 
     def link_to(self, node: Node) -> Proxy:
