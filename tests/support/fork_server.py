@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 
 from tidelog import cli
 from tidelog.tools.testing.forking import fork_node, preload
+from tidelog.transport.directory.titles import set_title
 
 _PRELOADED = "tidelog.client.node", "psutil", "rich.progress", "rich.table"
 
@@ -24,6 +25,7 @@ def main():
     for name in _PRELOADED:
         importlib.import_module(name)
     preload()
+    set_title("tidelog-fork-server")  # Only before the environment changes can a title find room.
     descriptor, *streams = become_a_keeper(socket.socket(fileno=int(sys.argv[1])))
     test = Connection(descriptor)
     folder, environment, arguments = test.recv()
