@@ -12,10 +12,11 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/core
 	$(BIN)/tidelog demo
 
-# A test of a promise about time must not compete with other tests for the processor.
+# Many tests wait, so there are more workers than cores. But a test of a promise about time must
+# not compete with others for the processor.
 test: .venv/dev
-	$(BIN)/pytest -n 3 --dist worksteal -m 'not alone'
-	$(BIN)/pytest -m alone
+	$(BIN)/pytest -n 4 --dist worksteal -m 'not soak and not alone'
+	$(BIN)/pytest -m 'not soak and alone'
 
 # The repository's root is the package, so mypy needs to see it under the package's name.
 lint: .venv/dev
@@ -36,8 +37,10 @@ simulate: .venv/core
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 500)) --scenario short_year
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 10000 + 1)) --scenario fleet
 
-# Real power cuts. It mounts file systems, so it needs root.
+# The long tests, and then real power cuts. Those mount file systems, so they need root.
 soak: .venv/dev
+	$(BIN)/pytest -n 3 --dist worksteal -m 'soak and not alone'
+	$(BIN)/pytest -m 'soak and alone'
 	cd tests && ../$(BIN)/python -m soak $(CUTS)
 
 bench: .venv/bench

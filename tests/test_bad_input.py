@@ -99,6 +99,7 @@ def test_wire_decoder_gives_a_message_or_one_kind_of_error(data):
         assert type(decode(encode(envelope.id, envelope.body)).body) is type(envelope.body)
 
 
+@pytest.mark.soak
 @settings(max_examples=1500)
 @given(mutations(PAYLOAD))
 def test_payload_that_is_accepted_can_be_read_by_everyone(data):
@@ -158,6 +159,7 @@ def test_malformed_oversized_and_nested_messages_are_refused_and_no_actor_dies(s
     assert not any(actor["restarts"] for actor in node.bus.status()["actors"].values())
 
 
+@pytest.mark.soak
 def test_subscriber_that_stops_reading_costs_nothing_and_then_gets_everything(start):
     node = start(write_timeout="60s")
     stopped, live = node.bus.subscribe("c"), node.bus.subscribe("c", type="ping")

@@ -51,6 +51,7 @@ def pair(start, relay):
     return Pair(start, relay)
 
 
+@pytest.mark.soak
 def test_reconnect_costs_what_is_new_and_not_what_is_held_also_after_restarts(pair):
     ids = spread(pair.edge, "up", CHANNELS) + spread(pair.hub, "down", CHANNELS)
     pair.meet()

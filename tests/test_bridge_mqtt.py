@@ -45,6 +45,7 @@ def firsts(items):
     return list(dict.fromkeys(items))
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("protocol", [(), OLD], ids=["5", "3.1.1"])
 def test_sensor_to_hub_and_back_while_each_part_is_killed(start, broker, bridge, device, protocol):
     gateway, hub = start("gateway"), start("hub", listen=True)
@@ -117,6 +118,7 @@ def test_broker_keeps_what_a_full_channel_cannot_take(mqtt, broker, device):
     wait_for(lambda: node.data("in") == sent)
 
 
+@pytest.mark.soak
 def test_commands_leave_once_while_more_waits_than_the_bridge_holds(mqtt, broker, device):
     node = mqtt.node
     node.set_channel("in", size="20kB", until_consumer="app")
@@ -141,6 +143,7 @@ def test_commands_leave_once_while_more_waits_than_the_bridge_holds(mqtt, broker
     assert (node.count("in"), sensor.heard()) == (86, [("down", b"ON")])
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("protocol", [(), OLD], ids=["5", "3.1.1"])
 def test_payloads_and_topics_of_every_kind(mqtt, broker, device, protocol):
     node = mqtt.node

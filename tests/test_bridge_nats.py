@@ -182,6 +182,7 @@ def test_upgrade_in_mid_stream_repeats_nothing(nats, hq, release1, prefix):
     assert len(arrived) - 6000 <= (0 if prefix == "tidelog" else 500)
 
 
+@pytest.mark.soak
 def test_messages_come_in_once_and_in_order_though_each_part_is_killed(nats, hq):
     node = nats.node
     hq.start().add_stream("cmd.>")
@@ -229,6 +230,7 @@ def test_no_subject_or_header_blocks_the_rest(nats, hq):
     wait_for(lambda: nats.node.data("down") == [1, "", 2, 3, 4])
 
 
+@pytest.mark.soak
 def test_backlog_larger_than_the_server_buffers_for_a_client_comes_in(nats, hq):
     hq.start_with("jetstream { store_dir: $STORE }\nmax_pending: 36MB")
     hq.add_stream("cmd.>", storage="memory")
@@ -264,6 +266,7 @@ def test_cloud_events_keep_their_ids_and_nothing_turns_back(nats, hq):
     assert (node.ids("c")[:2], node.data("dead.site"), hq.count()) == (["1", "2"], [b"x"], 5)
 
 
+@pytest.mark.soak
 @pytest.mark.alone
 def test_two_hubs_behind_a_cluster_that_loses_servers_and_its_quorum(start, server, bridge, port):
     cluster = [server(Nats, f"s{n}") for n in range(3)]

@@ -30,6 +30,7 @@ def most_in_any(log, seconds):
     return max(sum(size for at, size in log if 0 <= at - start < seconds) for start, _ in log)
 
 
+@pytest.mark.soak
 def test_budget_holds_across_kills_and_clock_steps_and_alarms_still_pass(start, relay):
     edge, hub = start("edge", faults=True), start("hub", faults=True, listen=True)
     edge.process.set_channel("alarms", priority="high")

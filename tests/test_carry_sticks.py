@@ -150,6 +150,7 @@ def test_bad_input_is_named_and_does_no_harm(start, stick, monkeypatch):
     assert "no node is running" in only_error(sync())
 
 
+@pytest.mark.soak
 @needs_root
 def test_site_whose_disk_is_full_of_alarms_is_freed_by_a_parcel_that_it_cannot_store(
     start, stick, tmp_path

@@ -161,6 +161,7 @@ def test_peer_list_shows_the_flags_and_a_budget_that_pings_would_eat_is_warned_o
     assert "ping=5m linger=1m budget=50MB/30d budget=2kB/s" in listed
 
 
+@pytest.mark.soak
 def test_channel_keeps_its_order_while_either_side_changes_its_priority(start, relay):
     edge, hub = start("edge"), start("hub", listen=True)
     sent = []

@@ -381,6 +381,7 @@ def test_real_nodes_keep_every_promise(temporary):
     assert list(temporary.glob("tidelog-chaos-*")) == []
 
 
+@pytest.mark.soak
 @pytest.mark.alone
 def test_real_node_that_spares_nothing_fails_the_run(temporary, monkeypatch, capsys):
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
@@ -396,6 +397,7 @@ def test_real_node_that_spares_nothing_fails_the_run(temporary, monkeypatch, cap
     assert counts.keys() >= {"spared_removed", "lost"}
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_signal_leaves_no_process_behind_even_a_paused_one(chaos, temporary, number):
     wait_for_a_paused_actor(chaos)
@@ -407,6 +409,7 @@ def test_signal_leaves_no_process_behind_even_a_paused_one(chaos, temporary, num
     assert list(temporary.glob("tidelog-chaos-*")) == []
 
 
+@pytest.mark.soak
 def test_node_that_stops_by_itself_fails_the_run_and_the_folder_is_kept(chaos, temporary):
     wait_for_a_paused_actor(chaos).parent().kill()
     report = json.loads(chaos.communicate(timeout=100)[0])

@@ -108,6 +108,7 @@ def test_two_connections_to_one_peer_are_one_copy_and_the_error_has_the_receipts
     assert b.data() == c.data() == [1, 2, 3]
 
 
+@pytest.mark.soak
 def test_many_waits_in_a_mesh_whose_links_drop_each_end_with_the_event_on_every_node(start, relay):
     nodes = [start(name, listen=True) for name in "abc"]
     nodes[0].process.set_channel("alarms", priority="high")
@@ -178,6 +179,7 @@ def test_peer_that_has_a_hole_where_the_event_is_does_not_count_until_it_has_fil
     assert late.ids() == ["once"]
 
 
+@pytest.mark.soak
 def test_command_prints_the_receipt_and_exits_with_3_if_there_are_too_few(start, tmp_path):
     edge, hub = start("edge"), start("hub", listen=True)
     link(edge, hub, linger="1h")

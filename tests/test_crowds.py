@@ -119,6 +119,7 @@ def test_directory_with_more_state_than_one_message_holds_opens(start, release1)
     assert len(node.bus.consumers()) == 80
 
 
+@pytest.mark.soak
 def test_three_million_given_ids_load_and_duplicates_are_still_caught(start, tmp_path):
     with filling(tmp_path / "a") as journal:
         for n in range(30):
@@ -162,6 +163,7 @@ def test_one_batch_wakes_a_thousand_subscribers_with_their_own_events(start):
         assert list(map(data_of, pages)) == [list(range(n, 16_000, 1000)) for n in range(1000)]
 
 
+@pytest.mark.soak
 def test_hundred_thousand_channels_are_followed_listed_trimmed_and_offered(start, tmp_path):
     with filling(tmp_path / "a") as journal:
         for n in range(100_000):
@@ -224,6 +226,7 @@ def test_thousand_consumers_are_listed_with_their_lags(start, tmp_path):
     ]
 
 
+@pytest.mark.soak
 def test_more_local_clients_than_descriptors_take_turns_and_status_says_so(start):
     if raise_limit() < 3000:
         pytest.skip("this process may not open 1,100 connections")

@@ -181,6 +181,7 @@ def test_reader_is_told_of_a_later_repair_and_not_of_an_earlier_one(start):
     assert node.data() == ["one", "three", "five"]
 
 
+@pytest.mark.soak
 def test_any_other_file_deleted_zeroed_or_flipped_is_rebuilt_or_refused(start):
     node = start(segment_size="4KiB")
     node.bus.publish_many("c", [Event(n, id=str(n)) for n in range(100)])
@@ -272,6 +273,7 @@ def test_trim_removes_whole_old_files(start, running):
     assert node.data() == node.restart().data() == []
 
 
+@pytest.mark.soak
 def test_stepping_the_clock_removes_nothing_fresh_and_moves_no_timeout(start):
     node = start(faults=True, retention_age="1h", segment_size="2KiB", retention_size="64KiB")
     for offset in (-time.time() + 60, 0, 365 * 86_400, 0):

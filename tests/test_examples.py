@@ -63,6 +63,7 @@ def test_agents(examples, tmp_path):
     assert run(tmp_path, sys.executable, examples / "agents.py").stdout == "[3, 60]\n"
 
 
+@pytest.mark.soak
 def test_analyst(tmp_path):
     for duplicates in (0, 3):
         summary, *table = run(tmp_path, "sh", ROOT / "examples/analyst.sh").stdout.splitlines()

@@ -218,6 +218,7 @@ def test_client_that_stalls_is_cut_in_time_though_nobody_waits(shared, channel):
         assert "not stalled" in next_data(quiet)
 
 
+@pytest.mark.soak
 def test_40_stalled_uploads_are_refused_and_hold_no_more_than_their_room(shared, channel):
     def upload(_):
         client = web.begin(f"POST /channels/{channel}", f"Content-Length: {16 * MIB}\r\n")
@@ -253,6 +254,7 @@ def test_body_of_unknown_length_is_read_whole_up_to_the_limit(shared, channel):
     assert shared.data(channel) == [b"ab" * 250_000]
 
 
+@pytest.mark.soak
 def test_streams_that_are_never_read_hold_no_more_than_their_room(shared, channel):
     shared.bus.publish_many(channel, [Event("x" * 100_000)] * 40)
     with crowded(shared) as web, web.in_steady_use(200 * MIB):

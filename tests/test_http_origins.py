@@ -131,6 +131,7 @@ def expect(browser, expression, value):
     wait_for(lambda: browser.execute_script(f"return {expression}") == value, timeout=60)
 
 
+@pytest.mark.soak
 def test_page_follows_a_channel_and_resumes_after_the_node_was_down(browser, site, start, port):
     node, shop = start(), site()
     flags = "--allow-origin", shop, "--listen", f"127.0.0.1:{port()}"

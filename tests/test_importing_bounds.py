@@ -74,6 +74,7 @@ def test_row_that_fits_the_largest_event_is_read(name, content, size):
     assert [len(event.data) for _, event, _ in events] == [size]
 
 
+@pytest.mark.soak
 def test_largest_row_is_stored_within_1_gib(start, tmp_path):
     node = start(max_event_size="64MiB", max_batch_size="64MiB", write_timeout="9s")
     (path := tmp_path / "a.json.gz").write_bytes(packed(b'["', b"x", 63, b'"]'))

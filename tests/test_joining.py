@@ -56,6 +56,7 @@ def name_of(dir):
     return load_settings(NodeDirectory(dir), {}).name
 
 
+@pytest.mark.soak
 def test_twenty_copies_of_an_image_join_at_once_and_each_has_only_its_own(hub, tmp_path):
     token, image = invite(hub, "--uses", 20), tmp_path / "image"
     tidelog("config", "set", "retention_size", "1GB", "--dir", image)
@@ -144,6 +145,7 @@ def test_join_outlasts_a_hub_that_is_killed_before_it_has_decided(hub, tmp_path)
     assert invitations(hub)[0]["state"] == "spent"
 
 
+@pytest.mark.soak
 def test_unit_names_a_device_at_first_boot_and_joins_once_the_hub_is_there(hub, tmp_path):
     unit = configparser.ConfigParser(interpolation=None)
     text = (

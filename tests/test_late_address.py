@@ -55,6 +55,7 @@ def machine(tmp_path):
         yield SimpleNamespace(run=run, start=start)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("host", [ADDRESS, "late.invalid"])
 def test_node_works_and_dials_until_its_address_comes_up_and_then_listens(machine, tmp_path, host):
     node, hub = machine.start("late", f"{host}:0"), machine.start("hub", "127.0.0.1:7400")

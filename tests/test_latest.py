@@ -76,6 +76,7 @@ def test_subscription_gives_the_latest_and_then_follows(start):
         assert [event.data for event in following.poll(timeout=20).events] == ["after"]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("has_policy", [False, True], ids=["plain", "policy"])
 def test_nodes_with_clocks_years_apart_agree_in_whatever_order_they_meet(start, has_policy):
     nodes = [start(name, faults=True, listen=True) for name in ("past", "present", "future")]

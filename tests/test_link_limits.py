@@ -128,6 +128,7 @@ def test_key_that_never_reads_is_bounded_and_recovers_while_others_are_served(st
     assert other.key not in limits_reached(node) and len(node.audit("limit_reached")) <= 2
 
 
+@pytest.mark.soak
 def test_peer_that_asks_and_never_reads_is_bounded(start, caller):
     node, honest = start(listen=True, **LARGE), start("honest")
     deaf, wanted = caller(node, "deaf", is_peer=True), Inventory()
@@ -144,6 +145,7 @@ def test_peer_that_asks_and_never_reads_is_bounded(start, caller):
     assert "96 MiB of replies" in limits_reached(node)
 
 
+@pytest.mark.soak
 def test_messages_that_never_end_are_bounded_and_give_way(start, caller):
     node = start(listen=True, **LARGE)
     mute, other = caller(node, "mute"), caller(node, "other")
@@ -165,6 +167,7 @@ def test_messages_that_never_end_are_bounded_and_give_way(start, caller):
     assert refusals and all("96 MiB of messages that are still arriving" in r for r in refusals)
 
 
+@pytest.mark.soak
 def test_largest_message_passes_and_larger_ones_are_refused(start, caller, proxy):
     node = start(listen=True, **LARGE)
     client, data = caller(node, "app"), bytes(63 * MIB)
@@ -195,6 +198,7 @@ def cramped(start):
     return node
 
 
+@pytest.mark.soak
 def test_key_has_900_connections_and_past_its_limit_only_it_is_refused(cramped, caller):
     busy, other = caller(cramped, "busy"), caller(cramped, "other")
     connections = []

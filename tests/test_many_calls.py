@@ -54,6 +54,7 @@ assert resource.getrlimit(resource.RLIMIT_NOFILE) == limits
     return result.stdout.splitlines()
 
 
+@pytest.mark.soak
 def test_five_thousand_gathered_publishes_are_all_served(node, place, channel):
     program = """
         async def main():

@@ -136,6 +136,7 @@ def test_hole_is_seen_with_no_later_event_and_filled_from_a_third_node(start):
     assert (forgetful.ids(), missing(forgetful)) == (later, 0)  # It fetched nothing again.
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("both_dial", [False, True])
 def test_silent_link_is_shown_down_and_catches_up_when_it_heals(start, proxy, both_dial):
     a, b = start("a", listen=True), start("b", listen=True)
@@ -237,6 +238,7 @@ def test_catch_up_resumes_after_kills_without_starting_over(start, proxy, side):
     assert sum(traffic) < 1.5 * 20_000 * 1000
 
 
+@pytest.mark.soak
 def test_catch_up_finishes_on_a_slow_link_that_holds_back_no_one(start, proxy):
     def crawl(chunk):
         time.sleep(0.3 + len(chunk) / 100_000)

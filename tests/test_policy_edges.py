@@ -20,6 +20,7 @@ from tidelog.model.policies import Policy
 from tidelog.transport.directory.keys import KeyPair, format_key
 
 
+@pytest.mark.soak
 def test_steady_drops_on_one_channel_put_off_no_other(start):
     """It only reads, since `channel list` would have the policies applied."""
     node = start()
@@ -147,6 +148,7 @@ def test_pages_over_http_go_on_among_older_drops_and_stop_at_a_newer(start):
         assert web.get(f"/channels/*?after={cursors[1]}")[0] == 410
 
 
+@pytest.mark.soak
 def test_commits_do_not_keep_the_writer_looking_at_every_channel_that_waits(start):
     node = start()
     node.set_channel("device.*", until_peer="hub", age="1ms")

@@ -77,6 +77,7 @@ def test_examples_of_the_manual_pass_and_are_short(project):
     assert len(EXAMPLES[-1].splitlines()) < 10
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("flags", [(), ("-n", "2")], ids=["in turn", "xdist"])
 def test_tests_share_no_events_ids_or_consumers_and_leave_no_files(project, flags):
     assert "12 passed" in run(project, MANY, *flags)
@@ -159,6 +160,7 @@ def test_no_process_outlives_kill_9_of_pytest_not_even_one_that_is_paused(projec
         wait_for(lambda: not any(map(is_alive, ours)))
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("victim", ["controller", "worker"])
 def test_no_process_outlives_kill_9_under_xdist(project, victim):
     with waiting(project, "-n1", "--max-worker-restart=0") as (process, worker, ours):

@@ -21,6 +21,7 @@ def shown(dir):
     return {key: (own["value"], own["source"]) for key, own in settings.items()}
 
 
+@pytest.mark.soak
 def test_setting_outlives_restarts_and_keeps_the_rest_of_the_file(tmp_path):
     (file := tmp_path / "tidelog.toml").write_text("# Ours.\n[channels.logs]\nage = '1d'\n")
     config(tmp_path, "set", "retention-size", "2GB")
@@ -88,6 +89,7 @@ def test_backup_holds_the_settings_in_force(start, tmp_path, monkeypatch, is_run
     assert wanted.items() <= settings.items()
 
 
+@pytest.mark.soak
 def test_removal_is_audited_and_a_restore_that_undoes_it_warns_once(start, tmp_path):
     hub, stolen = start("hub", listen=ANY_PORT), start("stolen")
     tidelog("peer", "add", "stolen", "--key", stolen.key, "--dir", hub.dir)

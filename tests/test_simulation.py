@@ -82,6 +82,7 @@ def test_subscriber_through_packing_merging_and_kills_sees_each_event_once_with_
     promises.check_publishes(ledger, laggard.events, retains=False, excused=set())
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("seed", [1, 3], ids=["keeping all", "under retention"])
 def test_upgrade_from_format_1_loses_nothing_to_a_crash_at_any_step(seed):
     calm = upgrade.run(seed, crashes={})
@@ -157,6 +158,7 @@ def test_policies_hold_under_random_faults():
     }
 
 
+@pytest.mark.soak
 def test_policies_hold_in_small_meshes():
     happened = sum(map(policy_mesh.run, range(3)), Counter())
     assert happened.keys() >= {
@@ -222,6 +224,7 @@ def test_small_meshes_converge_in_order(seed, forgetful):
     assert bool(happened["events that filled a hole"]) == bool(forgetful)
 
 
+@pytest.mark.soak
 def test_no_node_is_counted_as_a_copy_unless_it_has_stored_the_event():
     happened = sum(map(copies.run, range(6)), Counter())
     assert len(happened) == 4
@@ -235,6 +238,7 @@ def test_copies_simulation_notices_a_peer_that_is_counted_too_soon():
         copies.run(0)
 
 
+@pytest.mark.soak
 def test_mesh_simulation_notices_pages_out_of_order_on_channels_that_have_holes():
     with mock.patch.object(BatchPager, "encode", lambda self: pack(self.items[::-1])):
         outcomes = (mesh.play(seed, size=12, forgetful=3) for seed in range(30))

@@ -23,6 +23,7 @@ def remote(start, relay, tmp_path):
     )
 
 
+@pytest.mark.soak
 def test_publish_and_read_that_outlast_the_timeout_cross_once(remote):
     remote.line.rate, data = 8000, noise(40_000)
     with connect(remote.url, TIMEOUT_S, dir=remote.home) as bus:
@@ -32,6 +33,7 @@ def test_publish_and_read_that_outlast_the_timeout_cross_once(remote):
     assert remote.node.data("c") == [data] and remote.line.taken < 2.2 * len(data)
 
 
+@pytest.mark.soak
 def test_asyncio_publish_and_read_that_outlast_the_timeout_cross_once(remote):
     remote.line.rate, data = 8000, noise(40_000)
 
@@ -45,6 +47,7 @@ def test_asyncio_publish_and_read_that_outlast_the_timeout_cross_once(remote):
     assert remote.line.taken < 2.2 * len(data)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("is_async", [False, True])
 def test_publish_whose_first_fragments_outlast_the_timeout_is_waited_for(remote, is_async):
     remote.line.rate, data = 600, noise(4500)

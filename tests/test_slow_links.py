@@ -27,6 +27,7 @@ def settle(edge):
     wait_for(lambda: edge.peer("hub")["unsent"] == edge.peer("hub")["behind"] == 0)
 
 
+@pytest.mark.soak
 def test_backlog_of_small_events_crosses_9600_bits_a_second_once_and_on_one_connection(pair, relay):
     edge, hub = pair
     readings = [{"n": n, "sample": noise(20, n).hex()} for n in range(400)]
@@ -104,6 +105,7 @@ def test_backlog_keeps_moving_under_a_flood_of_high_priority(pair, relay):
     assert not hub.count("alarms")
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(("direction", "ping"), [(1, "5m"), (-1, "2s")], ids=["up", "down"])
 def test_idle_link_that_died_in_silence_is_replaced_and_an_alarm_arrives(
     pair, relay, direction, ping

@@ -54,6 +54,7 @@ def test_cut_keeps_what_was_synced(drive):
     assert (drive.path / "file").read_text() == "synced"
 
 
+@pytest.mark.soak
 def test_cuts_in_every_kind_of_upkeep_lose_nothing_and_the_control_does(soak):
     report = soak.communicate()[0]
     assert soak.returncode == 0, report

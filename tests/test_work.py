@@ -73,6 +73,7 @@ connect(directory).work("c", handle, consumer="x", processes=2)
 """
 
 
+@pytest.mark.soak
 def test_second_pool_stands_by_and_takes_over_from_one_killed_and_misses_nothing(start, tmp_path):
     node, script = start(), tmp_path / "unguarded.py"
     script.write_text(SCRIPT)

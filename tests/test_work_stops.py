@@ -136,6 +136,7 @@ def handle(event):
 """
 
 
+@pytest.mark.soak
 def test_one_hung_job_is_listed_and_a_restart_does_not_repeat_those_after_it(start, tmp_path):
     node = start()
     first, *_ = node.fill("c", 1500)
@@ -192,6 +193,7 @@ def run_until_drained(work, folder, after_death=lambda: None):
     raise AssertionError("the pool goes on dying")
 
 
+@pytest.mark.soak
 def test_event_that_kills_its_pool_is_set_aside_after_its_attempts(start, tmp_path):
     node, log = start(), tmp_path / "log"
     node.bus.publish_many("c", [Event(data) for data in ("before", "kills", "after")])
@@ -206,6 +208,7 @@ def test_event_that_kills_its_pool_is_set_aside_after_its_attempts(start, tmp_pa
     assert (row["attempts"], row["error"]) == (1, "the pool died while it was running")
 
 
+@pytest.mark.soak
 def test_event_that_kills_a_busy_pool_gets_at_most_one_try_more(shared, channel, tmp_path):
     shared.bus.publish_many(channel, [Event(n) for n in (*range(900), "kills", *range(900, 999))])
     work = work_command(shared, channel, tmp_path, KILLS, "--processes", 1, "--attempts", 1)
@@ -231,6 +234,7 @@ def handle(event):
 """
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("attempts", [1, 2])
 def test_event_that_kills_its_pool_long_after_it_began_is_set_aside(
     shared, channel, tmp_path, attempts
