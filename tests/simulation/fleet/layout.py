@@ -15,7 +15,8 @@ SLOW_RATE = 500
 LINGER_S = 300
 AMPLE_BUDGET = "50MB/30d"
 PING_BYTES = 2 * cost(8)
-DISK_BYTES = 200_000
+DISK_BYTES = 400_000
+"""A year of daily work and weekly restarts leaves some 50 kB in each copy of the state log."""
 
 _KINDS = "alarms", "readings", "images", "logs"
 
