@@ -22,18 +22,22 @@ from tidelog.transport.directory.launch import Report
 from tidelog.transport.directory.layout import NodeDirectory
 
 _READ_AT_START = "PYTHON", "LANG", "LC_", "LD_", "HOME"
+_INHERITED = "Umask", "Uid", "Gid", "Cpus_allowed"
 _one_server = threading.Lock()
 
 
-def _what_a_start_reads():
-    return {name: own for name, own in os.environ.items() if name.startswith(_READ_AT_START)}
+def _what_a_fork_would_miss():
+    variables = {name: own for name, own in os.environ.items() if name.startswith(_READ_AT_START)}
+    lines = Path("/proc/thread-self/status").read_text().splitlines()
+    inherited = [line for line in lines if line.startswith(_INHERITED)]
+    return variables, inherited, Path("/proc/self/limits").read_text()
 
 
-_USUAL = _what_a_start_reads()
+_USUAL = _what_a_fork_would_miss()
 
 
 def can_fork():
-    return _what_a_start_reads() == _USUAL
+    return _what_a_fork_would_miss() == _USUAL
 
 
 @cache
