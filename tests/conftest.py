@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack, closing
 
@@ -20,6 +21,16 @@ def pytest_addoption(parser):
     parser.addoption("--require-release1", action="store_true", help=help)
     help = "how many times its disk the offline gateway takes"
     parser.addoption("--flood", type=int, default=5, help=help)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("sampled") and item.function in seen:
+            item.add_marker("soak")
+        seen.add(item.function)
+    gc.freeze()  # Or each simulation's collections would go through all that is imported.
 
 
 @pytest.fixture(scope="session")

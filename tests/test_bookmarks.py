@@ -64,6 +64,7 @@ def test_reconnect_costs_what_is_new_and_not_what_is_held_also_after_restarts(pa
     assert sorted(pair.edge.ids()) == sorted(pair.hub.ids()) == sorted(ids)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fate", ["wiped", "restored"])
 def test_node_that_lost_events_and_wrote_more_than_that_ends_with_both_branches(
     pair, tmp_path, fate

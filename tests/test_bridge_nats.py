@@ -34,6 +34,7 @@ def data_in(server):
     return [event["data"] for _, event in server.messages()]
 
 
+@pytest.mark.soak
 def test_every_event_arrives_once_in_order_though_bridge_and_server_are_killed(nats, hq):
     node = nats.node
     hq.start().add_stream()
@@ -61,6 +62,7 @@ def test_every_event_arrives_once_in_order_though_bridge_and_server_are_killed(n
     assert {"specversion": "1.0", "subject": "s", "data": 0}.items() <= messages[0][1].items()
 
 
+@pytest.mark.soak
 def test_missing_stream_and_oversized_event_are_named_and_nothing_is_skipped(nats, hq):
     node = nats.node
     hq.start()

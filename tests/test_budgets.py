@@ -72,6 +72,7 @@ def test_wiped_node_learns_from_its_peer_what_was_spent(start, relay):
     assert line.taken < 60_000 + 2 * GREETING_BYTES and not edge.count("hub")
 
 
+@pytest.mark.soak
 def test_rest_follows_as_a_budget_refills_and_the_budgets_of_both_sides_hold(start, relay):
     edge, hub = start("edge"), start("hub", listen=True)
     fill(edge, 60)

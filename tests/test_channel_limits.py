@@ -9,6 +9,7 @@ from tidelog.client import CursorExpiredError, InvalidConfigError
 YEAR_S = 365 * 86400
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("skew_s", [-10 * YEAR_S, 10 * YEAR_S])
 def test_commands_that_are_too_old_are_not_sent_whatever_the_gateways_clock_says(start, skew_s):
     hub, gateway = start("hub", listen=True), start("gateway", faults=True)
@@ -174,6 +175,7 @@ BAD_EDITS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("edit", BAD_EDITS.values(), ids=BAD_EDITS)
 def test_bad_edit_leaves_the_last_good_policies_and_removes_nothing(start, edit):
     node = start(retention_age="200ms")

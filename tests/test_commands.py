@@ -104,6 +104,7 @@ def test_second_run_on_one_directory_harms_nothing(shared, channel):
     assert tidelog("read", channel, "--data", "--dir", shared.dir).stdout == "1\n2\n"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("command", ["run", "start"])
 def test_port_in_use_stops_the_node_once(tmp_path, stopping, command):
     home = stopping(tmp_path / "d")
@@ -184,6 +185,7 @@ def test_audit_follows(start):
     wait_for(lambda: "actor_restarted" in (node.dir / "tidelog.log").read_text())
 
 
+@pytest.mark.soak
 def test_closed_standard_stream_fails_only_the_commands_that_need_it(start, tmp_path):
     node = start()
     node.fill("c", 3)

@@ -69,6 +69,7 @@ def countdown(newest, oldest):
 # The fleet
 
 
+@pytest.mark.sampled
 @on_both
 def test_trouble_comes_first_and_the_summary_stays_in_view(console):
     console.open()
@@ -108,6 +109,7 @@ def test_peer_is_found_by_name_or_problem_and_opened(console):
     assert console.browser.current_url.endswith("#peers?only=silent&search=24")
 
 
+@pytest.mark.sampled
 @on_both
 def test_long_channel_names_are_whole_and_no_page_scrolls_sideways(console, hub):
     hub.bus.subscribe(LONG_NAME.format(7), consumer="c" * 100).close()
@@ -304,6 +306,7 @@ def test_console_shows_the_node_and_says_when_it_is_down(start, console):
     console.expect("#outage", "The HTTP service does not answer. What follows is from")
 
 
+@pytest.mark.soak
 def test_wrong_token_is_told_so_and_one_with_a_curly_quote_locks_nobody_out(console, hub, tmp_path):
     (tmp_path / "token").write_text("sesame")
     with serving(hub, "--token-file", tmp_path / "token") as web:

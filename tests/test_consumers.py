@@ -130,6 +130,7 @@ def test_expect_is_by_channel_and_subject_and_is_judged_after_dedup(start):
     assert node.data("c", subject="alice") == [1, 2, 3]
 
 
+@pytest.mark.soak
 def test_given_id_is_a_duplicate_after_a_restart_and_two_million_generated_ones(start):
     node = start(write_timeout="30s")
     original = node.bus.publish("c", id="mine")

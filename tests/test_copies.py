@@ -33,6 +33,7 @@ def url_of(node, home):
     return f"tidelog://{node.address}/{node.key}"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("is_old", [False, True], ids=["ours", "release 1"])
 def test_wiping_the_publisher_loses_nothing_that_any_client_had_copied(
     start, tmp_path, request, is_old
@@ -153,6 +154,7 @@ def test_wait_outlives_an_actor_and_dials_a_peer_that_is_rarely_dialled(start, r
         assert [publish.result().id] == hub.ids() == edge.ids()
 
 
+@pytest.mark.soak
 def test_event_that_was_trimmed_before_any_peer_had_it_is_not_counted(start):
     edge, hub = start("edge"), start("hub", listen=True)
     with ThreadPoolExecutor(1) as pool:

@@ -255,6 +255,7 @@ def test_cursor_from_a_future_that_a_restore_erased_is_invalid(start, tmp_path):
     assert restored.data(after=shared) == [*range(10), *range(10)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("running", [True, False])
 def test_trim_removes_whole_old_files(start, running):
     node = start(segment_size="2KiB", faults=True)

@@ -48,6 +48,7 @@ def test_status_of_300_opens_with_a_count_and_lists_trouble_first(start):
     wait_for(lambda: hub.peer("worst")["their_problems"] == [])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("is_link_up", [False, True])
 def test_what_a_peer_last_said_outlives_its_link_and_a_restart(start, is_link_up):
     hub, gateway = start("hub", listen=True), start("gw", faults=True)

@@ -37,6 +37,7 @@ def journal_size(node):
     return size
 
 
+@pytest.mark.soak
 @needs_root
 @pytest.mark.timeout(1800)
 def test_every_alarm_outlives_a_flood_of_images_and_kills(disk, start, pytestconfig):

@@ -47,6 +47,7 @@ def publish_once_there_is_room(node):
     return wait_for(stored)
 
 
+@pytest.mark.sampled
 def test_full_disk_rejects_clearly_restarts_reads_and_resumes_unaided(small_disk, start):
     ballast = small_disk / "ballast"
     ballast.write_bytes(bytes(1 << 20))

@@ -58,6 +58,7 @@ SELECTIONS = [
 ]
 
 
+@pytest.mark.soak
 def test_every_read_gives_the_same_after_packing_as_before_in_a_fraction_of_the_bytes(
     start, release1
 ):

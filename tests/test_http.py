@@ -212,6 +212,7 @@ def test_server_sent_events_follow_and_resume(shared, web, channel):
         assert next_event(stream) == (second.cursor, 2)
 
 
+@pytest.mark.soak
 def test_health_and_metrics_tell_the_truth_also_when_the_node_is_down(start):
     node, peer = start(faults=True, write_timeout="1s"), start("b", listen=True)
     link(node, peer)

@@ -130,6 +130,7 @@ def is_cut(client):
     return True
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(("hard_limit", "served"), [(1024, 716), (4096, 2000)])
 def test_2000_streams_are_served_or_refused_by_name(shared, channel, hard_limit, served):
     with crowded(shared, (1024, hard_limit)) as web, web.in_steady_use():
@@ -171,6 +172,7 @@ def test_streams_are_woken_by_their_events_also_after_the_broker_restarts(start)
             assert list(map(next_data, streams)) == [number] * 4
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "sent",
     [

@@ -152,6 +152,7 @@ def test_page_follows_a_channel_and_resumes_after_the_node_was_down(browser, sit
         expect(browser, "seen", [1, 2, 3, 4])
 
 
+@pytest.mark.soak
 def test_stream_that_finds_the_service_full_comes_back_and_misses_nothing(
     browser, site, shared, channel
 ):

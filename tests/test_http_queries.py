@@ -159,6 +159,7 @@ def test_new_consumer_starts_where_it_is_told_and_keeps_its_filter(shared, web, 
     assert [web.get(f"{path}&type=t", headers)[0] for headers in ({}, STREAM)] == [409, 409]
 
 
+@pytest.mark.soak
 def test_stream_that_opens_while_the_node_is_down_waits_and_then_resumes(start):
     node = start()
     first, second = node.fill("c", 2)

@@ -16,6 +16,7 @@ from tidelog.model.cursor import Cursor
 from tidelog.model.errors import JournalCorruptError, UnsupportedError
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("filler", [b"", bytes(300), b"\xd1\x7egarbage" * 30], ids=len)
 def test_unacknowledged_tail_cut_at_any_byte_is_dropped_and_audited(tmp_path, filler):
     store = Store(tmp_path / "d")
@@ -70,6 +71,7 @@ def test_any_flipped_bit_is_reported_deletes_nothing_and_costs_at_most_one_recor
             assert sorted(store.read() + lost) == list(range(1, 9))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("which", [0, 1, 2])
 def test_shortened_or_missing_segment_is_reported_and_repaired(tmp_path, which):
     store = Store(tmp_path / "d", segment_size=300)

@@ -113,6 +113,7 @@ def unharmed(node):
     assert_no_actor_died(node)
 
 
+@pytest.mark.soak
 def test_key_that_never_reads_is_bounded_and_recovers_while_others_are_served(start, caller):
     node = start(listen=True, **LARGE)
     deaf, other, data = caller(node, "deaf"), caller(node, "other"), bytes(8 * MIB)

@@ -76,6 +76,7 @@ def test_client_finds_a_node_on_either_of_its_hosts_addresses(host, hub, listen)
         assert bus.publish("c", id="x").cursor == asyncio.run(publish()).cursor
 
 
+@pytest.mark.sampled
 @pytest.mark.skipif(not has_ipv6(), reason="this machine has no IPv6 loopback")
 @pytest.mark.parametrize("drops_packets", [True, False])
 def test_silent_address_leaves_time_for_the_next(host, hub, drops_packets):

@@ -219,6 +219,7 @@ def test_hub_and_eight_edges_share_only_what_is_granted(start):
         assert (hub.peer(edge.name)["behind"], hub.peer(edge.name)["unsent"]) == (0, 0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("side", ["asker", "responder"])
 def test_catch_up_resumes_after_kills_without_starting_over(start, proxy, side):
     a, b, traffic = start("a", listen=True), start("b"), []

@@ -119,6 +119,7 @@ def test_upkeep_leaves_it_all_to_its_owner(home, place):
     assert strangers(theirs) == [] and (restored / "node.key").exists()
 
 
+@pytest.mark.soak
 def test_running_node_sees_that_root_removed_a_client_and_starts_again(home, place, public):
     (client := NodeDirectory(place / "client")).create()
     key = format_key(ensure_keys(client).public)

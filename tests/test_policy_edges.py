@@ -102,6 +102,7 @@ def test_what_a_filter_left_out_goes_once_a_consumer_without_it_has_read_all(sta
         tidelog("consumer", "remove", "billing", "--dir", node.dir)
 
 
+@pytest.mark.sampled
 @needs_root
 @pytest.mark.parametrize("kind", ["tmpfs", "ext4"])
 @pytest.mark.parametrize("taker", ["peer", "consumer"])

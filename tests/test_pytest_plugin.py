@@ -144,6 +144,7 @@ def waiting(project, *flags, forks=False):
                     member.kill()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("how", ["finishes", "is interrupted"])
 def test_every_process_is_gone_by_the_time_that_pytest_ends(project, how):
     with waiting(project, forks=True) as (process, _, ours):
@@ -227,6 +228,7 @@ def test_killed_node_keeps_its_events_and_its_cut_and_catches_up(tidelog_fleet, 
     wait_for(lambda: data(bus) == data(fleet[other]) == ["before", "meanwhile"])
 
 
+@pytest.mark.soak
 def test_largest_fleet_comes_level(tidelog_fleet):
     fleet = tidelog_fleet(*(names := [f"n{number:02}" for number in range(12)]))
     for name in names:
@@ -289,6 +291,7 @@ def test_forked_node_is_an_ordinary_one_that_replaces_its_actors_and_takes_comma
     assert not group_members(group)
 
 
+@pytest.mark.soak
 def test_nodes_start_in_the_ordinary_way_where_a_fork_is_not_safe(project, monkeypatch):
     (project / "sitecustomize.py").write_text(
         "import os, sys\n"

@@ -72,6 +72,7 @@ def test_unset_mends_a_misspelt_setting(tmp_path):
     assert shown(tmp_path)["retention_size"] == (None, "default")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("is_running", [True, False])
 def test_backup_holds_the_settings_in_force(start, tmp_path, monkeypatch, is_running):
     config(tmp_path / "a", "set", "retention_age", "7d")
@@ -110,6 +111,7 @@ def test_removal_is_audited_and_a_restore_that_undoes_it_warns_once(start, tmp_p
     assert tidelog("audit", "--dir", copy).stdout.count('"restored"') == 1
 
 
+@pytest.mark.soak
 def test_start_that_fails_does_not_use_up_the_warning_of_a_restore(start, tmp_path):
     hub = start("hub", listen=True)
     hub.restart(listen=hub.address)

@@ -19,10 +19,14 @@ def test_fleet_keeps_every_promise_for_a_year():
     assert happened["days"] == 365
     assert happened.keys() >= {
         *(f"shifts with weather: {weather}" for weather in WEATHERS),
-        *("alarms in time", "images in time", "budget_spent", "clocks set wrong", "packs"),
+        *("alarms in time", "budget_spent", "clocks set wrong", "packs"),
         *("restores of the hub", "parcels carried", "journal_write_timeout", "power cuts"),
         *("events expired", "events superseded", "events in holes"),
     }
+
+
+def test_images_cross_a_link_that_never_lasts_for_a_whole_one():
+    assert fleet.run(0, **_TWO_DAYS | {"weather": "flapping"})["images in time"]
 
 
 @pytest.mark.parametrize("name", IN_A_FLEET)

@@ -216,6 +216,7 @@ def test_broker_answers_within_the_promised_grace_whatever_the_disk_does(fence_s
     assert answer == code and 1.0 <= took_s <= 1.3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("seed", "forgetful"), [(0, 0), (1, 3), (2, 3)])
 def test_small_meshes_converge_in_order(seed, forgetful):
     happened = mesh.run(seed, forgetful=forgetful)

@@ -40,6 +40,7 @@ def test_backlog_of_small_events_crosses_9600_bits_a_second_once_and_on_one_conn
     assert line.connections == 1 and line.taken < 400 * 50
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("direction", [1, -1], ids=["up", "down"])
 def test_large_batch_crosses_a_link_that_keeps_being_cut_and_little_of_it_twice(
     pair, relay, direction
@@ -69,6 +70,7 @@ def test_large_batch_goes_on_where_it_was_after_its_sender_restarts_and_publishe
     assert hub.data() == [data, "more"] and line.taken < MB * 4 / 3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("direction", [1, -1], ids=["up", "down"])
 def test_alarms_pass_a_large_event_both_ways_and_so_does_a_command_that_goes_against_it(
     pair, relay, direction

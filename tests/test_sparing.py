@@ -41,6 +41,7 @@ def unlink(dialler, listener):
     wait_for(lambda: not dialler.peer(listener.name)["connected"])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("limit", [{"retention_size": CAP}, {"retention_age": "300ms"}], ids=str)
 def test_limits_pass_over_what_waits_until_the_peer_has_it(start, limit):
     gateway, hub = start("gateway", **limit), start("hub", listen=True)
@@ -113,6 +114,7 @@ def test_retry_of_a_stored_event_is_a_duplicate_on_a_full_channel(start):
     assert node.bus.publish("alarms", noise(1000), id="first").duplicate
 
 
+@pytest.mark.soak
 def test_spared_events_that_fill_the_cap_reject_only_their_own_channels(start):
     gateway, hub = start("gateway", retention_size=CAP), start("hub", listen=True)
     gateway.set_channel("alarms", until_peer="hub")
@@ -167,6 +169,7 @@ def test_sync_with_a_peer_that_is_full_says_why_it_is_not_level(start):
         assert why in tidelog("sync", "--timeout", "1s", "--dir", node.dir, status=1).stderr
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("loss", ["restore", "wipe", "new key"])
 def test_what_a_peer_has_lost_waits_again(start, tmp_path, loss):
     gateway, hub = start("gateway", retention_size=CAP), start("hub", listen=True)

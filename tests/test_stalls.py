@@ -113,6 +113,7 @@ def publish_until_stored(node, data):
     return wait_for(stored)
 
 
+@pytest.mark.soak
 def test_write_that_cannot_be_fenced_is_outcome_unknown_and_safe_to_publish_again(start):
     node = start(faults=True, write_timeout="500ms")
     with connect(node.dir, timeout=2) as bus:
@@ -208,6 +209,7 @@ def test_request_that_waited_in_a_socket_is_unknown_and_at_most_once(start, then
     assert node.data() == ["first", "waited"]
 
 
+@pytest.mark.soak
 def test_node_does_not_start_on_a_disk_that_fails(start):
     node = start(faults=True)
     node.stop()

@@ -91,6 +91,7 @@ def test_actors_that_stop_answering_are_named_and_replaced_within_ten_seconds(st
     node.bus.publish("c", 1)
 
 
+@pytest.mark.soak
 def test_actor_whose_loop_hangs_is_replaced(start):
     node = start(faults=True)
     node.wait_until_replaced("reader", node.kill_actor("reader", signal.SIGUSR1))

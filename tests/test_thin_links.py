@@ -60,6 +60,7 @@ def noise(size, count):
     return [Random(n).randbytes(size) for n in range(count)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("bits", "round_trip_s"), [(2400, 2), (9600, 0.6), (300, 4)])
 def test_backlog_converges_and_uses_most_of_a_thin_line(bits, round_trip_s):
     pair = Pair(Line(bits / 8, round_trip_s / 2, is_up=False))
@@ -71,6 +72,7 @@ def test_backlog_converges_and_uses_most_of_a_thin_line(bits, round_trip_s):
     assert len(pair.line.wires) == 2  # It never gave the connection up.
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sender", ["edge", "hub"])
 @pytest.mark.parametrize(("bits", "every_s"), [(128_000, 20), (1_000_000, 2)])
 def test_large_batch_crosses_a_line_that_keeps_being_cut_and_little_of_it_twice(
@@ -204,6 +206,7 @@ def test_alarm_ends_the_long_pause_between_dials_and_a_reading_does_not():
     pair.wait_for(pair.hub, "alarms", 1, 1)
 
 
+@pytest.mark.soak
 def test_idle_link_pings_once_in_each_interval_that_either_side_asked_for():
     pair = Pair(Line(), ping="5m")
     pair.world.run(100)
@@ -231,6 +234,7 @@ def most_in_any(log, seconds):
     return max(sum(size for at, size in log if 0 <= at - start < seconds) for start, _ in log)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("fault", [None, "edge", "hub", "both"])
 def test_budget_holds_in_any_stretch_across_power_cuts_and_alarms_still_pass(fault):
     pair = Pair(Line(100_000, 0.02), ping="5m", budget=("100kB/1h", "20kB/s"))
@@ -342,6 +346,7 @@ def test_what_a_peer_has_taken_does_not_fall_when_a_link_drops_before_its_first_
     assert known(pair.edge).record.position == 50
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("both_dial", [False, True])
 @pytest.mark.parametrize("pause_s", [0.002, 0.2])
 def test_in_a_full_mesh_each_event_crosses_to_a_node_about_once(both_dial, pause_s):

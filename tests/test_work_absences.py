@@ -33,6 +33,7 @@ def paused(pool):
     os.killpg(pool.pid, signal.SIGCONT)
 
 
+@pytest.mark.soak
 def test_pool_that_was_away_does_not_undo_a_reset(shared, channel, tmp_path):
     def reset():
         try:

@@ -25,6 +25,7 @@ def handle(event):
 """
 
 
+@pytest.mark.sampled
 @both_ways
 def test_sigterm_lets_a_job_finish_while_a_standby_waits(shared, channel, tmp_path, processes):
     shared.bus.publish_many(channel, [Event(id="a"), Event(id="b")])
@@ -82,6 +83,7 @@ def test_script_that_gets_sigterm_in_every_process_finishes_its_job(shared, chan
     assert (lines(tmp_path / "log")[1], lag(shared, channel)) == ("finished a", 0)
 
 
+@pytest.mark.sampled
 @both_ways
 @pytest.mark.parametrize("kind", ["def", "async def"])
 def test_hung_handler_is_ended_at_job_timeout_and_that_is_a_try(
@@ -107,6 +109,7 @@ def test_hung_handler_is_ended_at_job_timeout_and_that_is_a_try(
     ]
 
 
+@pytest.mark.soak
 def test_handler_that_cannot_be_interrupted_is_killed(shared, channel):
     def handle(event):
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

@@ -33,6 +33,10 @@ def main():
     os.environ.clear()
     os.environ.update(environment)
     time.tzset()
+    if "FAULT_RULES" in environment:
+        sys.path.insert(0, environment["PYTHONPATH"])
+        sys.modules.pop("sitecustomize", None)
+        importlib.import_module("sitecustomize")
     if not streams:
         pid, pipe = fork_node(*arguments)
         test.send(pid)

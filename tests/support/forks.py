@@ -21,6 +21,8 @@ from tidelog.client.node import Node, orders_for
 from tidelog.transport.directory.launch import Report
 from tidelog.transport.directory.layout import NodeDirectory
 
+FAULTS = str(Path(__file__).with_name("faults"))
+
 _READ_AT_START = "PYTHON", "LANG", "LC_", "LD_", "HOME"
 _INHERITED = "Umask", "Uid", "Gid", "Cpus_allowed"
 _one_server = threading.Lock()
@@ -28,12 +30,14 @@ _one_server = threading.Lock()
 
 def _what_a_fork_would_miss():
     variables = {name: own for name, own in os.environ.items() if name.startswith(_READ_AT_START)}
+    if variables.get("PYTHONPATH") == FAULTS:  # The server loads that itself.
+        del variables["PYTHONPATH"]
     lines = Path("/proc/thread-self/status").read_text().splitlines()
     inherited = [line for line in lines if line.startswith(_INHERITED)]
     return variables, inherited, Path("/proc/self/limits").read_text()
 
 
-_USUAL = _what_a_fork_would_miss()
+_ENVIRONMENT, _USUAL = dict(os.environ), _what_a_fork_would_miss()
 
 
 def can_fork():
@@ -48,7 +52,8 @@ def _server():
         script, requests = Path(__file__).with_name("fork_server.py"), theirs.fileno()
         command = [sys.executable, "-P", script, str(requests)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        return ours, subprocess.Popen(command, pass_fds=[requests], process_group=0, **pipes)
+        options = {"env": _ENVIRONMENT, "pass_fds": [requests], "process_group": 0}
+        return ours, subprocess.Popen(command, **options, **pipes)
 
 
 class Fork:

@@ -6,12 +6,12 @@ import shutil
 import signal
 import threading
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from unittest import mock
 
 import psutil
 
 from support import json_lines, tidelog, wait_for
+from support.forks import FAULTS
 from support.releases import OURS
 from tidelog.client import Event, TidelogError, connect
 from tidelog.journal.disk import LocalDisk
@@ -35,8 +35,7 @@ class Faults:
         folder.mkdir(exist_ok=True)
 
     def environment(self):
-        shim = str(Path(__file__).with_name("faults"))
-        return {"PYTHONPATH": shim, "FAULT_RULES": str(self.folder)}
+        return {"PYTHONPATH": FAULTS, "FAULT_RULES": str(self.folder)}
 
     def set(self, name, rule="stall"):
         (self.folder / f"{name}.reached").unlink(missing_ok=True)

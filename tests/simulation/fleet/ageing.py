@@ -27,7 +27,7 @@ _PER_RANGE = {
 """A node remembers a range for each channel and restart, of its own and of its peers. This is what
 each may add, and it adds nothing to what is not listed."""
 
-_PER_FILE = {"memory": 3000}
+_PER_PACK = {"memory": 3000}
 """Its header, its keys, and how much of it is dropped. The number of files is itself checked."""
 
 _SLACK = {
@@ -74,10 +74,12 @@ class Ageing:
     def __init__(self, node):
         self.node = node
         self.samples = defaultdict(list)
+        self._ranges, self._packs = [], []
 
     def weigh(self):
         node = self.node
-        self.samples["ranges"].append(ranges_of(node))
+        self._ranges.append(ranges_of(node))
+        self._packs.append(sum(name.endswith(".pack") for name in node.disk.files))
         self.samples["memory"].append(memory_of(node))
         self.samples["files"].append(len(node.disk.files))
         self.samples["bytes on disk"].append(node.disk.capacity - node.disk.free_bytes())
@@ -106,12 +108,12 @@ class Ageing:
 
     def grown(self):
         """Describes what is larger through the last third of the samples than in the first."""
-        ranges, files = self.samples["ranges"], self.samples["files"]
+        ranges, packs = self._ranges, self._packs
         for what, values in self.samples.items():
-            if values and what != "ranges":
+            if values:
                 third = len(values) // 3
                 allowed = max(values[:third]) * _NOISE + _SLACK.get(what, 0)
                 allowed += _PER_RANGE.get(what, 0) * (ranges[-1] - ranges[0])
-                allowed += _PER_FILE.get(what, 0) * max(0, files[-1] - files[0])
+                allowed += _PER_PACK.get(what, 0) * max(0, packs[-1] - packs[0])
                 if min(values[-third:]) > allowed:
                     yield f"{what} on {self.node.name} went {values}, with {ranges} ranges"

@@ -90,7 +90,7 @@ def hoarding():
     def rummage(disk):
         for name in disk.list("hoard"):
             disk.open(f"hoard/{name}").read(0, 4000)
-            Inventory.of(("c", origin, 1, 2) for origin in range(40))
+            Inventory.of(("c", origin, 1, 2) for origin in range(100))
 
     def open_journal(real, journal, disk, *rest):
         rummage(disk)
