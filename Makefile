@@ -7,7 +7,7 @@ CUTS ?= 300
 # Tests and benchmarks start thousands of processes, which would each compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint simulate soak bench bench-link
+.PHONY: demo test lint simulate soak soak-tests bench bench-link
 
 demo: .venv/core
 	$(BIN)/tidelog demo
@@ -38,10 +38,12 @@ simulate: .venv/core
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 10000 + 1)) --scenario fleet
 
 # The long tests, and then real power cuts. Those mount file systems, so they need root.
-soak: .venv/dev
+soak: soak-tests
+	cd tests && ../$(BIN)/python -m soak $(CUTS)
+
+soak-tests: .venv/dev
 	$(BIN)/pytest -n 3 --dist worksteal -m 'soak and not alone'
 	$(BIN)/pytest -m 'soak and alone'
-	cd tests && ../$(BIN)/python -m soak $(CUTS)
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py --chart build/performance.svg

@@ -252,6 +252,7 @@ def select(console, selector):
 def test_selected_event_holds_the_list_and_nothing_is_missed_meanwhile(console, hub):
     console.open(events_of("readings.site-007"))
     console.expect(DATA, ['"first"'])
+    console.expect("#channel", "Events 1")  # It comes later, and would move the row in mid-drag.
     select(console, DATA)
     console.expect("#events-state", ["Held while text is selected"])
     hub.fill("readings.site-007", 3)

@@ -54,6 +54,7 @@ def spoil_run(node, cursor):
     pytest.fail(f"no run holds {cursor}")
 
 
+@pytest.mark.soak
 def test_damage_to_the_last_acknowledged_record_stops_the_node_with_file_and_offset(start):
     node = start()
     node.bus.publish("c", "victim")

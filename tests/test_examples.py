@@ -30,6 +30,7 @@ def run(folder, *command):
     )
 
 
+@pytest.mark.sampled
 def test_webhooks(examples, tmp_path):
     command = sys.executable, examples / "webhooks.py", "0"
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as service:
@@ -48,6 +49,7 @@ def test_webhooks(examples, tmp_path):
         assert service.stdout.read() == ""
 
 
+@pytest.mark.sampled
 def test_event_sourcing(examples, tmp_path):
     def move(*arguments):
         return run(tmp_path, sys.executable, examples / "event_sourcing.py", *arguments)
@@ -59,6 +61,7 @@ def test_event_sourcing(examples, tmp_path):
     assert move("bob", "1").stdout == "{'alice': 20, 'bob': 1}\n"
 
 
+@pytest.mark.sampled
 def test_agents(examples, tmp_path):
     assert run(tmp_path, sys.executable, examples / "agents.py").stdout == "[3, 60]\n"
 
@@ -71,6 +74,7 @@ def test_analyst(tmp_path):
         assert [row["total"] for row in csv.DictReader(table)] == ["12.50", "30.00"]
 
 
+@pytest.mark.soak
 @pytest.mark.skipif(not shutil.which("jq"), reason="jq is not installed")
 def test_analyst_of_release_1(release1, tmp_path):
     for duplicates in (0, 3):

@@ -80,6 +80,7 @@ def test_peer_hears_of_a_full_channel_only_if_it_is_granted_it(start):
     assert other.peer("hub")["their_problems"] == []
 
 
+@pytest.mark.soak
 def test_silent_lists_those_not_heard_from_for_that_long_running_or_stopped(start):
     hub, here, gone = start("hub", listen=True), start("here"), start("gone")
     for peer in gone, here:

@@ -11,6 +11,7 @@ from support import wait_for
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="mounting a file system needs root")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("free", [0, 64 * 1024])
 def test_release_1_directory_on_a_full_disk_opens_and_is_packed(small_disk, start, release1, free):  # noqa: F811
     node = start(dir=small_disk / "a", release=release1, segment_size="32KiB")

@@ -97,6 +97,7 @@ def test_peer_of_release_1_catches_up_from_packs(start, release1):
     ]
 
 
+@pytest.mark.soak
 def test_subscriber_sees_each_event_once_through_packing_merging_and_kills(start):
     node, seen = start(segment_size="4KiB", cache_size=0), []
     subscription = node.bus.subscribe("load")
@@ -140,6 +141,7 @@ def test_ten_thousand_channels_under_a_small_cap_keep_recent_events_and_cost_a_w
     assert bytes_for_twenty_writes("many", 10_000) < 2 * bytes_for_twenty_writes("one", 1)
 
 
+@pytest.mark.soak
 def test_bookkeeping_alone_makes_no_segment(start):
     node = start(segment_age="50ms")
     node.bus.publish("c")
@@ -150,6 +152,7 @@ def test_bookkeeping_alone_makes_no_segment(start):
     assert files(node, "*.seg") == before
 
 
+@pytest.mark.soak
 def test_release_1_refuses_a_directory_of_format_2_and_changes_nothing_in_it(start, release1):
     def contents():
         logs = "run", "audit.jsonl", "tidelog.log"
@@ -171,6 +174,7 @@ def test_release_1_refuses_a_directory_of_format_2_and_changes_nothing_in_it(sta
     assert contents() == before
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("packs_first", [False, True])
 def test_retention_counts_the_same_in_a_release_1_directory_packed_or_not(
     start, release1, packs_first

@@ -322,6 +322,7 @@ def test_large_batch_is_stored_beside_a_steady_publisher(shared, channel):
     assert shared.data(channel) == list(range(20_000))
 
 
+@pytest.mark.soak
 def test_metrics_and_the_first_channels_are_served_while_pages_have_no_room(start):
     node = start()
     with ThreadPoolExecutor(8) as pool:

@@ -168,6 +168,7 @@ def test_stream_that_finds_the_service_full_comes_back_and_misses_nothing(
         expect(browser, "seen", ["meanwhile"])
 
 
+@pytest.mark.soak
 def test_stream_with_an_end_is_closed_there(browser, site, shared, channel):
     shared.fill(channel, 2)
     browser.get(shop := site())

@@ -35,6 +35,7 @@ def rows(chunks, name="file", **options):
     return [(line, json.loads(bytes(event.data))) for line, event, _ in events]
 
 
+@pytest.mark.soak
 @pytest.mark.sampled
 @pytest.mark.parametrize(
     ("format", "content", "expected"),

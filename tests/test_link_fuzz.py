@@ -142,7 +142,9 @@ def ids(node, channel):
 
 
 @pytest.mark.parametrize("layer", ["frames", "messages", "pages", "plain_messages"])
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.soak) for n in range(2, SEEDS))]
+)
 def test_garbled_peer_crashes_nothing_and_other_peers_are_served(layer, seed, monkeypatch):
     world, random = World(seed), Random(seed)
     hub, honest = (LinkedNode(world, Settings(name=name)) for name in ("hub", "honest"))

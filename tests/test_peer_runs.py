@@ -245,6 +245,7 @@ def test_runs_are_relayed_to_both_releases_and_read_by_old_clients(start, source
     assert list(map(int, printed.split())) == list(range(ALL))
 
 
+@pytest.mark.soak
 def test_runs_are_verified_backed_up_and_repaired(start, source, tmp_path):
     b = start("b")
     link(b, source)

@@ -67,6 +67,7 @@ def test_files_that_come_of_age_one_just_after_another_each_go_on_time(tmp_path)
             assert journal.removed.head == removed
 
 
+@pytest.mark.soak
 def test_many_peers_of_many_channels_hold_up_no_actor(start):
     """The forecast, retention and the audit each ask who has taken every channel."""
     hub = start("hub", retention_size="4MB", write_timeout="1s")
@@ -102,6 +103,7 @@ def test_what_a_filter_left_out_goes_once_a_consumer_without_it_has_read_all(sta
         tidelog("consumer", "remove", "billing", "--dir", node.dir)
 
 
+@pytest.mark.soak
 @pytest.mark.sampled
 @needs_root
 @pytest.mark.parametrize("kind", ["tmpfs", "ext4"])

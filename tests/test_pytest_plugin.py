@@ -169,6 +169,7 @@ def test_no_process_outlives_kill_9_under_xdist(project, victim):
         wait_for(lambda: not any(map(is_alive, ours)), timeout=60)
 
 
+@pytest.mark.soak
 def test_nodes_end_if_the_fork_server_is_killed_along_with_pytest(project):
     with waiting(project) as (process, _, ours):
         ours[0].kill()

@@ -93,6 +93,7 @@ def everything_shown(release, node):
     }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("ending", ["stop", "kill"])
 def test_directory_that_release_1_wrote_opens_whole(release1, start, ending):
     node = start("hub", release=release1, listen=True, segment_size="64KiB")
@@ -219,6 +220,7 @@ def test_upgraded_node_goes_on_with_its_old_peer_and_takes_nothing_twice(release
 # Its programs
 
 
+@pytest.mark.soak
 def test_python_programs_of_its_manual_run_on_our_release(release1, tmp_path):
     (program,) = blocks(SOURCE / "README.md", "python")
     assert subprocess.check_output(OURS.python(program), cwd=tmp_path).endswith(b"{'total': 12}\n")

@@ -114,6 +114,7 @@ def test_asyncio_client(pair, way, channel):
     }
 
 
+@pytest.mark.sampled
 def test_commands_publish_and_read(pair, way, channel):
     def run(*command, **options):
         return pair.client.tidelog(*command, *way.flags, **options)
@@ -169,6 +170,7 @@ def test_commands_manage_consumers_and_the_catalog(pair, channel):
     assert listed("consumer", "name") == listed("catalog", "type") == []
 
 
+@pytest.mark.sampled
 def test_commands_sync_and_look_after_the_journal(pair, start, channel, tmp_path):
     def run(*command):
         return pair.client.tidelog(*command, "--dir", pair.node.dir).stdout

@@ -53,6 +53,7 @@ def test_promises_hold_under_random_faults():
     }
 
 
+@pytest.mark.soak
 def test_promises_hold_after_a_crash_at_every_step_and_another_during_recovery():
     """The kinds of crash take turns here. `make simulate` tries each at every step."""
     crash_points.run(0, lambda step: [crash_points.CRASHES[step % 3]])

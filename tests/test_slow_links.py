@@ -139,6 +139,7 @@ def test_lingering_events_leave_for_a_sync_and_an_alarm_does_not_wait(pair):
     assert hub.count("edge") == edge.count("hub") == 1
 
 
+@pytest.mark.soak
 def test_refused_node_costs_an_idle_peer_nothing_and_itself_little(pair, start, relay):
     edge, hub = pair
     stranger, idle, refused = start("stranger"), relay(hub), relay(hub)

@@ -25,6 +25,7 @@ def handle(event):
 """
 
 
+@pytest.mark.soak
 @pytest.mark.sampled
 @both_ways
 def test_sigterm_lets_a_job_finish_while_a_standby_waits(shared, channel, tmp_path, processes):
