@@ -299,6 +299,8 @@ class Replay:
             rest = block if search.with_dropped else self.dropped.rest_of(block)
             if rest is not block and isinstance(rest, list):
                 rest = [entry for entry in rest if entry.last > after and entry.seq <= until]
+            if block:  # A merge can join the next run to what has just been passed.
+                after = block[-1].last if isinstance(block, list) else block.run.last
             yield rest
 
     def _all_blocks(self, after: int, until: int, search: Search, expand: bool) -> Iterator[Block]:

@@ -16,6 +16,7 @@ from tidelog.journal.history.packing import UnpackableError, pack
 from tidelog.journal.journal import Journal
 from tidelog.journal.replay import FloorMovedError, Replay
 from tidelog.model.columns import Selector
+from tidelog.model.dropped import Gone
 from tidelog.model.event import Event
 from tidelog.model.filter import Filter
 from tidelog.model.id_digests import make_digest
@@ -44,7 +45,7 @@ QUERIES = [
 
 
 class Store:
-    def __init__(self):
+    def __init__(self, with_drops=False):
         self.disk = SimulatedDisk(Random(0))
         settings, uptime = Settings(segment_size=1024), Uptime(bytes(16), lambda: 0.0)
         journal = self.journal = Journal(self.disk, settings, uptime, print)
@@ -57,6 +58,11 @@ class Store:
             journal.maintain()
         self.replay = Replay(self.disk)
         self.replay.advance(journal.oldest_segment, journal.end)
+        if with_drops:  # Every run then has a dropped event, and is expanded to leave that out.
+            batch = stored.batch
+            for seq in range(2, EVENTS, 3):
+                self.replay.dropped.held.add(batch.channel, batch.origin_id, seq, seq + 1)
+            self.replay.dropped.channels[batch.channel] = Gone(reach=EVENTS)
 
     def pack(self, size):
         """Makes one pack of every `size` files."""
@@ -80,12 +86,13 @@ class Store:
         return reply
 
 
-@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("with_drops", [False, True])
+@pytest.mark.parametrize("is_packed", [False, pytest.param(True, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("query", QUERIES, ids=range(len(QUERIES)))
-def test_answer_is_the_same_whenever_files_are_merged_under_it(query, is_packed):
-    expected = Store().answer(query)
+def test_answer_is_the_same_whenever_files_are_merged_under_it(query, is_packed, with_drops):
+    expected = Store(with_drops).answer(query)
     for pauses in itertools.count():
-        store = Store()
+        store = Store(with_drops)
         if is_packed:
             store.pack(1)
         got = store.answer(query, pauses, lambda store=store: store.pack(4))
