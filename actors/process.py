@@ -44,6 +44,10 @@ class Launch:
     supervisor_pid: int
     instance: int
 
+    @property
+    def title(self) -> str:
+        return f"tidelog-{self.role} {self.directory.path}"
+
 
 def main_from_stdin() -> None:
     """Standard input is a pipe that only the supervisor wrote to."""
@@ -52,7 +56,7 @@ def main_from_stdin() -> None:
 
 def main(launch: Launch) -> None:
     _die_with_parent(launch.supervisor_pid)
-    set_title(f"tidelog-{launch.role} {launch.directory.path}")
+    set_title(launch.title)
     tune()
     heartbeat = Heartbeat(launch.directory, launch.role, launch.supervisor_pid)
     signal.signal(signal.SIGTERM, lambda *_: setattr(heartbeat, "stopping", True))

@@ -24,7 +24,7 @@ from ..transport.directory.edits import (
     set_policy,
 )
 from ..transport.directory.keys import format_key, load_keys
-from ..transport.directory.launch import Orders, Report, is_supervisor
+from ..transport.directory.launch import Orders, Report, is_supervisor, report_pipe
 from ..transport.directory.layout import NodeDirectory
 from .flows import Duration, PathLike
 
@@ -53,7 +53,7 @@ def launch(
 ) -> tuple["subprocess.Popen[bytes]", str | None]:
     """Returns the supervisor, and the address that the node listens on."""
     orders = orders_for(directory, settings)
-    readable, orders.report_fd = os.pipe()
+    readable, orders.report_fd = report_pipe()
     orders.parent_pid = parent_pid
     with open(readable, "rb") as pipe:
         # A new interpreter, because `spawn` in this one would run the caller's script again.

@@ -123,16 +123,16 @@ def test_command_without_its_extra_says_what_to_install():
 
 
 def test_run_tells_systemd_when_it_is_ready_and_processes_have_titles(tmp_path):
-    name = f"tidelog-test-{os.getpid()}"
+    name, dir = f"tidelog-test-{os.getpid()}", tmp_path / ("long" * 60) / ("name" * 60)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(f"\0{name}")
         environment = os.environ | {"NOTIFY_SOCKET": f"@{name}"}
-        with subprocess.Popen([TIDELOG, "run", "--dir", tmp_path], env=environment) as node:
+        with subprocess.Popen([TIDELOG, "run", "--dir", dir], env=environment) as node:
             try:
                 assert systemd.recv(100) == b"READY=1"
-                tidelog("status", "--dir", tmp_path)
+                tidelog("status", "--dir", dir)
                 family = [supervisor := psutil.Process(node.pid), *supervisor.children()]
                 titles = {" ".join(process.cmdline()).strip() for process in family}
-                assert {f"tidelog-{role} {tmp_path}" for role in ("supervisor", *ROLES)} <= titles
+                assert {f"tidelog-{role} {dir}" for role in ("supervisor", *ROLES)} <= titles
             finally:
                 node.terminate()

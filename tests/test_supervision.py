@@ -63,6 +63,29 @@ def test_port_that_the_system_chose_outlasts_the_peer_link(start):
     assert b.data() == [1]
 
 
+def test_program_whose_standard_streams_are_closed_can_start_a_node(tmp_path):
+    script = (
+        "import os, sys; from tidelog.client import start_node\n"
+        "os.closerange(0, 3); start_node(sys.argv[1]).stop()"
+    )
+    subprocess.run([sys.executable, "-P", "-c", script, tmp_path], check=True, timeout=60)
+
+
+def test_actors_import_from_where_the_supervisor_does(tmp_path):
+    """From a relative entry, in a folder whose name would not survive being joined with colons."""
+    (folder := tmp_path / os.fsdecode(b"12:00 \xff") / "lib").mkdir(parents=True)
+    (folder / "setproctitle.py").write_text(
+        "import os\n"
+        "def setproctitle(title):\n"
+        "    open(f'{os.path.dirname(__file__)}/{title.split()[0]}.titled', 'w').close()\n"
+    )
+    script = "import sys; from tidelog.client import start_node; start_node(sys.argv[1]).stop()"
+    command = [sys.executable, "-P", "-c", script, tmp_path / "a"]
+    subprocess.run(command, cwd=folder.parent, env=os.environ | {"PYTHONPATH": "lib"}, check=True)
+    titled = {file.stem for file in folder.glob("*.titled")}
+    assert titled == {f"tidelog-{role}" for role in ("supervisor", *ROLES)}
+
+
 def test_node_started_by_a_plain_script_ends_with_it(tmp_path):
     script = f"""
 import os

@@ -14,7 +14,10 @@ from typing import Protocol
 
 from .. import process
 
-_ACTOR = f"from {process.__name__} import main_from_stdin; main_from_stdin()"
+_ACTOR = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    f"from {process.__name__} import main_from_stdin; main_from_stdin()"
+)
 
 
 class Child(Protocol):
@@ -31,15 +34,16 @@ StartActor = Callable[[process.Launch], Child]
 
 def spawn_actor(launch: process.Launch) -> Child:
     # The node has left its first working directory, so a relative PYTHONPATH would miss.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    paths = [path for path in sys.path if isinstance(path, str)]
+    # A title overwrites the arguments, so as one of them it is sure of its room.
+    command = sys.executable, "-P", "-c", _ACTOR, launch.title, *paths
     readable, writable = os.pipe()
     # Ctrl-C reaches the whole group, and is for the supervisor alone. Children keep this mask.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGHUP))
     try:
         with open(writable, "wb") as pipe:
             pickle.dump(launch, pipe)
-        command = sys.executable, "-P", "-c", _ACTOR
-        return subprocess.Popen(command, stdin=readable, env=environment)
+        return subprocess.Popen(command, stdin=readable)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(readable)

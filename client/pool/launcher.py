@@ -3,7 +3,6 @@
 One with processes starts in a new interpreter, because `spawn` here would run the caller's script.
 """
 
-import os
 import pickle
 import select
 import signal
@@ -17,6 +16,7 @@ from typing import Self
 import msgspec
 
 from ...model.errors import NodeUnavailableError
+from ...transport.directory.launch import report_pipe
 from ...transport.messages.client import Failure
 from ..flows import Flows
 from .job import Handling, Job
@@ -24,7 +24,7 @@ from .job import Handling, Job
 
 class PoolProcess:
     def __init__(self, job: Job) -> None:
-        readable, writable = os.pipe()
+        readable, writable = report_pipe()
         self._report = open(readable, "rb")  # noqa: SIM115
         with open(writable, "wb"):
             command = [sys.executable, "-P", "-m", str(__package__), str(writable)]

@@ -1,5 +1,7 @@
 """What the process that starts a node tells the supervisor, and what it hears back."""
 
+import fcntl
+import os
 import sys
 from typing import Any
 
@@ -30,6 +32,18 @@ class Orders(Struct):
 class Report(Struct):
     address: str | None = None
     failure: Failure | None = None
+
+
+def report_pipe() -> tuple[int, int]:
+    """The end for the child has no standard stream's number, even if those are closed here."""
+    readable, writable = os.pipe()
+    try:
+        return readable, fcntl.fcntl(writable, fcntl.F_DUPFD_CLOEXEC, 3)
+    except OSError:
+        os.close(readable)
+        raise
+    finally:
+        os.close(writable)
 
 
 def is_supervisor(command: list[str]) -> bool:
