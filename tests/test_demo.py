@@ -44,23 +44,27 @@ def test_false_claim_fails_the_demo(monkeypatch, tmp_path, capsys, policies, cla
 
 
 @pytest.mark.parametrize(
-    "moment",
+    ("moment", "number"),
     [
-        "tidelog join",
-        pytest.param("kill -9", marks=pytest.mark.soak),
-        pytest.param("arrived first", marks=pytest.mark.soak),
+        ("tidelog join", signal.SIGINT),
+        ("tidelog invite", signal.SIGHUP),
+        pytest.param("kill -9", signal.SIGINT, marks=pytest.mark.soak),
+        pytest.param("arrived first", signal.SIGINT, marks=pytest.mark.soak),
     ],
 )
-def test_ctrl_c_leaves_no_process_and_no_folder(tmp_path, moment):
+def test_ctrl_c_or_a_hang_up_leaves_no_process_and_no_folder(tmp_path, moment, number):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     environment = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen([TIDELOG, "demo"], env=environment, process_group=0, **pipes) as demo:
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under `nohup`.
+    demo = subprocess.Popen([TIDELOG, "demo"], env=environment, process_group=0, **pipes)
+    signal.signal(signal.SIGHUP, previous)
+    with demo:
         assert any(moment in line for line in demo.stdout)
         family = psutil.Process(demo.pid).children(recursive=True)
-        os.killpg(demo.pid, signal.SIGINT)
+        os.killpg(demo.pid, number)
         errors = demo.communicate(timeout=PATIENCE_S / 2)[1]
 
-    assert (demo.returncode, errors) == (130, "") and family
+    assert (demo.returncode, errors) == (128 + number, "") and family
     for process in family:
         with suppress(psutil.NoSuchProcess):
             assert not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

@@ -5,7 +5,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM
+_ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+
+def ignore_signals() -> None:
+    """Until the end of `exit_on_signal`."""
+    for number in _ENDING_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 @contextmanager
@@ -13,11 +19,13 @@ def exit_on_signal() -> Iterator[None]:
     """The first signal unwinds the run. Later ones must not interrupt its cleaning up."""
 
     def exit_once(number: int, _: object) -> None:
-        for each in _ENDING_SIGNALS:
-            signal.signal(each, signal.SIG_IGN)
+        ignore_signals()
         sys.exit(128 + number)
 
-    previous = {number: signal.signal(number, exit_once) for number in _ENDING_SIGNALS}
+    previous = {number: signal.getsignal(number) for number in _ENDING_SIGNALS}
+    for number, handler in previous.items():
+        if (number, handler) != (signal.SIGHUP, signal.SIG_IGN):  # As under `nohup`.
+            signal.signal(number, exit_once)
     try:
         yield
     finally:

@@ -18,7 +18,7 @@ import psutil
 
 from ...client import Bus, Node, connect, start_node
 from ..common.proxy import Proxy
-from ..common.signals import exit_on_signal
+from ..common.signals import exit_on_signal, ignore_signals
 from .narrator import DemoFailedError
 
 PATIENCE_S = 120.0
@@ -99,5 +99,4 @@ def open_stage() -> Iterator[Stage]:
         try:
             yield Stage(Path(folder), stack)
         finally:
-            for number in signal.SIGINT, signal.SIGTERM:
-                signal.signal(number, signal.SIG_IGN)  # Until the clearing up is done.
+            ignore_signals()  # Until the clearing up is done.

@@ -8,7 +8,6 @@ import shlex
 import signal
 import time
 from collections import defaultdict
-from operator import itemgetter
 from random import Random
 from typing import Any
 
@@ -26,7 +25,6 @@ DISK_BYTES = 300_000
 LINK_BYTES_PER_S = 64_000
 
 _MINUTES, _IMAGES, _IMAGE_BYTES = 60, 100, 20_000
-_PLACE = itemgetter("channel", "origin_name", "first", "last")
 
 
 def run_demo() -> None:
