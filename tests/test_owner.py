@@ -28,6 +28,12 @@ AS_USER = {"user": USER.pw_uid, "group": USER.pw_gid, "extra_groups": []}
 KEY = format_key(KeyPair.generate().public)
 
 
+@pytest.fixture(autouse=True)
+def new_interpreters(monkeypatch):
+    """A fork has imported everything, and would hide an import that comes too late for the user."""
+    monkeypatch.setattr("support.forks.can_fork", lambda: False)
+
+
 @pytest.fixture
 def place():
     """Unlike `tmp_path`, anyone can pass through it."""
