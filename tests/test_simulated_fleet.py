@@ -6,9 +6,9 @@ from random import Random
 
 import pytest
 
-from simulation import fleet, short_year
+from simulation import calm_fleet, fleet, short_year
 from simulation.disk import SimulatedDisk
-from simulation.fleet.sabotage import IN_A_FLEET, hoarding
+from simulation.fleet.sabotage import IN_A_FLEET, hoarding, leaking
 from simulation.fleet.year import WEATHERS
 
 _TWO_DAYS = {"gateways": 1, "shifts": 2, "days": 9, "weather": "clear"}
@@ -44,6 +44,18 @@ def test_whatever_grows_with_age_is_named():
         *("lines run by a publish", "bytes moved by a publish"),
         *("lines run by a start", "bytes moved by a start"),
     }
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("seed", range(3))
+def test_nodes_that_never_restart_do_not_age(seed):
+    assert calm_fleet.run(seed)["acknowledged"] > 300
+
+
+@pytest.mark.soak
+def test_leak_in_a_node_that_never_restarts_is_named():
+    with leaking(), pytest.raises(AssertionError, match=r"^a node has aged: .*memory on g0"):
+        calm_fleet.run(0)
 
 
 def test_simulated_disk_takes_no_more_than_its_capacity():

@@ -76,6 +76,16 @@ IN_A_FLEET = {
 }
 
 
+def leaking():
+    """Each message costs the broker a hundred bytes, until it restarts."""
+
+    def handle(real, broker, address, envelope):
+        vars(broker).setdefault("heard", bytearray()).extend(bytes(100))
+        return real(broker, address, envelope)
+
+    return around(Broker, "handle", handle)
+
+
 @contextmanager
 def hoarding():
     """Each roll leaves files, and each message costs the broker memory. A start, a publish and a
