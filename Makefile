@@ -35,6 +35,7 @@ simulate: .venv/core
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 5000 + 1)) --scenario crash_points
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 5000 + 2)) --scenario large_mesh
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 500)) --scenario short_year
+	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 5000 + 1)) --scenario calm_fleet
 	cd tests && ../$(BIN)/python -m simulation $$(($(SEEDS) / 10000 + 1)) --scenario fleet
 
 # The long tests, and then real power cuts. Those mount file systems, so they need root.

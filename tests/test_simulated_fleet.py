@@ -16,7 +16,7 @@ _TWO_DAYS = {"gateways": 1, "shifts": 2, "days": 9, "weather": "clear"}
 
 def test_fleet_keeps_every_promise_for_a_year():
     happened = short_year.run(0)
-    assert happened["days"] == 365
+    assert happened["days"] >= 365
     assert happened.keys() >= {
         *(f"shifts with weather: {weather}" for weather in WEATHERS),
         *("alarms in time", "budget_spent", "clocks set wrong", "packs"),

@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import os
+import sys
 from collections import Counter
 from multiprocessing import get_context
 
@@ -15,6 +17,8 @@ def attempt(job):
 
 
 def main():
+    if os.environ.get("PYTHONHASHSEED") != "0":  # The order of a set can change a search's steps.
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", type=int)
     parser.add_argument("--first", type=int, default=0)

@@ -27,8 +27,12 @@ _PER_RANGE = {
 """A node remembers a range for each channel and restart, of its own and of its peers. This is what
 each may add, and it adds nothing to what is not listed."""
 
-_PER_PACK = {"memory": 3000}
-"""Its header, its keys, and how much of it is dropped. The number of files is itself checked."""
+_PER_PACK = {"memory": 3000, "lines run by a start": 400}
+"""Its header, its summary, its keys, and how much of it is dropped. The number of files is itself
+checked."""
+
+_PER_CONNECTION = {"memory": 50_000}
+"""A link that is down at the first samples may be up at the last."""
 
 _SLACK = {
     "files": 10,
@@ -74,12 +78,13 @@ class Ageing:
     def __init__(self, node):
         self.node = node
         self.samples = defaultdict(list)
-        self._ranges, self._packs = [], []
+        self._ranges, self._packs, self._connections = [], [], []
 
     def weigh(self):
         node = self.node
         self._ranges.append(ranges_of(node))
         self._packs.append(sum(name.endswith(".pack") for name in node.disk.files))
+        self._connections.append(len(node.actors["peer-link"].wires))
         self.samples["memory"].append(memory_of(node))
         self.samples["files"].append(len(node.disk.files))
         self.samples["bytes on disk"].append(node.disk.capacity - node.disk.free_bytes())
@@ -106,6 +111,11 @@ class Ageing:
         self.samples[f"lines run by {operation}"].append(lines)
         self.samples[f"bytes moved by {operation}"].append(bytes_moved(node) - moved)
 
+    def keep_least(self, operation, tries):
+        """Of its last samples. A roll or a sweep can fall in one, and is no sign of age."""
+        for what in f"lines run by {operation}", f"bytes moved by {operation}":
+            self.samples[what][-tries:] = [min(self.samples[what][-tries:])]
+
     def grown(self):
         """Describes what is larger through the last third of the samples than in the first."""
         ranges, packs = self._ranges, self._packs
@@ -115,5 +125,7 @@ class Ageing:
                 allowed = max(values[:third]) * _NOISE + _SLACK.get(what, 0)
                 allowed += _PER_RANGE.get(what, 0) * (ranges[-1] - ranges[0])
                 allowed += _PER_PACK.get(what, 0) * max(0, packs[-1] - packs[0])
+                opened = min(self._connections[-third:]) - min(self._connections[:third])
+                allowed += _PER_CONNECTION.get(what, 0) * max(0, opened)
                 if min(values[-third:]) > allowed:
                     yield f"{what} on {self.node.name} went {values}, with {ranges} ranges"

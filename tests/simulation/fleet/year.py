@@ -38,10 +38,12 @@ _YEAR_S = 365 * DAY_S
 _ALARM_AT_S = LINGER_S + 5
 """By then the shift's image has begun to cross."""
 _URGENT_S = 10
-_CONNECTION_S, _FLAPS = 20, 6
-"""No connection lasts for a whole image."""
-_QUIET_SHIFTS = 7
-_PROBES = 6
+_CONNECTION_S, _FLAPS = 20, 12
+"""No connection lasts for a whole image. Late in the year half of each can go on an offer that
+names what `config` has superseded, a range for each restart of a node that wrote there."""
+_QUIET_SHIFTS, _MOST_SHIFTS_TO_DRAIN = 7, 12
+"""A tight budget lets about one image cross in two shifts."""
+_PROBES, _TRIES = 6, 3
 _FILLER_BYTES = 5000
 _RESTING_STEPS = 2500
 
@@ -159,7 +161,7 @@ class Year:
             client.kill()
         for node in fleet.members:
             node.crash_chance = 0
-        world.run(120)
+        world.run(_FLAPS * _CONNECTION_S)
 
     def rest(self, seconds):
         """A node that stays busy would make the run all but endless."""
@@ -266,9 +268,11 @@ class Year:
             self.ask(node, self.publish, "probe")  # Its timers are late, and catch up.
             self.world.run(30)
             ageing.weigh()
-            with ageing.counting("a publish"):
-                self.ask(node, self.publish, "probe")
-            self.world.run(30)
+            for _ in range(_TRIES):
+                with ageing.counting("a publish"):
+                    self.ask(node, self.publish, "probe")
+                self.world.run(30)
+            ageing.keep_least("a publish", _TRIES)
             self.ask(node, history, Filter("probe"), 1)
             with ageing.counting("a read"):
                 self.ask(node, history, Filter("probe"), 1)
@@ -286,12 +290,26 @@ class Year:
         for gateway in fleet.gateways:
             gateway.lines[self.hub].is_up = True
         for shift in range(_QUIET_SHIFTS):
+            if shift == _QUIET_SHIFTS - 3:
+                self.drain()
             if shift >= _QUIET_SHIFTS - 3:
                 self.wake(fleet.old)
                 self.carry(is_safe=True)
                 self.read_on_hub(seconds=1)
             self.rest(self.shift_s)
         fleet.old.switch_on()
+
+    def drain(self):
+        def is_behind(gateway):
+            ours, theirs = (
+                node.actors["peer-link"].core.mesh.holdings for node in (gateway, self.hub)
+            )
+            images = ours.held.on(f"images.{gateway.name}".__eq__)
+            return images.minus(theirs.held).minus(theirs.holes)
+
+        for _ in range(_MOST_SHIFTS_TO_DRAIN):
+            if any(map(is_behind, self.fleet.gateways)):
+                self.rest(self.shift_s)
 
     # Judgement
 
