@@ -205,3 +205,19 @@ def test_wild_spending_leaves_a_record_and_a_greeting_that_can_be_read(spending)
     assert decode_peer_records({"hub": stored.body.controls[0].value})
     (greeting,) = script.open(2, HUB, dialled=True)
     assert decode(encode(0, greeting.body)).body.opening.spending.clock_s
+
+
+@pytest.mark.parametrize("in_one_feed", [False, True])
+def test_event_that_was_named_superseded_and_then_stored_is_offered_and_not_named(in_one_feed):
+    def up(start, stop):
+        return Inventory.of([("up", 9, start, stop)])
+
+    script = with_hub()
+    mesh = script.link.mesh
+    lane = mesh.sessions[1].lanes["normal"]
+    lane.notice(0, script.now)
+    if not in_one_feed:
+        mesh._on_feed(Feed(0, superseded=up(1, 3)), 0)
+    mesh._on_feed(Feed(1, up(2, 3), superseded=up(1, 3) if in_one_feed else None), 0)
+    notice = lane.notice(1, script.now + 10)
+    assert (notice.offered, notice.superseded.spans) == (up(2, 3), up(1, 2))

@@ -233,6 +233,7 @@ class Lane:
         """All of it lies after `after`."""
         if self.is_started:
             self.taken(after)
+            self._superseded.subtract(committed)  # The peer would not ask for what is named so.
             fresh = self.backfill.not_offered(committed)
             self._ours_alone.update(fresh.on(self._only_receives))
             if news := fresh.on(self.sends):

@@ -213,14 +213,15 @@ class Mesh:
 
     def _on_feed(self, feed: Feed, after: int) -> None:
         now = self._outbox.clock()
+        # First, because what was named as superseded may have been stored since.
+        for (_, lane), named in self._by_lane(feed.superseded or Inventory()).items():
+            lane.on_superseded(named, now)
         for (session, lane), committed in self._by_lane(feed.held).items():
             lane.on_commit(committed, after, now)
             self.wake(session)
         for (session, lane), holes in self._by_lane(feed.holes).items():
             lane.on_holes(holes, now)
             self.wake(session)
-        for (_, lane), named in self._by_lane(feed.superseded or Inventory()).items():
-            lane.on_superseded(named, now)
         for channel in (name for name, is_full in feed.is_full.items() if not is_full):
             for session in self.routes.near(channel):
                 session.lane_of(channel).backfill.on_room(channel, now)
