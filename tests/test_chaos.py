@@ -4,7 +4,9 @@ import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -13,7 +15,7 @@ import pytest
 from msgspec.structs import astuple, replace
 
 from support import TIDELOG, noise, tidelog, wait_for
-from tidelog.client import Node
+from tidelog.client import Node, NodeUnavailableError
 from tidelog.journal.disk import LocalDisk
 from tidelog.model.files import FileName
 from tidelog.model.settings import split_address
@@ -300,6 +302,25 @@ def test_flapping_link_ends_its_connection_and_counts_once(line):
     injector.inject(fault := Fault(0, FaultKind.FLAP_LINK, link, 0, 1_200, (Flap(0, 0),) * 2))
     assert far.recv(1) == b""
     assert [it.fault for it in injector.survived] == [fault]
+
+
+def test_faults_of_one_link_share_a_sync_and_fail_if_it_never_catches_up(line):
+    relay, link, violations = line[0], Link("a", "b"), []
+    syncing, overlaps = threading.Lock(), []
+
+    def sync(*_):
+        overlaps.append(syncing.locked())
+        with syncing:
+            time.sleep(0.1)
+        raise NodeUnavailableError("b is behind")
+
+    member = SimpleNamespace(name="a", bus=SimpleNamespace(sync=sync))
+    injector = Injector(SimpleNamespace(members={"a": member}, proxies={link: relay}), violations)
+    injector.heal(0.3)
+    with ThreadPoolExecutor(5) as threads:
+        list(threads.map(injector.inject, [Fault(0, FaultKind.CLOSE_LINK, link, 0)] * 5))
+    assert set(overlaps) == {False}
+    assert [it.detail for it in violations] == ["it never caught up with b"] * 5
 
 
 def test_one_seed_gives_one_schedule():

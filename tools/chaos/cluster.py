@@ -7,7 +7,7 @@ from ...client import NodeUnavailableError
 from ..common.proxy import Proxy
 from .channels import set_policies
 from .history import Violation, ViolationKind
-from .member import PATIENCE_S, Member
+from .member import Member
 from .schedule import Link, Schedule
 
 _POLL_S = 0.1
@@ -48,9 +48,9 @@ class Cluster:
             if member.has_quit()
         ]
 
-    def converge(self) -> list[Violation]:
+    def converge(self, patience_s: float) -> list[Violation]:
         """Syncs until a whole round moves no head, since one round may carry an event one hop."""
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + patience_s
         heads: dict[str, str] = {}
         while True:
             before, heads, violations = heads, {}, []

@@ -17,7 +17,7 @@ from ...client import NodeUnavailableError, TidelogError
 from .channels import ALARMS
 from .cluster import Cluster
 from .history import Violation, ViolationKind
-from .member import PATIENCE_S, Member
+from .member import Member
 from .rewrites import Rewrite
 from .schedule import Actor, Fault, FaultKind, Link
 
@@ -43,14 +43,15 @@ class Injector:
     def __init__(self, cluster: Cluster, violations: list[Violation]) -> None:
         self._cluster, self._violations = cluster, violations
         self.survived: list[Survived] = []
+        self._levels = {link: _Level(cluster, link) for link in cluster.proxies}
         self._healing = threading.Event()
         self._is_abandoned = False
         self._deadline = math.inf
         """Set by healing. Until then, a later fault may be what holds a recovery up."""
 
-    def heal(self) -> None:
+    def heal(self, patience_s: float) -> None:
         """Cuts short every fault that is under way."""
-        self._deadline = time.monotonic() + PATIENCE_S
+        self._deadline = time.monotonic() + patience_s
         self._healing.set()
 
     def abandon(self) -> None:
@@ -129,13 +130,10 @@ class Injector:
                 self._flap(fault, link)
             else:
                 self._healing.wait(fault.length_s)
+        healed_at = time.monotonic()
 
         def is_level() -> bool:
-            try:
-                member.bus.sync(link.listener, _SYNC_S)
-            except NodeUnavailableError:
-                return not self._healing.is_set() and _is_held_by_a_full_channel(member, link)
-            return True
+            return self._levels[link].since(healed_at, may_decline=not self._healing.is_set())
 
         self._await_recovery(fault, member, is_level, f"it never caught up with {link.listener}")
 
@@ -168,10 +166,36 @@ class Injector:
         self._violations.append(Violation(ViolationKind.NOT_RECOVERED, member.name, detail))
 
 
-def _is_held_by_a_full_channel(member: Member, link: Link) -> bool:
-    """It names that channel in its problem, and only channels of alarms can be full."""
-    with suppress(NodeUnavailableError):
-        for peer in member.bus.status(channels=False)["peers"]:
-            if peer["name"] == link.listener:
-                return ALARMS.removesuffix("*") in (peer["problem"] or "")
-    return False
+class _Level:
+    """When a link's ends were last level. All its faults share one `sync` at a time, so that
+    waiting does not become the load that holds them up."""
+
+    def __init__(self, cluster: Cluster, link: Link) -> None:
+        self._member, self._peer = cluster.members[link.dialler], link.listener
+        self._asking = threading.Lock()
+        self._level_at = -math.inf
+
+    def since(self, moment: float, may_decline: bool) -> bool:
+        if self._level_at < moment and self._asking.acquire(blocking=False):
+            try:
+                asked_at = time.monotonic()
+                if self._syncs() or (may_decline and self._is_held_by_a_full_channel()):
+                    self._level_at = asked_at
+            finally:
+                self._asking.release()
+        return self._level_at >= moment
+
+    def _syncs(self) -> bool:
+        try:
+            self._member.bus.sync(self._peer, _SYNC_S)
+        except NodeUnavailableError:
+            return False
+        return True
+
+    def _is_held_by_a_full_channel(self) -> bool:
+        """It names that channel in its problem, and only channels of alarms can be full."""
+        with suppress(NodeUnavailableError):
+            for peer in self._member.bus.status(channels=False)["peers"]:
+                if peer["name"] == self._peer:
+                    return ALARMS.removesuffix("*") in (peer["problem"] or "")
+        return False

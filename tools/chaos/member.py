@@ -41,6 +41,8 @@ class Member:
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self._dir = name, folder / name
         self.bus = connect(self._dir, _CLIENT_TIMEOUT_S)
+        self.patient_bus = connect(self._dir, PATIENCE_S)
+        """For the checks, which ask what the node holds and not how soon it says so."""
         self.node: Node | None = None
         """None while it is down."""
         self.peers: list[str] = []
@@ -90,6 +92,7 @@ class Member:
         self._is_retired = True
         self.kill()
         self.bus.close()
+        self.patient_bus.close()
 
     def note_packs(self) -> None:
         self.packs.update(name for name in list_all(LocalDisk(self._dir)) if name.is_pack)

@@ -16,6 +16,7 @@ from .checker import check
 from .cluster import Cluster
 from .history import Violation
 from .injector import Injector
+from .member import PATIENCE_S
 from .policy_checker import check_policies
 from .report import Report, count_policies, make_report, print_report
 from .schedule import KILLS, make_schedule
@@ -69,7 +70,7 @@ class _Run:
             say(f"Breaking things for {self._duration_s:g}s")
             lasted_s = self._break_things(threads)
             say("Healing, and waiting for the nodes to converge")
-            self._heal()
+            self._heal(lasted_s)
             say("Checking every node")
             workload.stop_following()
             policy_histories = workload.policy_histories()
@@ -135,11 +136,13 @@ class _Run:
         publishes = len(self._workload.ledger) + len(self._workload.policy_ledger)
         return f"{len(survived):,} faults, {kills:,} kills, {publishes:,} publishes"
 
-    def _heal(self) -> None:
-        self._injector.heal()
+    def _heal(self, lasted_s: float) -> None:
+        """The nodes of a slow machine fall behind for as long as the faults last."""
+        patience_s = PATIENCE_S + lasted_s
+        self._injector.heal(patience_s)
         self._workload.stop_publishing()
         if self._violations or self._cluster.quitters():
             self._injector.abandon()  # Some recoveries may never come.
         for fault in self._faults:
             fault.result()
-        self._violations += self._cluster.quitters() or self._cluster.converge()
+        self._violations += self._cluster.quitters() or self._cluster.converge(patience_s)

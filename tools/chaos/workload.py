@@ -67,32 +67,37 @@ class Workload:
 
     def policy_histories(self) -> list[PolicyHistory]:
         """Waits for retention to pass all that the run published, on each node that is up."""
-        for member in self._members:
+        for member in self._up():
             with self._errors_noted(member):
-                member.bus.publish(END, None, subject=f"{member.name}/end")
+                member.patient_bus.publish(END, None, subject=f"{member.name}/end")
         deadline, histories = time.monotonic() + PATIENCE_S, []
-        for member in self._members:
+        for member in self._up():
             with self._errors_noted(member):
                 while (left := _read(member, ALARMS, LOGS, END)) and time.monotonic() < deadline:
                     time.sleep(_POLL_S)
                 left += _read(member, STATE)
-                latest = {key: str(event.data) for key, event in member.bus.latest(STATE).items()}
+                events = member.patient_bus.latest(STATE)
+                latest = {subject: str(event.data) for subject, event in events.items()}
                 paged = self._pagers[member.name].deliveries
                 histories.append(PolicyHistory(member.name, member.peers, paged, left, latest))
         return histories
 
     def histories(self) -> list[NodeHistory]:
-        """Replays every node that can be read."""
+        """Replays every node that is up."""
         histories = []
-        for member in self._members:
+        for member in self._up():
             with self._errors_noted(member):
-                replay = [delivery_of(event) for event in member.bus.read(KEPT)]
+                replay = [delivery_of(event) for event in member.patient_bus.read(KEPT)]
                 histories.append(NodeHistory(member.name, replay, self._feeds[member.name]))
         return histories
 
     def abandon(self) -> None:
         self._stop_publishing.set()
         self._stop_following.set()
+
+    def _up(self) -> list[Member]:
+        """One that is down has failed the run already."""
+        return [member for member in self._members if member.node and not member.has_quit()]
 
     def _run(
         self, member: Member, client: Callable[[threading.Event], None], stop: threading.Event
@@ -110,6 +115,7 @@ class Workload:
 
 
 def _read(member: Member, *channels: str) -> list[Delivery]:
+    bus = member.patient_bus
     while True:
         with suppress(CursorExpiredError):  # Retention overtook the reading.
-            return [delivery_of(event) for own in channels for event in member.bus.read(own)]
+            return [delivery_of(event) for own in channels for event in bus.read(own)]
