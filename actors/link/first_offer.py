@@ -20,12 +20,13 @@ def has_more_spans(inventory: Inventory, count: int) -> bool:
     return any(islice(inventory, count, None))
 
 
-def since_the_last_of(older: Inventory, spans: Inventory) -> Inventory:
-    """The spans that come after all that their origins have in `older`."""
+def beside(news: Inventory, older: Inventory, spans: Inventory) -> Inventory:
+    """The spans whose origins have `news`, and nothing later in `older`."""
     return Inventory.of(
         span
         for span in spans
-        if not ((own := older.ranges(*span[:2])) and own.bounds[-1] > span[2])
+        if news.ranges(*span[:2])
+        and not ((own := older.ranges(*span[:2])) and own.bounds[-1] > span[2])
     )
 
 

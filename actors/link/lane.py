@@ -19,7 +19,7 @@ from ...model.terms import DEFAULT_PING_S
 from ...transport.messages.internal.reader import ReadBatches, SpansFound
 from ...transport.messages.peer import Declined, Notice, Start, Superseded
 from .backfill import Backfill
-from .first_offer import FirstOffer, since_the_last_of
+from .first_offer import FirstOffer, beside
 from .holdings import Holdings
 from .pipe.pipe import ANSWER_DELAY_S
 from .pushes import PUSH_BYTES, STANDING_BYTES
@@ -193,7 +193,7 @@ class Lane:
 
     @property
     def opening_spans(self) -> int:
-        return self._opening.count_spans()
+        return self._opening.count_spans() + self._superseded.count_spans()
 
     def hold_back(self, known: Inventory, holdings: Holdings, most_spans: int | None) -> FirstOffer:
         """Keeps the first offer until a search has cut it down."""
@@ -203,12 +203,16 @@ class Lane:
         return self.first_offer
 
     def resume(self, position: int, found: SpansFound, holdings: Holdings) -> None:
-        """The peer's bookmark holds, so it knows of all that went before that."""
+        """The peer's bookmark holds, so it knows of all that went before that.
+
+        To name what was superseded only saves the peer from fetching it elsewhere. Every restart
+        of a writer leaves such a span behind, so only those next to the news are worth their bytes.
+        """
         assert self._start and self.first_offer
         self._start.position, self._gone = position, self._gone.on(set(found.worn).__contains__)
         self._gone.update(holdings.holes.on(self.sends))
-        superseded = self._superseded.on(found.spans.channels.__contains__)
-        self._superseded = since_the_last_of(self.first_offer.rest.minus(found.spans), superseded)
+        older = self.first_offer.rest.minus(found.spans)
+        self._superseded = beside(found.spans, older, self._superseded)
 
     def on_worn(self, channels: Collection[str], holdings: Holdings) -> None:
         """No search finds what was dropped since the lane started, so it is named as gone."""

@@ -38,9 +38,8 @@ _YEAR_S = 365 * DAY_S
 _ALARM_AT_S = LINGER_S + 5
 """By then the shift's image has begun to cross."""
 _URGENT_S = 10
-_CONNECTION_S, _FLAPS = 20, 12
-"""No connection lasts for a whole image. Late in the year half of each can go on an offer that
-names what `config` has superseded, a range for each restart of a node that wrote there."""
+_CONNECTION_S, _FLAPS = 20, 6
+"""No connection lasts for a whole image."""
 _QUIET_SHIFTS, _MOST_SHIFTS_TO_DRAIN = 7, 12
 """A tight budget lets about one image cross in two shifts."""
 _PROBES, _TRIES = 6, 3
