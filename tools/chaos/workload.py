@@ -6,7 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager, suppress
 
-from ...client import CursorExpiredError, TidelogError
+from ...client import (
+    CursorExpiredError,
+    JournalWriteTimeoutError,
+    NodeUnavailableError,
+    OutcomeUnknownError,
+    TidelogError,
+)
 from .channels import ALARMS, END, KEPT, KEPT_CHANNELS, LOGS, STATE
 from .events import delivery_of
 from .history import Delivery, Feed, NodeHistory, PolicyHistory, Publish, Violation, ViolationKind
@@ -45,14 +51,12 @@ class Workload:
         for member, (prompt, laggard) in subscribers.items():
             self._feeds[member.name] = [prompt.feed, laggard.feed]
             for subscriber in (prompt, laggard, self._pagers[member.name]):
-                task = threads.submit(self._run, member, subscriber.run, self._stop_following)
-                self._following.append(task)
+                self._following.append(threads.submit(self._follow, member, subscriber.run))
             *names, last = (f"{member.name}p{n}" for n in range(1, _PUBLISHERS_PER_NODE + 1))
             publishers = [Publisher(n, member, seed, prompt.heard, self.ledger) for n in names]
             publishers.append(PolicyPublisher(last, member, seed, {}, self.policy_ledger))
             for publisher in publishers:
-                task = threads.submit(self._run, member, publisher.run, self._stop_publishing)
-                self._publishing.append(task)
+                self._publishing.append(threads.submit(self._publish, member, publisher))
 
     def stop_publishing(self) -> None:
         self._stop_publishing.set()
@@ -99,11 +103,21 @@ class Workload:
         """One that is down has failed the run already."""
         return [member for member in self._members if member.node and not member.has_quit()]
 
-    def _run(
-        self, member: Member, client: Callable[[threading.Event], None], stop: threading.Event
-    ) -> None:
+    def _publish(self, member: Member, publisher: Publisher) -> None:
         with self._errors_noted(member):
-            client(stop)
+            publisher.run(self._stop_publishing)
+
+    def _follow(self, member: Member, run: Callable[[threading.Event], None]) -> None:
+        """Once told to stop, `run` gives up at its first timeout. A busy node gets more tries."""
+        deadline = None
+        with self._errors_noted(member):
+            while True:
+                try:
+                    return run(self._stop_following)
+                except (NodeUnavailableError, JournalWriteTimeoutError, OutcomeUnknownError):
+                    deadline = deadline or time.monotonic() + PATIENCE_S
+                    if time.monotonic() > deadline or member not in self._up():
+                        raise
 
     @contextmanager
     def _errors_noted(self, member: Member) -> Iterator[None]:
