@@ -112,6 +112,11 @@ class Link:
             session.heard(size)
 
     def closed(self, connection: int, reason: str) -> None:
+        """It ended by itself, and not because this node has withdrawn anything from the peer."""
+        self.mesh.keep_arrived(connection)
+        self._forget(connection, reason)
+
+    def _forget(self, connection: int, reason: str) -> None:
         party = self._parties.pop(connection, None)
         self._greeted_at.pop(connection, None)
         self.mesh.close(connection)
@@ -151,7 +156,7 @@ class Link:
 
     def _drop(self, connection: int, reason: str) -> None:
         self._outbox.close(connection)
-        self.closed(connection, reason)
+        self._forget(connection, reason)
 
     # Messages
 

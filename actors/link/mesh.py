@@ -97,6 +97,13 @@ class Mesh:
         if session.connection in self.sessions:
             self._serving.start(session)
 
+    def keep_arrived(self, connection: int) -> None:
+        """A page whose last part came just before the end would otherwise cross again, whole."""
+        if session := self.sessions.get(connection):
+            for lane in session.lanes.values():
+                for _ in ("check", "store"):
+                    self._advance(session, lane, self._outbox.clock())
+
     def close(self, connection: int) -> None:
         if session := self.sessions.pop(connection, None):
             self.routes.remove(session, session.patterns)

@@ -62,7 +62,7 @@ class Wire:
         self.shell, self.world, self.line, self.far = shell, shell.world, line, far
         self.number, self.joiner = next(shell.numbers), fragments.Joiner()
         self.other, self.is_lost, self._free_at = None, False, 0.0
-        shell.wires[self.number] = self
+        shell.wires[self.number], shell.fars[far.name] = self, far
         shell.ends.append(self)
         line.wires.append(self)
 
@@ -91,7 +91,7 @@ class LinkShell(Member):
     def __init__(self, node):
         super().__init__(node)
         self.core = None
-        self.wires, self.numbers = {}, itertools.count(1)
+        self.wires, self.fars, self.numbers = {}, {}, itertools.count(1)
         self._dialled, self._redials = {}, {}
         self._tick_at = float("inf")
         self.audit = node.audit.append
@@ -110,7 +110,7 @@ class LinkShell(Member):
         for one in batches:
             own = [one] if isinstance(one, Batch) else [e.batch for e in OpenRun(one.run).entries()]
             for batch in own:
-                self.wires[session.connection].far.served[batch.span].append(self.node)
+                self.fars[session.peer.key].served[batch.span].append(self.node)
         store(session, lane, batches)
 
     def on_lost(self):
