@@ -247,8 +247,10 @@ def _state(
     state.head, state.controls = head, known.controls
     # What a bookmark vouches for may be lost, even where no sequence number is.
     for name, record in decode_peer_records(state.controls.get(PEERS, {})).items():
-        if record.bookmark:
-            state.controls[PEERS][name] = replace(record, bookmark=None).encode()
+        if record.bookmark or record.high_bookmark:
+            state.controls[PEERS][name] = replace(
+                record, bookmark=None, high_bookmark=None
+            ).encode()
     state.gaps = sorted({*known.gaps, *outcome.gaps}, key=lambda gap: gap.last)
     state.absorb(JournalState(epochs=sorted(known.epochs)))
     missing = known.holes.copy()

@@ -42,7 +42,8 @@ class Bookmark(Struct, frozen=True, array_like=True):
     witness: Cursor
     """At or after the position. A journal that has it is the one that the position is in."""
     grants: _Count
-    """A checksum of the patterns that decided what the peer could send."""
+    """A checksum of the patterns that decided what the peer could send, and for one lane's
+    bookmark of the priorities too."""
 
 
 class Spending(Struct, frozen=True, array_like=True):
@@ -144,6 +145,8 @@ class PeerRecord(Struct, frozen=True, array_like=True):
     taken: Taken = Taken()
     condition: Condition = Condition()
     exchange: Exchange = Exchange()
+    high_bookmark: Bookmark | None = None
+    """Of the high lane alone, if that is ahead. No budget holds back what it would offer again."""
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -2,12 +2,13 @@
 
 import os
 from random import Random
+from unittest import mock
 
 import pytest
 
 from simulation.clients import Client, history, publish
 from simulation.disk import SimulatedDisk
-from simulation.links import Line, LinkedNode, connect
+from simulation.links import Line, LinkedNode, LinkShell, connect
 from simulation.world import World
 from tidelog.actors.link.lane import Lane
 from tidelog.model.event import Event
@@ -86,6 +87,24 @@ def test_large_batch_crosses_a_line_that_keeps_being_cut_and_little_of_it_twice(
         pair.line.cut()
         assert (cuts := cuts + 1) < 20
     assert cuts >= 3 and sum(size for _, size in pair.line.log) < MB * 1.07 * 4 / 3
+
+
+def test_page_that_arrives_whole_with_the_end_of_its_connection_is_stored(monkeypatch):
+    pair, on_frame = Pair(Line()), LinkShell.on_frame
+
+    def then_closed(shell, wire, frame):
+        with mock.patch.object(shell, "tick"):
+            on_frame(shell, wire, frame)
+        lanes = [own.lanes["normal"] for own in shell.core.mesh.sessions.values()]
+        if any(asked.checking for lane in lanes for asked in lane.backfill.asks):
+            pair.line.is_up = False
+            shell.on_closed(wire)
+        shell.tick()
+
+    monkeypatch.setattr(LinkShell, "on_frame", then_closed)
+    put(pair.edge, "files", os.urandom(MB))
+    pair.wait_for(pair.hub, "files", 1, 10)
+    assert not pair.line.is_up
 
 
 def test_large_batch_is_resumed_although_empty_pages_come_before_it(monkeypatch):
@@ -290,9 +309,22 @@ def restart_many_times(pair, count):
         pair.world.run(1)
 
 
+@pytest.fixture
+def offers(monkeypatch):
+    """How many events each notice has offered."""
+    offers, on_notice = [], Lane.on_notice
+
+    def spy(lane, notice, *arguments):
+        offers.append(notice.offered.count())
+        on_notice(lane, notice, *arguments)
+
+    monkeypatch.setattr(Lane, "on_notice", spy)
+    return offers
+
+
 @pytest.mark.parametrize("restarted", ["edge", "hub"])
-def test_reconnect_offers_only_what_came_after_the_bookmark(restarted, monkeypatch):
-    pair, offers = Pair(Line()), []
+def test_reconnect_offers_only_what_came_after_the_bookmark(restarted, offers):
+    pair = Pair(Line())
     restart_many_times(pair, 30)
     pair.world.run(15)
     pair.line.is_up = False
@@ -300,16 +332,55 @@ def test_reconnect_offers_only_what_came_after_the_bookmark(restarted, monkeypat
     pair.line.cut()
     pair.world.run(1)
     put(pair.edge, "readings", "late")
-    on_notice = Lane.on_notice
-
-    def spy(lane, notice, *arguments):
-        offers.append(notice.offered.count())
-        on_notice(lane, notice, *arguments)
-
-    monkeypatch.setattr(Lane, "on_notice", spy)
+    offers.clear()
     pair.line.is_up = True
     pair.world.run(10)
     assert held(pair.hub, "readings") == 31 and sum(offers) <= 2
+
+
+def spent_pair():
+    """The edge has readings that its budget holds back, and the link has dropped since."""
+    pair = Pair(Line(), ping="5m", budget=("20kB/1d",))
+    put(pair.edge, "readings", *noise(1000, 30))
+    for _ in range(5):
+        pair.world.run(10)
+        pair.line.cut()
+    pair.world.run(10)
+    assert held(pair.hub, "readings") < 30
+    return pair
+
+
+def test_alarm_counts_as_taken_although_no_other_lane_can_afford_a_notice():
+    pair = spent_pair()
+    put(pair.edge, "alarms", 1)
+    pair.wait_for(pair.hub, "alarms", 1, 5)
+    pair.world.run(60)
+    taken = known(pair.edge).record.taken
+    assert taken.of("readings") < 30 < taken.of("alarms")
+
+
+def test_reconnect_offers_no_old_alarms_although_other_lanes_are_far_behind(offers):
+    pair = spent_pair()
+    for number in range(12):
+        put(pair.edge, "alarms", number)
+        pair.wait_for(pair.hub, "alarms", number + 1, 10)
+        pair.edge.kill("broker")
+        pair.world.run(10)
+    offers.clear()
+    pair.line.cut()
+    pair.world.run(10)
+    assert set(offers) == {0}
+
+
+def test_channel_that_becomes_urgent_is_not_hidden_by_the_bookmark_of_the_high_lane(monkeypatch):
+    monkeypatch.setattr("tidelog.actors.link.serving._FEW_SPANS", 0)
+    pair = spent_pair()
+    put(pair.edge, "alarms", 1)
+    pair.world.run(60)
+    assert known(pair.hub).record.high_bookmark.position > 30
+    pair.edge.priorities["readings"] = "high"
+    pair.edge.kill("broker")
+    pair.wait_for(pair.hub, "readings", 30, 20)
 
 
 def test_bookmark_in_a_history_that_is_gone_is_not_believed():

@@ -116,6 +116,10 @@ class Lane:
         return any((self.first_offer, self._opening, self._offer, self._carried, self._gone))
 
     @property
+    def has_reported(self) -> bool:
+        return self.their_last is not None and self.their_last.seen is not None
+
+    @property
     def has_their_offer(self) -> bool:
         return self.their_last is not None and not self.their_last.is_stretch
 

@@ -135,9 +135,14 @@ class PeerBook:
                 for ours in peer.receive
                 for theirs in other.peer.receive
             )
-        spending, bookmark = known.meter.spending(), known.record.bookmark
         return Opening(
-            known.terms, spending, bookmark, known.is_only_source, known.is_fragile, condition
+            known.terms,
+            known.meter.spending(),
+            known.record.bookmark,
+            known.is_only_source,
+            known.is_fragile,
+            condition,
+            known.record.high_bookmark,
         )
 
     def opened(self, session: Session, greet: Greet) -> None:
@@ -205,15 +210,17 @@ class PeerBook:
         seen = self._outbox.wall() - (self._outbox.clock() - latest.heard_at)
         taken, head = record.taken, self._holdings.head
         for session in (own for own in sessions if not own.is_outdated):
-            for lane in session.lanes.values():
+            for lane in (own for own in session.lanes.values() if own.has_reported):
                 taken = _raised(taken, lane, head)
             if (unsent := session.unsent()) is not None:
                 held = self._holdings.totals[known.grants].held
                 taken = replace(taken, events=max(0, held - unsent))
         known.record = replace(record, last_seen=seen)
         self.set_taken(known, taken.placed({}))
-        if has_all_holes and (bookmark := sessions[-1].bookmark()):
-            known.record = replace(known.record, bookmark=bookmark)
+        if has_all_holes:
+            of_all = sessions[-1].bookmark() or record.bookmark
+            of_high = sessions[-1].high_bookmark(of_all)
+            known.record = replace(known.record, bookmark=of_all, high_bookmark=of_high)
 
     def set_taken(self, known: KnownPeer, taken: Taken) -> None:
         known.record = replace(known.record, taken=taken, position=taken.lowest())

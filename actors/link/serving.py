@@ -47,7 +47,7 @@ class Serving:
         self._wake(session)
 
     def _start_lane(self, session: Session, lane: Lane) -> None:
-        holdings, bookmark = self._holdings, session.their_bookmark
+        holdings, bookmark = self._holdings, session.their_bookmarks.get(lane.priority)
         known = lane.start(holdings, self._outbox.clock())
         is_long = has_more_spans(known, _FEW_SPANS) or lane.opening_spans > _FEW_SPANS
         if (bookmark or session.is_fragile) and is_long:

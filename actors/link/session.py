@@ -14,7 +14,7 @@ from ...model.cursor import Cursor
 from ...model.filter import is_name, matches_any
 from ...model.grants import Peer
 from ...model.peer_record import Bookmark, Route
-from ...model.policies import Priority
+from ...model.policies import Policy, Priority
 from ...model.terms import Agreement, Terms
 from ...transport.messages.envelope import Body, encode
 from ...transport.messages.features import FEATURES, LANES
@@ -29,8 +29,9 @@ OLD_SILENCE_S = 10.0
 _NEVER = float("inf")
 
 
-def _checksum(receive: tuple[str, ...], send: tuple[str, ...]) -> int:
-    return crc32(msgpack.encode((receive, send)))
+def _checksum(*parts: tuple[str | Policy, ...]) -> int:
+    """Those of the side that receives come first."""
+    return crc32(msgpack.encode(parts))
 
 
 def opening_of(greet: Greet) -> Opening | None:
@@ -59,8 +60,7 @@ class Session:
         ours, theirs = peer.send + peer.receive, greet.send + greet.receive
         self.patterns = theirs if "*" in ours else ours
         """Every channel that flows either way matches one."""
-        self._grants = _checksum(peer.receive, greet.send)
-        self.their_bookmark: Bookmark | None = None
+        self.their_bookmarks: dict[Priority, Bookmark] = {}
         self.is_fragile = False
         self.pipe: Pipe | None = None
         """None for release 1."""
@@ -75,8 +75,14 @@ class Session:
                 )
                 for own in agreement.priorities
             }
-            if opening.bookmark and opening.bookmark.grants == _checksum(greet.receive, peer.send):
-                self.their_bookmark = opening.bookmark
+            outward = greet.receive, peer.send
+            of_all, of_high = opening.bookmark, opening.high_bookmark
+            if of_all and of_all.grants == _checksum(*outward):
+                self.their_bookmarks = dict.fromkeys(paces, of_all)
+            priorities = opening.terms.policies, terms.policies
+            if of_high and of_high.grants == _checksum(*outward, *priorities):
+                self.their_bookmarks["high"] = of_high
+        self._inward = peer.receive, greet.send
         self.route = Route(
             peer.send, greet.receive, agreement.ours.policies, agreement.theirs.policies
         )
@@ -151,8 +157,8 @@ class Session:
     # All lanes together
 
     def has_reported(self) -> bool:
-        lasts = [lane.their_last for lane in self.lanes.values()]
-        return all(last and last.seen is not None for last in lasts)
+        """In any lane. While a budget is spent, only the high one can."""
+        return any(lane.has_reported for lane in self.lanes.values())
 
     def unsent(self) -> int | None:
         counts = [lane.unsent() for lane in self.lanes.values()]
@@ -176,9 +182,18 @@ class Session:
         return None
 
     def bookmark(self) -> Bookmark | None:
-        start = self.lanes["normal"].their_start
-        position = min(lane.backfill.position for lane in self.lanes.values())
-        if start is None or not position:
+        return _bookmark(list(self.lanes.values()), _checksum(*self._inward))
+
+    def high_bookmark(self, of_all: Bookmark | None) -> Bookmark | None:
+        lane, route = self.lanes.get("high"), self.route
+        if lane is None or (of_all and lane.backfill.position == of_all.position):
             return None
-        witness = start.head if position <= start.head.seq else Cursor(position, start.epoch)
-        return Bookmark(position, witness, self._grants)
+        return _bookmark([lane], _checksum(*self._inward, route.our_policies, route.their_policies))
+
+
+def _bookmark(lanes: list[Lane], grants: int) -> Bookmark | None:
+    start, position = lanes[0].their_start, min(lane.backfill.position for lane in lanes)
+    if start is None or not position or not all(lane.has_reported for lane in lanes):
+        return None
+    witness = start.head if position <= start.head.seq else Cursor(position, start.epoch)
+    return Bookmark(position, witness, grants)

@@ -302,6 +302,7 @@ PEERS = [
             is_only_source=False,
             is_fragile=True,
             condition=CONDITION,
+            high_bookmark=Bookmark(position=5, witness=AT, grants=7),
         ),
     ),
     peer.Notice(

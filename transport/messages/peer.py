@@ -25,6 +25,7 @@ class Opening(Struct, array_like=True):
     is_fragile: bool = False
     """The last connection ended too soon, so first offers are made a stretch at a time."""
     condition: Condition = Condition()
+    high_bookmark: Bookmark | None = None
 
 
 class Greet(Message, tag=30):
