@@ -98,7 +98,10 @@ class Taken(Struct, frozen=True, array_like=True):
         return self.lanes.get(lane, 0) if lane else 0
 
     def lowest(self) -> int:
-        return min([*self.lanes.values(), *self.channels.values()], default=0)
+        """A lane that has never reported has taken nothing."""
+        policies = self.route.our_policies + self.route.their_policies
+        in_use: set[Priority] = {"normal", *(own.priority for own in policies if own.priority)}
+        return min([*(self.lanes.get(lane, 0) for lane in in_use), *self.channels.values()])
 
     def highest(self) -> int:
         return max([*self.lanes.values(), *self.channels.values()], default=0)

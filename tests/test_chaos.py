@@ -35,6 +35,7 @@ from tidelog.tools.chaos.policy_checker import check_policies
 from tidelog.tools.chaos.report import count_policies, make_report, print_report
 from tidelog.tools.chaos.rewrites import Rewrite, rewrites_under_way
 from tidelog.tools.chaos.schedule import KILLS, Actor, Fault, FaultKind, Flap, Link, make_schedule
+from tidelog.tools.chaos.workload import Workload
 
 
 def publish(serial, outcome="acknowledged", *, by="p", attempt=1, count=1, **fields):
@@ -428,6 +429,20 @@ def test_signal_leaves_no_process_behind_even_a_paused_one(chaos, temporary, num
     alive = psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING, psutil.STATUS_STOPPED
     assert with_status(family, *alive) == []
     assert list(temporary.glob("tidelog-chaos-*")) == []
+
+
+@pytest.mark.soak
+def test_node_that_stops_during_the_last_checks_fails_the_run(monkeypatch, temporary):
+    histories = Workload.histories
+
+    def after_a_stop(workload):
+        member = workload._members[-1]
+        os.kill(member.node.pid, signal.SIGTERM)
+        wait_for(member.has_quit)
+        return histories(workload)
+
+    monkeypatch.setattr(Workload, "histories", after_a_stop)
+    assert not run_chaos(2, 1, 1, as_json=True)
 
 
 @pytest.mark.soak

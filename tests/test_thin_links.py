@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from simulation.clients import Client, history, publish
+from simulation.clients import Client, history, publish, trim
 from simulation.disk import SimulatedDisk
 from simulation.links import Line, LinkedNode, LinkShell, connect
 from simulation.world import World
@@ -357,6 +357,20 @@ def test_alarm_counts_as_taken_although_no_other_lane_can_afford_a_notice():
     pair.world.run(60)
     taken = known(pair.edge).record.taken
     assert taken.of("readings") < 30 < taken.of("alarms")
+
+
+def test_unsent_readings_that_expire_are_audited_although_only_the_high_lane_has_reported():
+    pair = Pair(Line(is_up=False), ping="5m", budget=("1kB/1d",))
+    put(pair.edge, "readings", *noise(1000, 30))
+    put(pair.edge, "alarms", 1)
+    pair.line.is_up = True
+    pair.world.run(400)
+    assert list(known(pair.edge).record.taken.lanes) == ["high"]
+    client = Client(pair.edge, timeout_s=5)
+    client.finish(trim(client))
+    pair.world.run(30)
+    (record,) = (own for own in pair.edge.audit if own.kind == "expired_unsent")
+    assert record.message.endswith(": readings")
 
 
 def test_reconnect_offers_no_old_alarms_although_other_lanes_are_far_behind(offers):

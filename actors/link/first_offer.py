@@ -14,20 +14,33 @@ from ...transport.messages.internal.reader import FindSpans
 
 FIRST_SPANS = 16
 _GROWTH = 4
+_OTHER_ORIGINS = 16
 
 
 def has_more_spans(inventory: Inventory, count: int) -> bool:
     return any(islice(inventory, count, None))
 
 
-def beside(news: Inventory, older: Inventory, spans: Inventory) -> Inventory:
-    """The spans whose origins have `news`, and nothing later in `older`."""
+def since_the_last_of(older: Inventory, spans: Inventory) -> Inventory:
+    """The spans that come after all that their origins have in `older`."""
     return Inventory.of(
         span
         for span in spans
-        if news.ranges(*span[:2])
-        and not ((own := older.ranges(*span[:2])) and own.bounds[-1] > span[2])
+        if not ((own := older.ranges(*span[:2])) and own.bounds[-1] > span[2])
     )
+
+
+def worth_naming(superseded: Inventory, offered: Inventory) -> Inventory:
+    """Every restart of a writer leaves a superseded span behind for ever. So that naming them costs
+    no more with age, an offer names those of its own origins, and of a few of the newest others."""
+    named = Inventory()
+    for channel, own in offered.channels.items():
+        origins = superseded.channels.get(channel, {})
+        first = len(origins) - _OTHER_ORIGINS - 2 * len(own)
+        for rank, (id, ranges) in enumerate(origins.items()):
+            for start, stop in ranges if id in own or rank >= first else ():
+                named.add(channel, id, start, stop)
+    return named
 
 
 @dataclass(slots=True)

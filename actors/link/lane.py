@@ -19,7 +19,7 @@ from ...model.terms import DEFAULT_PING_S
 from ...transport.messages.internal.reader import ReadBatches, SpansFound
 from ...transport.messages.peer import Declined, Notice, Start, Superseded
 from .backfill import Backfill
-from .first_offer import FirstOffer, beside
+from .first_offer import FirstOffer, since_the_last_of, worth_naming
 from .holdings import Holdings
 from .pipe.pipe import ANSWER_DELAY_S
 from .pushes import PUSH_BYTES, STANDING_BYTES
@@ -201,22 +201,20 @@ class Lane:
 
     def hold_back(self, known: Inventory, holdings: Holdings, most_spans: int | None) -> FirstOffer:
         """Keeps the first offer until a search has cut it down."""
+        if most_spans:
+            self._superseded = worth_naming(self._superseded, self._opening)
         ends = holdings.removed.head, holdings.head
         self.first_offer = FirstOffer([*known.channels], self._opening, *ends, most_spans)
         self._opening = Inventory()
         return self.first_offer
 
     def resume(self, position: int, found: SpansFound, holdings: Holdings) -> None:
-        """The peer's bookmark holds, so it knows of all that went before that.
-
-        To name what was superseded only saves the peer from fetching it elsewhere. Every restart
-        of a writer leaves such a span behind, so only those next to the news are worth their bytes.
-        """
+        """The peer's bookmark holds, so it knows of all that went before that."""
         assert self._start and self.first_offer
         self._start.position, self._gone = position, self._gone.on(set(found.worn).__contains__)
         self._gone.update(holdings.holes.on(self.sends))
         older = self.first_offer.rest.minus(found.spans)
-        self._superseded = beside(found.spans, older, self._superseded)
+        self._superseded = since_the_last_of(older, worth_naming(self._superseded, found.spans))
 
     def on_worn(self, channels: Collection[str], holdings: Holdings) -> None:
         """No search finds what was dropped since the lane started, so it is named as gone."""

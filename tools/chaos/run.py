@@ -78,6 +78,7 @@ class _Run:
             self._cluster.note_packs()
             violations = [
                 *self._violations,
+                *(own for own in self._cluster.quitters() if own not in self._violations),
                 *check(workload.ledger, histories),
                 *check_policies(workload.policy_ledger, policy_histories),
             ]

@@ -100,7 +100,7 @@ class Workload:
         self._stop_following.set()
 
     def _up(self) -> list[Member]:
-        """One that is down has failed the run already."""
+        """One that is down fails the run, so there is no need to wait for it."""
         return [member for member in self._members if member.node and not member.has_quit()]
 
     def _publish(self, member: Member, publisher: Publisher) -> None:
