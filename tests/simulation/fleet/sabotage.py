@@ -77,10 +77,10 @@ IN_A_FLEET = {
 
 
 def leaking():
-    """Each message costs the broker a hundred bytes, until it restarts."""
+    """Each message costs the broker 250 bytes, until it restarts."""
 
     def handle(real, broker, address, envelope):
-        vars(broker).setdefault("heard", bytearray()).extend(bytes(100))
+        vars(broker).setdefault("heard", bytearray()).extend(bytes(250))
         return real(broker, address, envelope)
 
     return around(Broker, "handle", handle)
