@@ -91,8 +91,10 @@ class Journal:
             state = segment.checkpoint()[0] if segment.has_checkpoint else self.history.log.state()
             self._tail = read_tail(segment, state, committed)
             self._drop_torn_tail()
-            # A roll that was killed may have left a name that a power cut would still take back.
-            disk.sync_folder(FOLDER)
+            # A writer that was killed may have left a name that a power cut would still take back,
+            # along with all that is written under it from now on.
+            for folder in ("", FOLDER):
+                disk.sync_folder(folder)
             for path in self.history.mend():
                 self._report_rebuilt(path)
             if mark is None:

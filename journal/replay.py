@@ -127,8 +127,8 @@ class Replay:
             logs = [StateLog.read(self._disk, path, MAX_NUMBER) for path in COPIES]
             if not (whole := [log for log in logs if log.drops >= drops]):
                 raise logs[0].corrupt(self._disk, COPIES[0])
-            # A drop that only one copy has may yet fail.
-            self.dropped = min(whole, key=lambda log: log.drops).dropped()
+            # A drop that the broker has not heard of may have failed, even if both copies show it.
+            self.dropped = min(whole, key=lambda log: log.drops).dropped(drops)
             self._loaded_drops = self.dropped.serial
         if drops < self._loaded_drops:
             raise FloorMovedError

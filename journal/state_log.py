@@ -21,7 +21,7 @@ from ..model.compression import compress, decompress
 from ..model.dropped import Dropped
 from ..model.errors import JournalCorruptError
 from ..model.files import FileName
-from ..model.limits import KIB
+from ..model.limits import KIB, MAX_NUMBER
 from ..model.state import JournalState
 from .disk import Disk, read_whole, write_whole
 from .files import corrupt
@@ -112,9 +112,12 @@ class StateLog:
     def drops(self) -> int:
         return self._drops[-1].first if self._drops else 0
 
-    def dropped(self) -> Dropped:
+    def dropped(self, most: int = MAX_NUMBER) -> Dropped:
+        """The first `most` drops, or more if a rewrite has made them one."""
         dropped = Dropped()
         for one in self._drops:
+            if dropped.serial >= most:
+                break
             dropped.merge(msgspec.msgpack.decode(decompress(one.state, 1 << 40), type=Dropped))
         return dropped
 
@@ -218,7 +221,6 @@ class StateLog:
         with suppress(OSError), closing(disk.open(path, "write")) as file:
             file.write(offset, bytes(self.encoded[offset:]))
             file.sync()
-            disk.sync_folder("")
 
 
 def _merged(chain: list[StatePart]) -> StatePart:

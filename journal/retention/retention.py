@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from ...model.audience import Audience, furthest
 from ...model.audit import Audit
 from ...model.batch import Change, Control, Stored, Tally
-from ...model.dropped import Dropped
+from ...model.dropped import Dropped, Gone
 from ...model.files import FileName, Sealed
 from ...model.grants import Roster
 from ...model.policies import Rules
@@ -311,6 +311,9 @@ class Retention:
         totals = {name: history.gone(name) for name, lost in untaken.items() if lost}
         for name, gone in totals.items():
             gone.untaken += untaken[name]
+            # The broker can hear of this drop before the removal, and must expire cursors by it.
+            if gone.last > history.dropped.channels.get(name, Gone()).last:
+                gone.serial = history.dropped.serial + 1
         if totals and self._history.log.through >= 0:
             with suppress(OSError):  # It is only a count.
                 self._journal.drop(Dropped(channels=totals))
