@@ -75,4 +75,4 @@ def test_signal_leaves_no_process_behind(soak):
     assert soak.wait(100) == 128 + signal.SIGTERM
     for process in family:
         with suppress(psutil.NoSuchProcess):
-            assert process.status() == psutil.STATUS_ZOMBIE
+            assert process.status() == psutil.STATUS_ZOMBIE, process

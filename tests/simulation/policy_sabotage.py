@@ -94,7 +94,7 @@ IN_A_NODE = {
         4,
     ),
     "drops not kept": (
-        around(StateLog, "dropped", lambda real, log: replace(real(log), held=Inventory())),
+        around(StateLog, "dropped", lambda real, *own: replace(real(*own), held=Inventory())),
         "a dropped event came back",
         0,
     ),
