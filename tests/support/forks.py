@@ -3,6 +3,7 @@
 They are real processes. A test that changes how an interpreter starts gets a new one.
 """
 
+import atexit
 import os
 import signal
 import socket
@@ -46,14 +47,17 @@ def can_fork():
 
 @cache
 def _server():
-    """It ends when this process does."""
+    """It ends when its socket closes, and this process waits for that at its exit."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         script, requests = Path(__file__).with_name("fork_server.py"), theirs.fileno()
         command = [sys.executable, "-P", script, str(requests)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         options = {"env": _ENVIRONMENT, "pass_fds": [requests], "process_group": 0}
-        return ours, subprocess.Popen(command, **options, **pipes)
+        server = subprocess.Popen(command, **options, **pipes)
+    atexit.register(server.wait, 60)
+    atexit.register(ours.close)
+    return ours, server
 
 
 class Fork:
