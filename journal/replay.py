@@ -117,26 +117,29 @@ class Replay:
         self._index: Index | None = None
         self._oldest, self._end = 0, End(0, 0)
         self.dropped = Dropped()
-        self._loaded_drops = 0
+        self._loaded_drops, self._must_load_drops = 0, True
 
     # Drops
 
     def learn_drops(self, drops: int, part: Dropped | None = None) -> None:
         """The first that it hears of are read from the state log. Later ones come in parts."""
-        if drops and not self._loaded_drops:
+        if drops > self._loaded_drops and self._must_load_drops:
             logs = [StateLog.read(self._disk, path, MAX_NUMBER) for path in COPIES]
             if not (whole := [log for log in logs if log.drops >= drops]):
                 raise logs[0].corrupt(self._disk, COPIES[0])
-            # A drop that the broker has not heard of may have failed, even if both copies show it.
-            self.dropped = min(whole, key=lambda log: log.drops).dropped(drops)
+            # A later drop may have failed, even if both copies show it. Or it holds, and its parts
+            # went out before this reader was there.
+            log = min(whole, key=lambda log: log.drops)
+            self.dropped = log.dropped(drops)
             self._loaded_drops = self.dropped.serial
+            self._must_load_drops = log.drops > self._loaded_drops
         if drops < self._loaded_drops:
             raise FloorMovedError
         if part and drops > self._loaded_drops:
             self.dropped.merge(part)
 
     def forget_drops(self) -> None:
-        self.dropped, self._loaded_drops = Dropped(), 0
+        self.dropped, self._loaded_drops, self._must_load_drops = Dropped(), 0, True
 
     # Files
 

@@ -12,6 +12,7 @@ from simulation.world import World
 from tidelog.actors.broker.committed import Retention
 from tidelog.actors.broker.delivery import Delivery
 from tidelog.journal.disk import read_whole, stage
+from tidelog.journal.replay import Replay
 from tidelog.model.dropped import Dropped
 from tidelog.model.event import Event
 from tidelog.model.filter import Filter
@@ -73,6 +74,18 @@ def test_new_reader_is_not_stopped_by_a_failed_drop_that_both_copies_show(node):
         journal_of(node).drop(Dropped())
     node.kill("reader")
     assert [event.data for event in ask(node, history)] == [1]
+
+
+@pytest.mark.parametrize("part", [None, Dropped(3)], ids=["a question", "a last part"])
+def test_new_reader_whose_first_question_is_stale_learns_the_drops_that_it_missed(node, part):
+    node.set_policies([Policy("c", age=0.5)])
+    for number in range(3):
+        put(node, number)
+    dropped, replay = journal_of(node).history.dropped, Replay(node.disk)
+    assert dropped.serial == 3
+    replay.learn_drops(1)
+    replay.learn_drops(3, part)
+    assert replay.dropped == dropped
 
 
 def test_cursor_expires_while_a_removal_is_known_only_by_its_count_of_untaken_events(node):
