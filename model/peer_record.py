@@ -16,7 +16,7 @@ from .cursor import Cursor
 from .exchange import Exchange
 from .filter import matches_any
 from .limits import MAX_NAME_LENGTH, MAX_NUMBER
-from .policies import Policy, Priority, agreed_priority
+from .policies import Policy, Priority, agreed_priority, priorities_in_use
 from .terms import Terms
 
 PEERS = "peers"
@@ -99,8 +99,7 @@ class Taken(Struct, frozen=True, array_like=True):
 
     def lowest(self) -> int:
         """A lane that has never reported has taken nothing."""
-        policies = self.route.our_policies + self.route.their_policies
-        in_use: set[Priority] = {"normal", *(own.priority for own in policies if own.priority)}
+        in_use = priorities_in_use(self.route.our_policies + self.route.their_policies)
         return min([*(self.lanes.get(lane, 0) for lane in in_use), *self.channels.values()])
 
     def highest(self) -> int:

@@ -86,6 +86,12 @@ def rule_of(channel: str, policies: Sequence[Policy]) -> Rule:
     return Rule(**fields)
 
 
+def priorities_in_use(policies: Sequence[Policy]) -> list[Priority]:
+    """The lanes of a link whose two sides have these policies between them."""
+    in_use = {"normal", *(policy.priority for policy in policies)}
+    return [priority for priority in PRIORITIES if priority in in_use]
+
+
 def agreed_priority(channel: str, *sides: Sequence[Policy]) -> Priority:
     """A side that sets one wins, and the higher of two. Give only policies that set one."""
     rules = (rule_of(channel, policies) for policies in sides)

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from .filter import may_overlap
 from .grants import Peer
 from .limits import MAX_NUMBER, MAX_POLICIES
-from .policies import PRIORITIES, Policy, Priority, agreed_priority
+from .policies import Policy, Priority, agreed_priority, priorities_in_use
 from .units import format_duration, format_exact_size, parse_duration, parse_size
 
 DEFAULT_PING_S = 3.0
@@ -88,8 +88,7 @@ class Agreement:
         self.ping_s = max(ours.ping_s or 0, theirs.ping_s or 0) or DEFAULT_PING_S
         self.linger_s = max(ours.linger_s or 0, theirs.linger_s or 0)
         self.budgets = tuple(dict.fromkeys(ours.budgets + theirs.budgets))
-        in_use = {"normal", *(policy.priority for policy in ours.policies + theirs.policies)}
-        self.priorities = [priority for priority in PRIORITIES if priority in in_use]
+        self.priorities = priorities_in_use(ours.policies + theirs.policies)
 
     def priority(self, channel: str) -> Priority:
         return agreed_priority(channel, self.ours.policies, self.theirs.policies)

@@ -82,7 +82,9 @@ class Session:
             priorities = opening.terms.policies, terms.policies
             if of_high and of_high.grants == _checksum(*outward, *priorities):
                 self.their_bookmarks["high"] = of_high
-        self._inward = peer.receive, greet.send
+        inward = peer.receive, greet.send
+        self._grants = _checksum(*inward)
+        self._high_grants = _checksum(*inward, agreement.ours.policies, agreement.theirs.policies)
         self.route = Route(
             peer.send, greet.receive, agreement.ours.policies, agreement.theirs.policies
         )
@@ -182,13 +184,13 @@ class Session:
         return None
 
     def bookmark(self) -> Bookmark | None:
-        return _bookmark(list(self.lanes.values()), _checksum(*self._inward))
+        return _bookmark(list(self.lanes.values()), self._grants)
 
     def high_bookmark(self, of_all: Bookmark | None) -> Bookmark | None:
-        lane, route = self.lanes.get("high"), self.route
+        lane = self.lanes.get("high")
         if lane is None or (of_all and lane.backfill.position == of_all.position):
             return None
-        return _bookmark([lane], _checksum(*self._inward, route.our_policies, route.their_policies))
+        return _bookmark([lane], self._high_grants)
 
 
 def _bookmark(lanes: list[Lane], grants: int) -> Bookmark | None:
