@@ -132,7 +132,8 @@ class Replay:
             log = min(whole, key=lambda log: log.drops)
             self.dropped = log.dropped(drops)
             self._loaded_drops = self.dropped.serial
-            self._must_load_drops = log.drops > self._loaded_drops
+            # A reader that was sent one part is sent all that follow.
+            self._must_load_drops = not part and any(own.drops > self._loaded_drops for own in logs)
         if drops < self._loaded_drops:
             raise FloorMovedError
         if part and drops > self._loaded_drops:

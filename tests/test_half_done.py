@@ -13,11 +13,13 @@ from tidelog.actors.broker.committed import Retention
 from tidelog.actors.broker.delivery import Delivery
 from tidelog.journal.disk import read_whole, stage
 from tidelog.journal.replay import Replay
+from tidelog.journal.state_log import COPIES, StateLog
 from tidelog.model.dropped import Dropped
 from tidelog.model.event import Event
 from tidelog.model.filter import Filter
 from tidelog.model.policies import Policy
 from tidelog.model.settings import Settings
+from tidelog.transport.directory import layout
 
 
 @pytest.fixture
@@ -44,6 +46,18 @@ def journal_of(node):
 def follow(node, follower):
     client = Client(node, timeout_s=5)
     client.begin(follower.follow(client))
+
+
+def test_directory_whose_creator_was_killed_gets_its_whole_path_synced(tmp_path):
+    directory = layout.NodeDirectory(tmp_path / "new" / "node")
+    with (
+        mock.patch.object(layout, "sync_folder", side_effect=SystemExit),
+        pytest.raises(SystemExit),
+    ):
+        directory.create()
+    with mock.patch.object(layout, "sync_folder") as sync:
+        directory.create()
+    sync.assert_has_calls([mock.call(tmp_path / "new"), mock.call(tmp_path)])
 
 
 def test_state_log_that_a_killed_writer_renamed_is_not_taken_back_with_later_rolls(node):
@@ -86,6 +100,40 @@ def test_new_reader_whose_first_question_is_stale_learns_the_drops_that_it_misse
     replay.learn_drops(1)
     replay.learn_drops(3, part)
     assert replay.dropped == dropped
+
+
+def test_new_reader_learns_a_drop_that_holds_though_one_copy_lacks_it(node):
+    node.set_policies([Policy("c", age=0.5)])
+    put(node, 0)
+    behind = bytes(node.disk.files["state.copy"].cache)
+    put(node, 1)
+    node.disk.files["state.copy"].cache[:] = behind  # The writer was killed between the copies.
+
+    def leave_no_room_to_mend(*step):
+        if step == ("write", "state.copy.tmp"):
+            raise failure(errno.ENOSPC)
+
+    with mock.patch.object(node.disk, "step", leave_no_room_to_mend):
+        node.kill("writer")
+        node.world.run(3)
+    dropped, replay = journal_of(node).history.dropped, Replay(node.disk)
+    assert dropped.serial == 2
+    replay.learn_drops(1)
+    replay.learn_drops(2)
+    assert replay.dropped == dropped
+
+
+def test_reader_that_is_behind_a_burst_of_drops_loads_the_state_log_once(node):
+    put(node, 0)
+    journal, replay = journal_of(node), Replay(node.disk)
+    for _ in range(20):
+        journal.drop(Dropped())
+    with mock.patch.object(StateLog, "read", wraps=StateLog.read) as read:
+        for drop in journal.history.drops:
+            for part in drop.pages():
+                replay.learn_drops(drop.serial, part)
+    assert replay.dropped.serial == 20
+    assert read.call_count == len(COPIES)
 
 
 def test_cursor_expires_while_a_removal_is_known_only_by_its_count_of_untaken_events(node):

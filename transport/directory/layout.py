@@ -41,10 +41,17 @@ class NodeDirectory:
             # A folder that holds other things is not ours to hide or to close off.
             if set(os.listdir(self.path)) <= {self.config_file.name}:
                 self.path.chmod(0o700)
+                self._sync_name()  # First, since the next line makes later calls skip it.
                 (self.path / ".gitignore").write_text("*\n")
-                sync_folder(self.path.parent)
             self.run.mkdir(0o700, exist_ok=True)
             self.run.chmod(0o700)
+
+    def _sync_name(self) -> None:
+        """Any folder above it may be new too, as far up as its file system goes."""
+        device = self.path.stat().st_dev
+        for folder in self.path.resolve().parents:
+            if folder.stat().st_dev == device:
+                sync_folder(folder)
 
     def require(self) -> None:
         if not self.path.is_dir():
