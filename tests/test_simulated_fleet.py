@@ -38,7 +38,7 @@ def test_broken_fleet_fails_its_own_check(name):
 
 def test_whatever_grows_with_age_is_named():
     with hoarding(), pytest.raises(AssertionError, match=r"^a node has aged") as raised:
-        fleet.run(0, gateways=1, shifts=8, days=15, weather="clear")
+        fleet.run(0, gateways=1, shifts=12, days=19, weather="clear")
     assert {own.rpartition(" on ")[0] for own in str(raised.value).split(": ")[1].split("; ")} >= {
         *("memory", "files", "bytes on disk", "lines run by a read"),
         *("lines run by a publish", "bytes moved by a publish"),

@@ -11,6 +11,7 @@ import tidelog.model
 from simulation.disk import SimulatedDisk, SimulatedFile
 from simulation.node import Node
 from simulation.world import Process, World
+from tidelog.journal.state_log import part
 
 _PRODUCT = tuple(
     str(Path(tidelog.model.__file__).parents[1] / layer) for layer in ("actors", "journal", "model")
@@ -64,6 +65,13 @@ def memory_of(node):
 def ranges_of(node):
     holdings = node.actors["peer-link"].core.mesh.holdings
     return sum(own.count_spans() for own in (holdings.held, holdings.holes, holdings.superseded))
+
+
+def rewrite_state_log(node):
+    """It doubles between rewrites, and a start reads all of it. Starts compare only at the same
+    point of that cycle. Its size is checked on the nodes that are left alone."""
+    history = node.actors["writer"].core._journal.history
+    history._rewrite(state=part("state", 0, history.log.through, history.log.state()))
 
 
 def bytes_moved(node):

@@ -14,7 +14,7 @@ from unittest import mock
 from simulation import policy_promises, promises
 from simulation.clients import EVERYTHING, Client, Consumer, Follower, history, latest, publish
 from simulation.fleet import checks, stick
-from simulation.fleet.ageing import Ageing
+from simulation.fleet.ageing import Ageing, rewrite_state_log
 from simulation.fleet.layout import (
     AMPLE_BUDGET,
     CONFIG,
@@ -277,6 +277,7 @@ class Year:
                 self.ask(node, history, Filter("probe"), 1)
         # Memory that is never given back shows only on a node that is not restarted for this.
         ageing = self.starts
+        rewrite_state_log(ageing.node)
         ageing.node.switch_off()
         with ageing.counting("a start"):
             ageing.node.switch_on()
