@@ -118,7 +118,8 @@ def test_every_sync_on_macos_flushes_the_drive(tmp_path, monkeypatch):
     ensure_keys(directory)
     remember_name(directory, "a")
     write_whole(LocalDisk(directory.path), "journal/1.seg", b"")
-    names = "..", "node.key", ".", "tidelog.toml", ".", ".", "journal/1.seg", "journal"
+    above = [own for own in directory.path.parents if own.stat().st_dev == tmp_path.stat().st_dev]
+    names = *above, "node.key", ".", "tidelog.toml", ".", ".", "journal/1.seg", "journal"
     assert flushed == [((directory.path / name).stat().st_ino, 51) for name in names]
 
 
